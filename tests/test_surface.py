@@ -1,6 +1,7 @@
-"""What programs may rely on. A line of surface.txt that has been released is never changed or removed."""
+"""What programs may rely on. surface.txt only grows, though a required argument may become optional."""
 
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -27,10 +28,23 @@ def surface():
                 yield from (f"actstore {name} {flag}={choice}" for choice in getattr(parameter.type, "choices", ()))
 
 
+def served_by(lines):
+    """The lines themselves and, for each optional argument, the line that it had if it was once required."""
+    for line in lines:
+        yield line
+        yield f"{line} (required)" if line.startswith("actstore ") else re.sub(r"=.*\)$", ")", line)
+
+
 def test_the_public_surface_is_the_pinned_one():
     pinned, present = set((ROOT / "tests/surface.txt").read_text().splitlines()), set(surface())
-    assert not sorted(pinned - present), "programs that use these would break"
+    assert not sorted(pinned - set(served_by(present))), "programs that use these would break"
     assert not sorted(present - pinned), "add these to tests/surface.txt, if they are meant to be public"
+
+
+def test_no_line_of_a_release_has_left_the_pinned_surface():
+    pinned = set((ROOT / "tests/surface.txt").read_text().splitlines())
+    released = (ROOT / "tests/release/1.0.0/surface.txt").read_text().splitlines()
+    assert not [line for line in released if line not in pinned]
 
 
 def test_the_reference_pages_are_current():
