@@ -7,17 +7,17 @@ from actstore.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from actstore import analyze
+    from actstore.classifiers.classification import classify
+    from actstore.classifiers.probes import probe
+    from actstore.commands.upkeep import remove, verify
     from actstore.errors import ActstoreError
     from actstore.extract.extraction import extract_activations
     from actstore.extract.importing import import_activations
-    from actstore.jobs.classification import classify
+    from actstore.interventions.steered_text import steer
+    from actstore.interventions.steering import steering
+    from actstore.interventions.sweeps import sweep
     from actstore.jobs.files import run_job
-    from actstore.jobs.interventions import steering
-    from actstore.jobs.probes import probe
-    from actstore.jobs.reports import report
-    from actstore.jobs.steered_text import steer
-    from actstore.jobs.sweeps import sweep
-    from actstore.jobs.upkeep import remove, verify
+    from actstore.pages.reports import report
     from actstore.plots.figures import plot
     from actstore.results import Result
     from actstore.store.selection import Selection
@@ -53,19 +53,19 @@ _HOMES = {
     "Selection": "store.selection",
     "Store": "store.store",
     "Vector": "store.vectors",
-    "classify": "jobs.classification",
+    "classify": "classifiers.classification",
     "extract_activations": "extract.extraction",
     "import_activations": "extract.importing",
     "open_store": "store.store",
     "plot": "plots.figures",
-    "probe": "jobs.probes",
-    "remove": "jobs.upkeep",
-    "report": "jobs.reports",
+    "probe": "classifiers.probes",
+    "remove": "commands.upkeep",
+    "report": "pages.reports",
     "run_job": "jobs.files",
-    "steer": "jobs.steered_text",
-    "steering": "jobs.interventions",
-    "sweep": "jobs.sweeps",
-    "verify": "jobs.upkeep",
+    "steer": "interventions.steered_text",
+    "steering": "interventions.steering",
+    "sweep": "interventions.sweeps",
+    "verify": "commands.upkeep",
 }
 
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists

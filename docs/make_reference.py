@@ -11,7 +11,7 @@ import click
 import actstore
 from actstore import analyze
 from actstore.cli.parsing import program
-from actstore.jobs.commands import COMMANDS
+from actstore.commands.table import COMMANDS
 from actstore.options import options_of
 from actstore.store.selection import Selection
 from actstore.store.vectors import Vectors

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from actstore.jobs.commands import COMMANDS
+from actstore.commands.table import COMMANDS
 from docs.make_reference import click_command, pages, public_objects, signature
 
 ROOT = Path(__file__).parents[1]

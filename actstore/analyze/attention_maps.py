@@ -14,9 +14,10 @@ from actstore.hooks import hook_name
 from actstore.models.model import DEFAULT_MODEL, Model, find_model
 from actstore.options import Address, Device, Location, Names, Workers, checked, split_names
 from actstore.results import Result
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats
 from actstore.store.layout import ModelRecord
-from actstore.store.selection import Selection
+from actstore.store.selection import Selection, reader_of
 
 TERMS = ("position_position", "position_context", "context_position", "context_context")  # query's part first
 
@@ -63,8 +64,8 @@ def attention(
 
     chosen = list(dict.fromkeys(map(_layer_and_head, split_names(heads) or [""])))
     corpus = None if decompose is None else only(decompose).select(keep_first=True)
-    found = find_model(str(model or (DEFAULT_MODEL if corpus is None else corpus._dataset.model.name)))
-    no_bos = no_bos if corpus is None else corpus._dataset.record.settings.get("no_bos", no_bos)
+    found = find_model(str(model or (DEFAULT_MODEL if corpus is None else reader_of(corpus).model.name)))
+    no_bos = no_bos if corpus is None else reader_of(corpus).record.settings.get("no_bos", no_bos)
     ids = found.encode([text])[0].ids
     ids = ids if no_bos or ids[:1] == [found.bos] else [found.bos, *ids]
     if not text or len(ids) > found.context:
@@ -76,7 +77,7 @@ def attention(
                 f"{found.name} has no head {layer}.{head}. Choose a layer of 0-{found.layers - 1} and a head of "
                 f"0-{found.heads - 1}."
             )
-    terms = {} if corpus is None else _split(found, ids, chosen, corpus, device, workers, address)
+    terms = {} if corpus is None else _split(found, ids, chosen, corpus, device, Executor(workers, address))
     patterns = attention_patterns(found, ids, {layer for layer, _ in chosen}, device)
 
     queries, keys = lower = np.tril_indices(len(ids))
@@ -106,19 +107,18 @@ def _split(
     chosen: Sequence[tuple[int, int]],
     corpus: Selection,
     device: Device,
-    workers: int | None,
-    address: str | None,
+    executor: Executor,
 ) -> dict[tuple[int, int], list[Floats]]:
     from actstore.models.lens import run_alone
     from actstore.models.weights import attention_scale, gpt2_weights
 
     if not model.is_plain_gpt2:
         raise UsageError(f"--decompose needs a GPT-2 in safetensors, and {model.name} is not one. Leave it out.")
-    if not corpus._dataset.model.is_same(ModelRecord(**model.identity)):
-        raise UsageError(f"{corpus.name} is of {corpus._dataset.model.name}, not of {model.name}. Drop --model.")
+    if not reader_of(corpus).model.is_same(ModelRecord(**model.identity)):
+        raise UsageError(f"{corpus.name} is of {reader_of(corpus).model.name}, not of {model.name}. Drop --model.")
     require_tokens(corpus)
     hooks = {layer: hook_name(layer, "resid_pre") for layer, _ in chosen}
-    (sums,) = scan([corpus.select(hooks=list(hooks.values()))], [BY_POSITION], workers, address)
+    (sums,) = scan([corpus.select(hooks=list(hooks.values()))], [BY_POSITION], executor)
     if len(lacking := np.setdiff1d(np.arange(len(ids)), next(iter(sums.values()))[0].keys)):
         raise UsageError(
             f"The text has {len(ids)} tokens, and {corpus.name} has no row at position {lacking[0]}. Use a shorter "

@@ -17,9 +17,9 @@ from actstore.errors import UsageError
 from actstore.hooks import format_layers
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
-from actstore.runtime.session import ray_session
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats, Integers
-from actstore.store.selection import Selection
+from actstore.store.selection import Selection, reader_of
 
 
 def cluster_cosines(context: Floats, groups: Integers) -> tuple[float, float]:
@@ -54,16 +54,17 @@ def contexts(
     """
     selection = only(dataset)
     positions, count = common_positions(selection)
-    windows = selection.select(pool="mean")._frame(list(dict.fromkeys(["sequence", by])))
+    windows = reader_of(selection.select(pool="mean")).frame(list(dict.fromkeys(["sequence", by])))
     groups, names = pd.factorize(windows[by])
     if (groups < 0).any() or len(names) < 2:
         found = f"is empty for {(groups < 0).sum():,} of" if (groups < 0).any() else "has one value in all"
         raise UsageError(f"{by!r} {found} the {count:,} windows of {selection.name}. Choose a column that groups them.")
     (general,) = at_hooks_of(selection, [selection if reference is None else only(reference)])
     require_tokens(general)
-    with ray_session(workers, address):
-        (sums,) = scan([selection], [BY_POSITION, BY_SEQUENCE], workers, address)
-        (general_sums,) = [sums] if reference is None else scan([general], [BY_POSITION], workers, address)
+    executor = Executor(workers, address)
+    with executor.session():
+        (sums,) = scan([selection], [BY_POSITION, BY_SEQUENCE], executor)
+        (general_sums,) = [sums] if reference is None else scan([general], [BY_POSITION], executor)
 
     lines, vectors = [], {}
     for hook in selection.hooks:

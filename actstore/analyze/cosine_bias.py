@@ -5,6 +5,7 @@ from actstore.analyze.subjects import PLACE, analysed, frame, place, side_by_sid
 from actstore.errors import UsageError
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats
 from actstore.store.selection import Selections
 
@@ -24,7 +25,7 @@ def cosine(datasets: Selections, *, workers: Workers = None, address: Address = 
         datasets: One or more.
     """
     selections, lines, notes = analysed(datasets), [], []
-    for selection, found in zip(selections, scan(selections, [UNIT_SUM], workers, address), strict=True):
+    for selection, found in zip(selections, scan(selections, [UNIT_SUM], Executor(workers, address)), strict=True):
         for hook, (units,) in found.items():
             if units.count < 2:
                 raise UsageError(

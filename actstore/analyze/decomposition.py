@@ -10,8 +10,9 @@ from actstore.analyze.scan import Measure, scan
 from actstore.analyze.subjects import only
 from actstore.errors import UsageError
 from actstore.options import Address, Workers, checked
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats, GroupSums, Integers
-from actstore.store.selection import Selection
+from actstore.store.selection import Selection, reader_of
 
 BY_POSITION = Measure(GroupSums, lambda block: GroupSums.of(block.rows, block.positions), ("by position",))
 BY_SEQUENCE = Measure(GroupSums, lambda block: GroupSums.of(block.rows, block.sequences), ("by sequence",))
@@ -51,7 +52,7 @@ class Decomposition:
         if len(common_positions(selection)[0]) != len(self.positions):
             raise UsageError(f"{where!r} leaves out positions. Filter by sequence, and slice the result.")
         rows = selection.to_numpy("float64").reshape(-1, *self.position.shape)
-        sequences = selection._frame(["sequence"])["sequence"].unique()
+        sequences = reader_of(selection).frame(["sequence"])["sequence"].unique()
         rows -= self.mean + self.position
         rows -= self.context[np.searchsorted(self.sequences, sequences), None]
         return rows  # type: ignore[return-value]
@@ -59,7 +60,7 @@ class Decomposition:
     def _sample_without_position(self, count: int) -> Floats:
         """h − mean − position for some random rows."""
         sample = self._selection.select(sample=count)
-        at = np.searchsorted(self.positions, sample._frame(["position"])["position"])
+        at = np.searchsorted(self.positions, reader_of(sample).frame(["position"])["position"])
         return np.asarray(sample.to_numpy("float64") - self.mean - self.position[at])
 
     def __repr__(self) -> str:
@@ -68,19 +69,20 @@ class Decomposition:
 
 
 def require_tokens(selection: Selection) -> None:
-    selection._rowset.require_rows()
-    if not selection._rowset.per_token:
-        step = "Drop --pool." if selection._dataset.record.per_token else "Extract it with --keep all and --window T."
+    reader = reader_of(selection)
+    reader.require_rows()
+    if not reader.per_token:
+        step = "Drop --pool." if reader.record.per_token else "Extract it with --keep all and --window T."
         raise UsageError(f"{selection.name} is pooled, and this needs a row for every position. {step}")
 
 
 def common_positions(selection: Selection) -> tuple[Integers, int]:
     """The positions that every sequence has, and the number of sequences. It reads the tables alone."""
     require_tokens(selection)
-    if selection._rowset.view.sample:
+    if reader_of(selection).view.sample:
         raise UsageError("--sample draws single rows, and this needs whole windows. Use --where 'sequence < N'.")
     positions, count = None, 0
-    for piece in selection._rowset.pieces():
+    for piece in reader_of(selection).pieces():
         lengths = np.unique(piece.owners, return_counts=True)[1]
         positions = piece.positions[: lengths[0]] if positions is None else positions
         if (lengths != len(positions)).any() or (piece.positions.reshape(len(lengths), -1) != positions).any():
@@ -92,7 +94,7 @@ def common_positions(selection: Selection) -> tuple[Integers, int]:
             )
         count += len(lengths)
     if positions is None:
-        raise selection._empty()
+        raise reader_of(selection).empty_error()
     return positions, count
 
 
@@ -118,7 +120,7 @@ def decompose(dataset: Selection, *, workers: Workers = None, address: Address =
     """
     selection = only(dataset)
     require_windows(selection)
-    (found,) = scan([selection], [BY_POSITION, BY_SEQUENCE], workers, address)
+    (found,) = scan([selection], [BY_POSITION, BY_SEQUENCE], Executor(workers, address))
     return {hook: Decomposition._of(selection, hook, *found.pop(hook)) for hook in selection.hooks}
 
 

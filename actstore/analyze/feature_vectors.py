@@ -1,6 +1,5 @@
 """Feature vectors: a dataset's mean row, less the mean of its baselines."""
 
-import dataclasses
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,9 +9,10 @@ from actstore.analyze.scan import SUM, scan
 from actstore.analyze.subjects import analysed, at_hooks_of, only, unlike_rows
 from actstore.models.model import Model, find_model
 from actstore.options import Address, Location, Workers, checked
+from actstore.runtime.executor import Executor
 from actstore.runtime.progress import note
 from actstore.store.layout import ModelRecord
-from actstore.store.selection import Selection, Selections
+from actstore.store.selection import Selection, Selections, reader_of
 from actstore.store.vectors import Vector
 
 MovedModel = Annotated[Location | None, Field(description="Where the vector's model is, if it has moved.")]
@@ -36,12 +36,12 @@ def feature_vector(
     selections = [feature, *at_hooks_of(feature, [] if baseline in (None, [], ()) else analysed(baseline))]
     for warning in unlike_rows(selections):
         note(warning)
-    found = scan(selections, [SUM], workers, address)
+    found = scan(selections, [SUM], Executor(workers, address))
     counts = [by_hook[feature.hooks[0]][0].count for by_hook in found]
     weights = [1.0, *(-count / sum(counts[1:]) for count in counts[1:])]
     vector = Vector(
         {hook: np.dot(weights, [by_hook[hook][0].mean for by_hook in found]) for hook in feature.hooks},
-        feature._dataset.model,
+        reader_of(feature).model,
         tuple(map(_term, selections, weights, counts)),
     )
     vector._require_direction(scale=max(abs(sums.mean).max() for (sums,) in found[0].values()))
@@ -49,16 +49,9 @@ def feature_vector(
 
 
 def _term(selection: Selection, weight: float, rows: int) -> dict[str, Any]:
-    record, view = selection._dataset.record, selection._rowset.view
-    return {
-        "weight": weight,
-        "selection": selection.name,
-        "dataset": record.name,
-        "fingerprint": record.fingerprint,
-        "view": {**dataclasses.asdict(view), "filters": list(view.filters)},
-        "rows": rows,
-        "settings": {**record.settings, "keep": record.keep},
-    }
+    reader = reader_of(selection)
+    settings = {**reader.record.settings, "keep": reader.record.keep}
+    return {"weight": weight, **reader.origin(), "rows": rows, "settings": settings}
 
 
 def model_of(vector: Vector, model: object = None) -> Model:

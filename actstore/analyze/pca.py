@@ -10,9 +10,9 @@ from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, only,
 from actstore.errors import UsageError
 from actstore.options import Address, Count, Workers, checked
 from actstore.results import Result
-from actstore.runtime.session import ray_session
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats, Moments, Sum
-from actstore.store.selection import Selection, Selections
+from actstore.store.selection import Selection, Selections, reader_of
 
 
 def principal_axes(moments: Moments, subtract_mean: bool) -> Floats:
@@ -62,10 +62,11 @@ def reconstruction(
     selections = analysed(datasets)
     *selections, fitted = at_hooks_of(selections[0], [*selections, only(fit)])
     for selection in selections:
-        selection._rowset.require_rows()
-    with ray_session(workers, address):
+        reader_of(selection).require_rows()
+    executor = Executor(workers, address)
+    with executor.session():
         components, means = {}, {}
-        for hook, (moments,) in scan([fitted], [MOMENTS], workers, address)[0].items():
+        for hook, (moments,) in scan([fitted], [MOMENTS], executor)[0].items():
             axes = principal_axes(moments, subtract_mean)
             if ks[-1] > len(axes):
                 raise UsageError(
@@ -73,7 +74,7 @@ def reconstruction(
                     f"({moments.count:,} rows of width {len(moments.mean)}). Use a smaller k, or fit on more rows."
                 )
             components[hook], means[hook] = axes[: ks[-1]].copy(), moments.mean * subtract_mean
-        found = scan(selections, lambda hook: [_measure(components[hook], means[hook], ks)], workers, address)
+        found = scan(selections, lambda hook: [_measure(components[hook], means[hook], ks)], executor)
 
     lines = []
     for selection, by_hook in zip(selections, found, strict=True):

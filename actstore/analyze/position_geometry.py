@@ -16,6 +16,7 @@ from actstore.analyze.subjects import PLACE, frame, only, place
 from actstore.errors import UsageError
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats
 from actstore.store.selection import Selection
 
@@ -70,7 +71,7 @@ def geometry(dataset: Selection, *, workers: Workers = None, address: Address = 
     """
     selection = only(dataset)
     require_windows(selection, fewest_positions=4)
-    (found,) = scan([selection], [BY_POSITION, BY_SEQUENCE, MOMENTS], workers, address)
+    (found,) = scan([selection], [BY_POSITION, BY_SEQUENCE, MOMENTS], Executor(workers, address))
     lines, by_hook = [], {}
     for hook in selection.hooks:
         by_position, by_sequence, moments = found.pop(hook)

@@ -11,12 +11,11 @@ from actstore.analyze.subjects import only
 from actstore.errors import UsageError
 from actstore.options import Address, Count, Workers, checked
 from actstore.results import Result, with_columns
+from actstore.runtime.executor import Executor
 from actstore.stats import Integers
-from actstore.store.pieces import Piece, vocabulary
-from actstore.store.selection import Selection, as_list
+from actstore.store.pieces import Piece
+from actstore.store.selection import Selection, as_list, reader_of
 from actstore.store.vectors import Vector
-
-_BEFORE, _AFTER = 8, 4  # tokens of context; a causal model has seen only those before
 
 
 @checked
@@ -46,13 +45,13 @@ def query(
         return _listed(as_list(dataset)[0], top)
     selection, notes = scores.along(only(dataset), along)
     if top is None:
-        rows = selection._frame(_columns(selection))
-        (found,) = scores.score_rows([selection], along, workers, address)
+        rows = reader_of(selection).frame(_columns(selection))
+        (found,) = scores.score_rows([selection], along, Executor(workers, address))
         table = pd.concat([with_columns(rows, hook=hook, score=values) for hook, values in found.items()])
         return Result(table.reset_index(drop=True), notes=notes, hidden=_hidden(selection), save_values=selection.save)
 
     sign = -1 if lowest else 1
-    best = scores.highest_rows(selection, sign * along, top, workers, address)
+    best = scores.highest_rows(selection, sign * along, top, Executor(workers, address))
     tables = [
         with_columns(_table_at(selection, highest.places), hook=hook, score=sign * highest.scores)
         for hook, highest in best.items()
@@ -67,28 +66,32 @@ def query(
 
 def _columns(selection: Selection) -> list[str]:
     """A token's row leaves its sequence's text out: JSON would repeat it for every token."""
-    return [name for name in selection.columns if name != "text" or not selection._rowset.per_token]
+    return [name for name in selection.columns if name != "text" or not reader_of(selection).per_token]
 
 
 def _hidden(selection: Selection) -> list[str]:
-    is_mean = selection._rowset.is_averaged or selection._dataset.record.keep in ("mean", "pooled")
-    return ["token_id", "document", *["position", "token"] * is_mean, *["hook"] * (len(selection.hooks) == 1)]
+    hidden = ["token_id", "document"]
+    if not reader_of(selection).has_tokens:
+        hidden += ["position", "token"]
+    if len(selection.hooks) == 1:
+        hidden.append("hook")
+    return hidden
 
 
 def _listed(selection: Selection, top: int | None) -> Result:
-    selection._dataset.require(selection.hooks)
+    reader_of(selection).require_complete()
     if top is None:
-        table = selection._frame(_columns(selection))
+        table = reader_of(selection).frame(_columns(selection))
         if table.empty:
-            raise selection._empty()
+            raise reader_of(selection).empty_error()
         return Result(table, hidden=_hidden(selection), save_values=selection.save)
     first: list[tuple[int, int]] = []
-    for part in selection._rowset.parts():
-        first += [(part, index) for index in range(min(len(selection._rowset.piece(part)), top - len(first)))]
+    for part in reader_of(selection).parts():
+        first += [(part, index) for index in range(min(len(reader_of(selection).piece(part)), top - len(first)))]
         if len(first) == top:
             break
     if not first:
-        raise selection._empty()
+        raise reader_of(selection).empty_error()
     places = np.array(first)
     table = _table_at(selection, places)
     return Result(table, hidden=_hidden(selection), save_values=lambda path: _save_at(selection, places, path))
@@ -97,7 +100,7 @@ def _listed(selection: Selection, top: int | None) -> Result:
 def _pieces_at(selection: Selection, places: Integers, columns: Sequence[str] = ()) -> Iterator[Piece]:
     """The rows at these (part, index) places, in the order of the dataset."""
     for part in np.unique(places[:, 0]).tolist():
-        piece = selection._rowset.piece(part, columns)
+        piece = reader_of(selection).piece(part, columns)
         yield piece.keep(np.isin(np.arange(len(piece)), places[places[:, 0] == part, 1]))
 
 
@@ -110,30 +113,13 @@ def _table_at(selection: Selection, places: Integers) -> pd.DataFrame:
     columns, tables = _columns(selection), []
     for piece in _pieces_at(selection, places, columns):
         table = piece.table(columns).to_pandas(integer_object_nulls=True)
-        tables.append(with_columns(table, context=in_context(piece)) if selection._rowset.per_token else table)
+        tables.append(with_columns(table, context=piece.in_context()) if reader_of(selection).per_token else table)
     return pd.concat(tables).iloc[_ranks(places)].reset_index(drop=True)
 
 
 def _save_at(selection: Selection, places: Integers, path: Path) -> None:
-    width, rowset = selection._array().width, selection._rowset
-    values = [
-        rowset.read_piece(piece, selection.hooks[0], np.empty((len(piece), width), np.float32))
-        for piece in _pieces_at(selection, places)
-    ]
+    reader = reader_of(selection)
+    reader.only_array()
+    values = [reader.values(piece, selection.hooks[0], np.float32) for piece in _pieces_at(selection, places)]
     with path.open("wb") as file:
         np.save(file, np.concatenate(values)[_ranks(places)])
-
-
-def in_context(piece: Piece) -> list[str | None]:
-    """Each row's token among its neighbours: 'the old [[wizard]] smiled'. The piece must have its tokens."""
-    if piece.sequences["token_ids"].null_count:
-        return [None] * len(piece)
-    words = vocabulary(piece.dataset.storage, piece.dataset.model)
-
-    def around(owner: int, position: int) -> str:
-        start = max(position - _BEFORE, 0)
-        tokens = words.take(piece.sequences["token_ids"][owner].values[start : position + _AFTER + 1]).to_pylist()
-        tokens[position - start] = f"[[{tokens[position - start]}]]"
-        return "".join(tokens)
-
-    return list(map(around, piece.owners.tolist(), piece.positions.tolist()))

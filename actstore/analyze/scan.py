@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 from dask.delayed import Delayed, delayed
 
-from actstore.runtime.schedulers import compute, stretches
+from actstore.runtime.executor import Executor
+from actstore.runtime.schedulers import stretches
 from actstore.stats import Collected, Floats, Integers, Moments, Statistic, Sum, UnitSum
-from actstore.store import cache
-from actstore.store.rowset import RowSet
-from actstore.store.selection import Selection
-from actstore.store.summaries import stored_summary
+from actstore.store.reader import Reader
+from actstore.store.selection import Selection, reader_of
 
 _HOOKS_A_TASK = 4  # they share the work of the filter; each holds a Gram matrix
 _FEW_TASKS, _MANY_TASKS = 64, 512  # Dask-on-Ray holds the results of all tasks at once
@@ -57,37 +56,34 @@ _Found = dict[tuple[str, int], Statistic]  # by hook, and by the measure's place
 def scan(
     selections: Sequence[Selection],
     measures: Sequence[Measure] | Callable[[str], Sequence[Measure]],
-    workers: int | None,
-    address: str | None,
+    executor: Executor,
 ) -> list[dict[str, list[Any]]]:
     """For each selection and hook, a statistic for each of the measures, which may differ by hook.
 
     What is cached is not read again. An empty selection is an error.
     """
     asked = [{h: measures(h) if callable(measures) else measures for h in selection.hooks} for selection in selections]
-    known = [_known(selection, wanted) for selection, wanted in zip(selections, asked, strict=True)]
+    readers = [reader_of(selection) for selection in selections]
+    known = [_known(reader, wanted) for reader, wanted in zip(readers, asked, strict=True)]
     jobs = [
-        (selection, held, group)
-        for selection, wanted, held in zip(selections, asked, known, strict=True)
-        for group in _groups(_missing(selection._rowset, wanted, held))
+        (reader, held, group)
+        for reader, wanted, held in zip(readers, asked, known, strict=True)
+        for group in _groups(_missing(reader, wanted, held))
     ]
-    if jobs:
-        leaves = [_leaves(selection._rowset, group, len(jobs)) for selection, _, group in jobs]
-        found = compute(
-            [_merged(tasks) for tasks in leaves],
-            [task for tasks in leaves for task in tasks],
-            label="Scanning",
-            check=selections[0]._dataset.require_visible,
-            workers=workers,
-            address=address,
-        )
-        for (selection, held, group), statistics in zip(jobs, found, strict=True):
-            if not statistics:
-                raise selection._empty()
-            for (hook, index), statistic in statistics.items():
-                held[hook, group[hook][index]] = statistic
-                if (facts := group[hook][index].facts) is not None:
-                    cache.save(selection._rowset, hook, facts, statistic)
+    leaves = [_leaves(reader, group, len(jobs)) for reader, _, group in jobs]
+    folded = executor.compute(
+        [_merged(tasks) for tasks in leaves],
+        [task for tasks in leaves for task in tasks],
+        label="Scanning",
+        check=readers[0].require_visible,
+    )
+    for (reader, held, group), statistics in zip(jobs, folded, strict=True):
+        if not statistics:
+            raise reader.empty_error()
+        for (hook, index), statistic in statistics.items():
+            held[hook, group[hook][index]] = statistic
+            if (facts := group[hook][index].facts) is not None:
+                reader.remember(hook, facts, statistic)
     return [
         {hook: [held[hook, measure] for measure in some] for hook, some in wanted.items()}
         for wanted, held in zip(asked, known, strict=True)
@@ -96,34 +92,34 @@ def scan(
 
 def is_cached(selection: Selection, measures: Sequence[Measure]) -> bool:
     """Whether `scan` would read no activations."""
-    return all(len(_known(selection, {hook: measures})) == len(measures) for hook in selection.hooks)
+    return all(len(_known(reader_of(selection), {hook: measures})) == len(measures) for hook in selection.hooks)
 
 
-def _known(selection: Selection, wanted: _Wanted) -> dict[tuple[str, Measure], Statistic]:
-    rowset, known = selection._rowset, dict[tuple[str, Measure], Statistic]()
+def _known(reader: Reader, wanted: _Wanted) -> dict[tuple[str, Measure], Statistic]:
+    known = dict[tuple[str, Measure], Statistic]()
     for hook, measures in wanted.items():
-        if rowset.dataset.record.keep == "stats" and set(measures) <= {SUM, UNIT_SUM, MOMENTS}:
-            summary = stored_summary(rowset.dataset, hook, rowset.view.keep_first)
+        if not reader.record.has_rows and set(measures) <= {SUM, UNIT_SUM, MOMENTS}:
+            summary = reader.summary(hook)
             if not summary.moments.count:
-                raise selection._empty()
-            kept = summary.statistics(rowset.view.center_rows)
+                raise reader.empty_error()
+            kept = summary.statistics(reader.view.center_rows)
             known |= {(hook, measure): kept[measure.kind] for measure in measures}
             continue
-        rowset.require_rows()
+        reader.require_rows()
         for measure in measures:
-            if measure.facts is not None and (cached := cache.load(rowset, hook, measure.facts, measure.kind)):
+            if measure.facts is not None and (cached := reader.cached(hook, measure.facts, measure.kind)):
                 known[hook, measure] = cached
     return known
 
 
-def _missing(rowset: RowSet, wanted: _Wanted, known: Mapping[tuple[str, Measure], Statistic]) -> _Wanted:
+def _missing(reader: Reader, wanted: _Wanted, known: Mapping[tuple[str, Measure], Statistic]) -> _Wanted:
     """What is left to take. The cheap sums come along, so that a later cosine or vector need not read again."""
     missing = {}
     for hook, measures in wanted.items():
         if left := [measure for measure in measures if (hook, measure) not in known]:
             cheap = [SUM, UNIT_SUM] if any(measure.facts for measure in left) else []
             missing[hook] = left + [
-                m for m in cheap if m not in measures and not cache.load(rowset, hook, m.facts or (), m.kind)
+                m for m in cheap if m not in measures and not reader.cached(hook, m.facts or (), m.kind)
             ]
     return missing
 
@@ -134,20 +130,20 @@ def _groups(wanted: _Wanted) -> Iterator[_Wanted]:
         yield {hook: wanted[hook] for hook in hooks[first : first + _HOOKS_A_TASK]}
 
 
-def _leaves(rowset: RowSet, wanted: _Wanted, jobs: int) -> list[Delayed]:
-    parts = rowset.parts()
+def _leaves(reader: Reader, wanted: _Wanted, jobs: int) -> list[Delayed]:
+    parts = reader.parts()
     most = min(max(len(parts) // _PARTS_A_TASK, _FEW_TASKS // jobs, 1), max(_MANY_TASKS // jobs, 1))
     # Dask would search a task's arguments for more tasks, so they are bound first.
-    return [delayed(functools.partial(_fold, rowset, wanted, some))() for some in stretches(parts, most) or [[]]]
+    return [delayed(functools.partial(_fold, reader, wanted, some))() for some in stretches(parts, most) or [[]]]
 
 
-def _fold(rowset: RowSet, wanted: _Wanted, parts: Sequence[int]) -> _Found:
+def _fold(reader: Reader, wanted: _Wanted, parts: Sequence[int]) -> _Found:
     stacks: dict[tuple[str, int], list[Statistic]] = {}
     for part in parts:
-        piece = rowset.piece(part)
+        piece = reader.piece(part)
         sequences = piece.sequence_numbers
         for hook, measures in wanted.items():
-            for where, rows in rowset.blocks(piece, hook):
+            for where, rows in reader.blocks(piece, hook):
                 block = Block(rows, piece.positions[where], sequences[where], part, where.start)
                 for index, measure in enumerate(measures):
                     _push(stacks.setdefault((hook, index), []), measure.take(block))

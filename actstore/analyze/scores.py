@@ -11,8 +11,9 @@ from actstore.analyze.scan import Block, Measure, scan
 from actstore.analyze.subjects import width
 from actstore.errors import UsageError
 from actstore.hooks import canonical, describe_hooks, layer_of
+from actstore.runtime.executor import Executor
 from actstore.stats import Collected, Floats, Integers
-from actstore.store.selection import Selection
+from actstore.store.selection import Selection, reader_of
 from actstore.store.vectors import Vector
 
 
@@ -37,11 +38,11 @@ def along(selection: Selection, vector: Vector) -> tuple[Selection, list[str]]:
     """The selection at the hooks where the vector has a direction, and a note if it is zero at some."""
     if not isinstance(vector, Vector):
         raise UsageError(f"Expected a vector, not {vector!r:.80}. Pass store.vectors['NAME'].")
-    vector._require_model(selection._dataset.model)
+    vector._require_model(reader_of(selection).model)
     theirs = set(map(canonical, vector.hooks))
     shared = [hook for hook in selection.hooks if canonical(hook) in theirs]
     # Of all that is stored, whatever both have will do. A layer that was asked for must be among it.
-    asked = [] if list(selection.hooks) == selection._dataset.hooks else selection.hooks
+    asked = [] if reader_of(selection).has_all_hooks else selection.hooks
     unmet = [hook for hook in asked if layer_of(hook) not in set(map(layer_of, shared))]
     if unmet or not shared:
         raise UsageError(
@@ -61,21 +62,17 @@ def along(selection: Selection, vector: Vector) -> tuple[Selection, list[str]]:
     return narrowed, [f"Left out {describe_hooks(zero)}, where the vector is zero."] if zero else []
 
 
-def score_rows(
-    selections: Sequence[Selection], vector: Vector, workers: int | None, address: str | None
-) -> list[dict[str, Floats]]:
+def score_rows(selections: Sequence[Selection], vector: Vector, executor: Executor) -> list[dict[str, Floats]]:
     """For each selection and hook, every row's dot product with the vector. Memory holds a number a row."""
 
     def measure(direction: Floats) -> Measure:
         return Measure(Collected, lambda block: Collected(block.rows @ direction))
 
-    found = scan(selections, lambda hook: [measure(vector[hook])], workers, address)
+    found = scan(selections, lambda hook: [measure(vector[hook])], executor)
     return [{hook: scores.values for hook, (scores,) in by_hook.items()} for by_hook in found]
 
 
-def highest_rows(
-    selection: Selection, vector: Vector, most: int, workers: int | None, address: str | None
-) -> dict[str, Highest]:
+def highest_rows(selection: Selection, vector: Vector, most: int, executor: Executor) -> dict[str, Highest]:
     """For each hook, the `most` rows furthest along the vector. Memory does not grow with the selection."""
 
     def measure(direction: Floats) -> Measure:
@@ -86,5 +83,5 @@ def highest_rows(
 
         return Measure(Highest, take)
 
-    (found,) = scan([selection], lambda hook: [measure(vector[hook])], workers, address)
+    (found,) = scan([selection], lambda hook: [measure(vector[hook])], executor)
     return {hook: highest for hook, (highest,) in found.items()}

@@ -8,6 +8,7 @@ from actstore.analyze.subjects import PLACE, analysed, frame, place, side_by_sid
 from actstore.errors import listing
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats, Moments
 from actstore.store.selection import Selections
 
@@ -34,7 +35,7 @@ def spectrum(
         subtract_mean: Subtract the mean row first.
     """
     selections, tables = analysed(datasets), []
-    for selection, found in zip(selections, scan(selections, [MOMENTS], workers, address), strict=True):
+    for selection, found in zip(selections, scan(selections, [MOMENTS], Executor(workers, address)), strict=True):
         for hook, (moments,) in found.items():
             values = singular_values(moments, subtract_mean)
             numbered = {"index": np.arange(len(values)), "singular_value": values}

@@ -3,14 +3,14 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast, get_args
 
 import pandas as pd
 
 from actstore.errors import UsageError
 from actstore.hooks import canonical, describe_hooks
 from actstore.store.rowset import Pool
-from actstore.store.selection import Selection, Selections, as_list
+from actstore.store.selection import Selection, Selections, as_analysed, as_list, reader_of
 
 PLACE = ("model", "site", "layer", "depth")  # in every result; people read them off the hook's name
 
@@ -22,7 +22,7 @@ def analysed(selections: Selections) -> list[Selection]:
     for selection in as_list(selections):
         seen[selection.name] += 1
         suffix = f" ({seen[selection.name]})" if seen[selection.name] > 1 else ""
-        named.append(dataclasses.replace(selection._analysed(), name=selection.name + suffix))
+        named.append(dataclasses.replace(as_analysed(selection), name=selection.name + suffix))
     return named
 
 
@@ -35,23 +35,23 @@ def only(selection: Selection) -> Selection:
 
 def pooled(selections: Sequence[Selection], default: Pool) -> list[Selection]:
     """With a row a sequence. One that has no pooling of its own takes that of the others, or else the default."""
-    own = (selection._rowset.view.pool or selection._dataset.record.keep for selection in selections)
-    pool = next((how for how in own if how in ("last", "mean")), default)
-    return [s.select(pool=pool) if s._rowset.per_token else s for s in selections]
+    own = (reader_of(selection).pooling for selection in selections)
+    pool = next((cast(Pool, how) for how in own if how in get_args(Pool)), default)
+    return [s.select(pool=pool) if reader_of(s).per_token else s for s in selections]
 
 
 def unlike_rows(selections: Sequence[Selection]) -> list[str]:
     """A note if their rows are taken in different ways, which sets them apart whatever their texts say."""
 
     def way(selection: Selection) -> str:
-        view, record = selection._rowset.view, selection._dataset.record
-        if (view.pool or record.keep) == "last":
+        reader = reader_of(selection)
+        if reader.pooling == "last":
             rows = "last tokens"
         else:
-            rows = f"all tokens, {'with' if view.keep_first or record.mean_has_first else 'without'} position 0"
-        return rows + ", centred" * view.center_rows
+            rows = f"all tokens, {'with' if reader.includes_first else 'without'} position 0"
+        return f"{rows}, centred" if reader.view.center_rows else rows
 
-    ways = {way(s): s.name for s in selections if s._dataset.record.keep != "pooled"}
+    ways = {way(s): s.name for s in selections if reader_of(s).record.pooling != "pooled"}
     if len(ways) < 2:
         return []
     each = "; ".join(f"{name}: {how}" for how, name in ways.items())
@@ -62,7 +62,7 @@ def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selectio
     """The others at the leader's hooks, and by its names for them. Each must have them all, of the same model."""
     aligned = []
     for other in others:
-        ours, theirs = leader._dataset.model, other._dataset.model
+        ours, theirs = reader_of(leader).model, reader_of(other).model
         if not ours.is_same(theirs):
             raise UsageError(
                 f"{leader.name} is of {ours.name} and {other.name} of {theirs.name}. Use datasets of one model."
@@ -84,13 +84,12 @@ def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selectio
 
 
 def width(selection: Selection, hook: str) -> int:
-    extraction, name = selection._dataset.source(hook)
-    return extraction.hooks[name]
+    return reader_of(selection).width(hook)
 
 
 def place(selection: Selection, hook: str, rows: int) -> dict[str, Any]:
     """The columns that every result starts with."""
-    return {"dataset": selection.name, **selection._dataset.describe(hook), "rows": rows}
+    return {"dataset": selection.name, **reader_of(selection).describe(hook), "rows": rows}
 
 
 def frame(lines: Sequence[dict[str, Any]] | Sequence[pd.DataFrame]) -> pd.DataFrame:

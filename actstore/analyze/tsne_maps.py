@@ -11,17 +11,15 @@ from numpy.typing import NDArray
 from pydantic import Field
 from threadpoolctl import threadpool_limits
 
-from actstore.analyze.queries import in_context
 from actstore.analyze.scan import ROWS, scan
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled, unlike_rows
 from actstore.errors import UsageError
 from actstore.hooks import describe_hooks
 from actstore.options import Address, Count, Number, Seed, Workers, checked
 from actstore.results import Result, with_columns
-from actstore.runtime.schedulers import compute
-from actstore.runtime.session import ray_session
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats
-from actstore.store.selection import Selection, Selections
+from actstore.store.selection import Selection, Selections, reader_of
 
 FEWEST_POINTS = 5
 
@@ -63,7 +61,7 @@ def tsne(
     selections = analysed(datasets)
     selections = at_hooks_of(selections[0], selections if tokens else pooled(selections, "last"))
     for selection in selections:
-        selection._rowset.require_rows()
+        reader_of(selection).require_rows()
     sizes, notes = [len(selection) for selection in selections], unlike_rows(selections)
     if sum(sizes) < FEWEST_POINTS:
         raise UsageError(f"t-SNE needs {FEWEST_POINTS} rows or more, and {sum(sizes)} are selected. Select more.")
@@ -74,15 +72,16 @@ def tsne(
     points = pd.concat([_points(selection, color) for selection in selections], ignore_index=True)
 
     hooks, perplexity = selections[0].hooks, min(perplexity, (len(points) - 1) / 3)
-    with ray_session(workers, address):
-        found = scan(selections, [ROWS], workers, address)
+    executor = Executor(workers, address)
+    with executor.session():
+        found = scan(selections, [ROWS], executor)
         stacked = (np.concatenate([by_hook.pop(hook)[0].values for by_hook in found]) for hook in hooks)
         tasks = [delayed(functools.partial(_embed_alone, rows, perplexity, seed))() for rows in stacked]
-        maps = compute(tasks, tasks, label="t-SNE", check=lambda: None, workers=workers, address=address)
+        maps = executor.compute(tasks, tasks, label="t-SNE", check=lambda: None)
     if flat := [hook for hook, xy in zip(hooks, maps, strict=True) if not xy.any()]:
         notes.append(f"All rows are the same at {describe_hooks(flat)}, so they lie on one point.")
     tables = [
-        with_columns(points, **selections[0]._dataset.describe(hook), rows=len(points), x=xy[:, 0], y=xy[:, 1])
+        with_columns(points, **reader_of(selections[0]).describe(hook), rows=len(points), x=xy[:, 0], y=xy[:, 1])
         for hook, xy in zip(hooks, maps, strict=True)
     ]
     return Result(frame(tables), notes=notes, hidden=[*PLACE, "rows", "color"])
@@ -104,12 +103,12 @@ def fair_shares(sizes: Sequence[int], total: int) -> list[int]:
 
 
 def _points(selection: Selection, color: str | None) -> pd.DataFrame:
-    per_token, by_dataset = selection._rowset.per_token, color in (None, "dataset")
+    per_token, by_dataset = reader_of(selection).per_token, color in (None, "dataset")
     columns = ["sequence", *["position"] * per_token, "text", *([] if by_dataset or color is None else [color])]
-    points = selection._frame(list(dict.fromkeys(columns)))
+    points = reader_of(selection).frame(list(dict.fromkeys(columns)))
     if not by_dataset:
         points = with_columns(points, color=points[color])
     if per_token:
-        points["text"] = [text for piece in selection._rowset.pieces(["token"]) for text in in_context(piece)]
+        points["text"] = [text for piece in reader_of(selection).pieces(["token"]) for text in piece.in_context()]
     points.insert(0, "dataset", selection.name)
     return points

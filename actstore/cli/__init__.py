@@ -1,1 +1,1 @@
-"""The command line. It parses, calls and prints; the commands themselves are in `actstore.jobs.commands`."""
+"""The command line. It parses, calls and prints; the commands themselves are in `actstore.commands.table`."""

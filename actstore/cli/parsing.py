@@ -7,8 +7,8 @@ from typing import Any, Literal
 import click
 from click.core import ParameterSource
 
+from actstore.commands.table import COMMANDS, GROUPS, Command
 from actstore.errors import suggestion
-from actstore.jobs.commands import COMMANDS, GROUPS, Command
 from actstore.options import Option
 from actstore.printing import show
 from actstore.version import __version__

@@ -1,5 +1,6 @@
 """`extract`: texts in, a dataset of activations out."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
@@ -20,8 +21,8 @@ from actstore.models.engines import choose_hooks
 from actstore.models.model import DEFAULT_MODEL, Model, find_model
 from actstore.options import Address, Count, Device, Inputs, Layers, Location, Names, Workers, checked, split_names
 from actstore.results import Result
+from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
-from actstore.runtime.session import ray_session
 from actstore.store.dataset import Dataset
 from actstore.store.layout import Dtype, Keep, ModelRecord, Precision, check_name
 from actstore.store.storage import open_storage
@@ -148,12 +149,13 @@ def extract_activations(
         if dry_run:
             return _summary(work, sequencer.counts, start, 0, 0, [*first.notes, *_preview(work, found, widths)])
         work.require_room()
-        if device == "cuda" and workers is None and address is None:
+        executor = Executor(workers, address)
+        if device == "cuda" and not executor.on_ray:
             from actstore.models.devices import choose_device
 
             choose_device(device)
-        runner = Runner(found, device, workers, address)
-        with ray_session(workers, address) if work.extractions else ray_session(None, None):
+        runner = Runner(found, device, executor)
+        with executor.session() if work.extractions else contextlib.nullcontext():
             dataset = work.enter(found.vocabulary)
             spent = [runner.finish(dataset, extraction) for extraction in work.extractions]
     notes = list(first.notes) if spent else [f"{name} has these hooks already, so nothing was run."]

@@ -118,7 +118,7 @@ def _compute(
         sequences[-1] = sequences[-1][: lengths[-1]]
     sinks: dict[str, Sink] = {
         hook: SummarySink(hook, width, engine.device)
-        if record.keep == "stats"
+        if not record.has_rows
         else RowSink(record, hook, len(rows), width, engine.device)
         for hook, width in extraction.hooks.items()
     }

@@ -122,7 +122,7 @@ class Work:
         total = 0.0
         for extraction in self.extractions:
             left = self.record.parts - (len(self.stored.finished_parts(extraction)) if self.stored else 0)
-            copies = left + 1 if self.record.keep == "stats" else left / self.record.parts
+            copies = left + 1 if not self.record.has_rows else left / self.record.parts
             total += copies * sum(map(self.record.bytes_of, extraction.hooks.values()))
         return round(total)
 
@@ -163,6 +163,6 @@ class Work:
         if entered is None:
             raise IncompleteError(f"{record.name!r} was removed while it was being written. Run the command again.")
         for extraction in entered.extractions:
-            if record.keep == "stats" and entered.is_complete(extraction):  # a run may have died just after its mark
+            if not record.has_rows and entered.is_complete(extraction):  # a run may have died just after its mark
                 storage.delete(extraction.partial_summaries_prefix)
         return entered

@@ -27,7 +27,7 @@ def repair(dataset: Dataset, problems: Sequence[Problem], runner: Callable[[], R
         stale = _stale_receipts(extraction, keys)
         if not stale and dataset.is_complete(extraction):
             continue
-        found = None if record.precision == "imported" else runner()  # without the model, delete nothing
+        found = None if record.is_imported else runner()  # without the model, delete nothing
         for key in [extraction.mark_key, *stale]:  # the mark first: from here on it is an unfinished run
             storage.delete(key)
         if found:

@@ -7,6 +7,7 @@ from actstore.extract.parts import Job, write_parts
 from actstore.models.engines import make_engine
 from actstore.models.model import Model
 from actstore.options import Device
+from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
 from actstore.store import writing
 from actstore.store.dataset import Dataset
@@ -20,14 +21,13 @@ _FEWEST_TASKS = 256
 class Runner:
     model: Model
     device: Device
-    workers: int | None
-    address: str | None
+    executor: Executor
 
     def finish(self, dataset: Dataset, extraction: ExtractionRecord) -> tuple[int, float]:
-        """Returns the tokens that were run and the seconds that they took. Call it inside a `ray_session`."""
+        """Returns the tokens that were run and the seconds that they took. Call it inside a session."""
         record = dataset.record
         todo = sorted(set(range(record.parts)) - dataset.finished_parts(extraction))
-        run = self._here if self.workers is None and self.address is None else self._on_ray
+        run = self._on_ray if self.executor.on_ray else self._here
         spent = run(dataset, extraction, todo) if todo else (0, 0.0)
         writing.write_mark(dataset, extraction)
         return spent
@@ -40,14 +40,12 @@ class Runner:
             return write_parts(dataset, extraction, engine, todo, advance), time.perf_counter() - start
 
     def _on_ray(self, dataset: Dataset, extraction: ExtractionRecord, todo: list[int]) -> tuple[int, float]:
-        from actstore.runtime.workers import map_on_workers
-
         job, parts = Job(dataset, extraction, self.model.name, self.device), dataset.record.parts
         size = min(max(len(todo) // _FEWEST_TASKS, 1), _MOST_PARTS_A_TASK)
         tasks = (todo[first : first + size] for first in range(0, len(todo), size))
         start, tokens = time.perf_counter(), 0
         with progress(f"Extracting {dataset.name}", parts, "parts", parts - len(todo)) as advance:
-            for done, count in map_on_workers(job, tasks, check=job.check, device=self.device, most=self.workers):
+            for done, count in self.executor.map(job, tasks, check=job.check, device=self.device):
                 tokens += count
                 advance(done)
         return tokens, time.perf_counter() - start

@@ -1,1 +1,1 @@
-"""Whole tasks: steering, classification, reports, the demo, job files and their submission."""
+"""Job files: reading them, running them here, and submitting them to a cluster."""

@@ -12,8 +12,8 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
+from actstore.commands.table import COMMANDS, Command
 from actstore.errors import ActstoreError, UsageError, listing, suggestion
-from actstore.jobs.commands import COMMANDS, Command
 from actstore.jobs.syntax import Entry, JobText, Value
 from actstore.options import Option
 from actstore.store.layout import check_name

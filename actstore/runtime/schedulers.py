@@ -11,32 +11,16 @@ from dask.delayed import Delayed, delayed
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
-from actstore.runtime.progress import Advance, progress
-from actstore.runtime.session import ray_session
+from actstore.runtime.progress import Advance
 
 
-def compute(
-    results: Sequence[Delayed],
-    leaves: Sequence[Delayed],
-    *,
-    label: str,
-    check: Callable[[], object],
-    workers: int | None,
-    address: str | None,
+def without_ray(
+    results: Sequence[Delayed], leaves: Sequence[Delayed], advance: Advance, check: Callable[[], object]
 ) -> list[Any]:
-    """The values of `results`, with a bar that counts the `leaves` of their graph.
-
-    Args:
-        check: Runs on each node of a cluster first, and raises if the node cannot do the work.
-    """
-    if not results:
-        return []
-    with ray_session(workers, address), progress(label, len(leaves), "tasks") as advance:
-        if workers is not None or address is not None:
-            return _on_ray(results, leaves, advance, check)
-        if (client := _users_client()) is not None:
-            return _on_client(client, results, leaves, advance, check)
-        return _on_threads(results, leaves, advance)
+    """On the user's own client if one is open, and else on threads."""
+    if (client := _users_client()) is not None:
+        return _on_client(client, results, leaves, advance, check)
+    return _on_threads(results, leaves, advance)
 
 
 def stretches(parts: Sequence[int], most: int) -> list[list[int]]:
@@ -52,7 +36,7 @@ def _on_threads(results: Sequence[Delayed], leaves: Sequence[Delayed], advance: 
         return list(dask.base.compute(*results, scheduler="threads", callbacks=[counter._callback]))
 
 
-def _on_ray(
+def on_ray(
     results: Sequence[Delayed], leaves: Sequence[Delayed], advance: Advance, check: Callable[[], object]
 ) -> list[Any]:
     import ray

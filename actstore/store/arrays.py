@@ -105,7 +105,7 @@ class HookArray:
         columns = corner.shape[2]
         sums = np.frombuffer(self._recorded(part, "sums", 4 * columns), "<f4").reshape(-1, columns)
         gaps = np.abs(corner.sum(axis=1) - sums[first : first + len(values)])
-        if self.dataset.precision == "imported" or (gaps > _SUM_TOLERANCE * np.abs(corner).sum(axis=1)).any():
+        if self.dataset.is_imported or (gaps > _SUM_TOLERANCE * np.abs(corner).sum(axis=1)).any():
             raise self._damaged(part, "not the shard that was written there")
 
     def _recorded(self, part: int, field: str, bytes_a_chunk: int) -> bytes:

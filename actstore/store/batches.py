@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +16,7 @@ from actstore.errors import UsageError
 from actstore.options import Names, split_names
 from actstore.stats import Integers
 from actstore.store.arrays import Values, convert
-
-if TYPE_CHECKING:
-    from actstore.store.selection import Selection
+from actstore.store.reader import Reader
 
 _SHUFFLED_BYTES, _ORDERED_BYTES = 128 << 20, 16 << 20  # of a buffer
 _BLOCK_VALUES = 1 << 17  # stays in the processor's cache while it is gathered and converted
@@ -59,28 +57,28 @@ class Epoch:
 class Batches(IterableDataset[Any]):
     """What `Selection.batches` returns. Give it to a DataLoader with `batch_size=None`."""
 
-    def __init__(self, selection: Selection, epoch: Epoch, dtype: Any, columns: Names | None) -> None:
-        self._array = selection._array()
+    def __init__(self, reader: Reader, epoch: Epoch, dtype: Any, columns: Names | None) -> None:
+        self._array = reader.only_array()
         self._epoch = epoch
         self._dtype = torch_dtype(dtype)
-        self._labels = None if columns is None else selection._frame(split_names(columns))
-        self._center_rows = selection._rowset.view.center_rows
-        self._means = selection.to_numpy() if selection._rowset.is_averaged else None
-        self._chosen = self._mark(selection)
+        self._labels = None if columns is None else reader.frame(split_names(columns))
+        self._center_rows = reader.view.center_rows
+        self._means = reader.all_values() if reader.is_averaged else None
+        self._chosen = self._mark(reader)
         self._counts = np.bitwise_count(self._chosen).sum(axis=1, dtype=np.int64)
         self._firsts = np.cumsum(self._counts) - self._counts  # each chunk's first row, by its number in `rows`
         self._rows = int(self._counts.sum())
         if not self._rows:
-            raise selection._empty()
+            raise reader.empty_error()
         self._bounds = epoch.bounds(self._rows)
 
-    def _mark(self, selection: Selection) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    def _mark(self, reader: Reader) -> np.ndarray[Any, np.dtype[np.uint8]]:
         """A bit for each stored row, set if it is selected, in a line for each chunk. Means are each a chunk."""
         if self._means is not None:
             return np.ones((len(self._means), 1), np.uint8)
         step = self._array.chunk_rows
         chosen = np.zeros((-(-self._array.dataset.rows // step), -(-step // 8)), np.uint8)
-        for piece in selection._rowset.pieces():
+        for piece in reader.pieces():
             first, last = piece.stored[0] // step, piece.stored[-1] // step
             bits = np.zeros((last - first + 1, step), bool)
             bits.ravel()[piece.stored - first * step] = True

@@ -65,7 +65,7 @@ class Dataset:
         """The hooks to pick from: all, or those that an earlier selection left."""
         if hooks is not None and list(hooks) != self.hooks:
             return HookMenu(f"This selection of {self.name!r}", hooks, self.layers)
-        verb = "import" if self.record.precision == "imported" else "extract"
+        verb = "import" if self.record.is_imported else "extract"
         return HookMenu(repr(self.name), self.hooks, self.layers, f"Add it by running {verb} again with {{flag}}.")
 
     @property

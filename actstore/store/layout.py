@@ -85,12 +85,26 @@ class DatasetRecord(Record):
     def per_token(self) -> bool:
         return self.keep in ("all", "stats")
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether values are stored, and not only their statistics."""
+        return self.keep != "stats"
+
+    @property
+    def pooling(self) -> str | None:
+        """How each sequence became one stored row, if it did."""
+        return None if self.per_token else self.keep
+
+    @property
+    def is_imported(self) -> bool:
+        return self.precision == "imported"
+
     def rows_of(self, part: int) -> range:
         return range(part * self.shard_rows, min((part + 1) * self.shard_rows, self.rows))
 
     def bytes_of(self, width: int) -> int:
         """The size of one hook's values."""
-        if self.keep == "stats":
+        if not self.has_rows:
             return 8 * width * (width + 7)
         return self.rows * width * {"float16": 2, "float32": 4}[self.dtype]
 

@@ -25,6 +25,8 @@ TOKEN_COLUMNS = ("position", "token", "token_id")
 OWN_COLUMNS = ("sequence", *TOKEN_COLUMNS, "document", "text")
 NO_POSITION = -1  # of a row that stands for a whole sequence
 
+_BEFORE, _AFTER = 8, 4  # tokens of context; a causal model has seen only those before
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -49,7 +51,7 @@ class Piece:
         first_rows, counts = _numbers(table, "first_row"), _numbers(table, "token_count")
         owners = np.arange(len(table))
         if not dataset.record.per_token:
-            positions = counts - 1 if dataset.record.keep == "last" else np.full(len(table), NO_POSITION)
+            positions = counts - 1 if dataset.record.pooling == "last" else np.full(len(table), NO_POSITION)
             return cls(dataset, table, first_rows, owners, positions)
         owners = np.repeat(owners, counts)
         positions = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
@@ -61,6 +63,20 @@ class Piece:
     @property
     def sequence_numbers(self) -> Integers:
         return _numbers(self.sequences, "sequence")[self.owners]
+
+    def in_context(self) -> list[str | None]:
+        """Each row's token among its neighbours: 'the old [[wizard]] smiled'. The piece must have its tokens."""
+        if self.sequences["token_ids"].null_count:
+            return [None] * len(self)
+        words = vocabulary(self.dataset.storage, self.dataset.model)
+
+        def around(owner: int, position: int) -> str:
+            start = max(position - _BEFORE, 0)
+            tokens = words.take(self.sequences["token_ids"][owner].values[start : position + _AFTER + 1]).to_pylist()
+            tokens[position - start] = f"[[{tokens[position - start]}]]"
+            return "".join(tokens)
+
+        return list(map(around, self.owners.tolist(), self.positions.tolist()))
 
     def keep(self, mask: NDArray[np.bool_]) -> Piece:
         stored = self.stored[mask if self.sizes is None else np.repeat(mask, self.sizes)]

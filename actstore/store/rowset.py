@@ -50,14 +50,14 @@ class RowSet:
 
     def __post_init__(self) -> None:
         record, view, name = self.dataset.record, self.view, repr(self.dataset.name)
-        if record.keep == "stats" and (view.filters or view.pool or view.sample):
+        if not record.has_rows and (view.filters or view.pool or view.sample):
             self.require_rows()
-        if view.pool and record.keep in ("last", "mean") and view.pool != record.keep:
+        if view.pool and record.pooling not in (None, "pooled", view.pool):
             raise UsageError(
                 f"{name} was extracted with --keep {record.keep}, so it cannot give --pool {view.pool}. "
                 "Extract it under another name with --keep all."
             )
-        if view.keep_first and record.keep == "mean" and not record.mean_has_first:
+        if view.keep_first and record.pooling == "mean" and not record.mean_has_first:
             raise UsageError(
                 f"The means of {name} were taken without position 0. Drop --keep-first, or extract it under "
                 "another name with --keep-first."
@@ -69,7 +69,7 @@ class RowSet:
                 raise UsageError(f"{record.name}: {error}") from None
 
     def require_rows(self) -> None:
-        if self.dataset.record.keep == "stats":
+        if not self.dataset.record.has_rows:
             raise UsageError(
                 f"{self.dataset.name!r} was extracted with --keep stats, and this needs rows. It can give the "
                 "cosine bias, spectra and mean vectors of all its tokens; for more, extract with --keep all."

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from actstore.errors import UsageError, listing, suggestion
+from actstore.errors import UsageError
 from actstore.hooks import describe_hooks
 from actstore.options import Count, Layers, Names, Seed, checked
 from actstore.results import Result, check_suffix, replacing
-from actstore.store.arrays import HookArray, Values
+from actstore.store.arrays import Values
 from actstore.store.dataset import Dataset
-from actstore.store.rowset import Pool, RowSet, free_memory
+from actstore.store.reader import Reader
+from actstore.store.rowset import Pool, RowSet, View
 
 if TYPE_CHECKING:
     import dask.array
@@ -98,17 +99,11 @@ class Selection:
     @functools.cached_property
     def rows(self) -> pd.DataFrame:
         """A line for each row of the values, in their order. With a row a token, `text` is categorical."""
-        return self._frame(self.columns)
+        return reader_of(self).frame(self.columns)
 
     def to_numpy(self, dtype: DTypeLike = "float32") -> Values:
         """The values of the one selected hook, as (rows, width). Refused if they would not fit in memory."""
-        shape, kind = self._shape(), _float_dtype(dtype)
-        if (size := shape[0] * shape[1] * kind.itemsize) > (free := free_memory()):
-            raise UsageError(
-                f"{shape[0]:,} rows of {self.name} take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is "
-                "free. Stream them with .batches() or .to_dask(), or narrow them with where= or sample=."
-            )
-        return self._rowset.read(self.hooks[0], np.empty(shape, kind))
+        return reader_of(self).all_values(_float_dtype(dtype))
 
     def to_torch(self, dtype: DTypeLike | torch.dtype = "float32") -> torch.Tensor:
         """As `to_numpy`, in a tensor on the CPU."""
@@ -124,7 +119,7 @@ class Selection:
         import dask.array
         from dask.delayed import delayed
 
-        width, kind, rowset = self._shape()[1], _float_dtype(dtype), delayed(self._rowset, traverse=False)
+        width, kind, rowset = reader_of(self).shape()[1], _float_dtype(dtype), delayed(self._rowset, traverse=False)
         chunks = [
             dask.array.from_delayed(delayed(_read_part)(rowset, part, self.hooks[0], kind), (count, width), kind)
             for part, count in enumerate(self._rowset.counts().tolist())
@@ -146,7 +141,7 @@ class Selection:
     def save(self, path: str | Path, dtype: DTypeLike = "float32") -> None:
         """Write what `to_numpy` gives to a .npy file, a part at a time."""
         check_suffix(path, [".npy"])
-        shape, kind = self._shape(), _float_dtype(dtype)
+        shape, kind = reader_of(self).shape(), _float_dtype(dtype)
         with replacing(path) as draft, draft.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, {"descr": kind.str, "fortran_order": False, "shape": shape})
             for part in self._rowset.parts():
@@ -188,7 +183,7 @@ class Selection:
         if rank >= world_size:
             raise UsageError(f"There is no rank {rank} among {world_size}. Ranks count from 0.")
         order = Epoch(size, shuffle, seed, epoch, start, rank, world_size, drop_last, buffer_rows)
-        return Batches(self._analysed(), order, dtype, columns)
+        return Batches(reader_of(as_analysed(self)), order, dtype, columns)
 
     def __repr__(self) -> str:
         view = dataclasses.asdict(self._rowset.view)
@@ -197,7 +192,7 @@ class Selection:
 
     def _repr_html_(self) -> str:
         heading = f"<p><code>{html.escape(repr(self))}</code></p>"
-        if self._dataset.record.keep == "stats":
+        if not self._dataset.record.has_rows:
             return heading
         piece = next(self._rowset.pieces(self.columns), None)
         if piece is None:
@@ -205,53 +200,31 @@ class Selection:
         first = piece.keep(np.arange(len(piece)) < 5).table(self.columns).to_pandas()
         return heading + Result(first, notes=["The first rows."])._repr_html_()
 
-    # The rest of the package builds on what follows; it is no part of the public surface.
-
     @property
     def _dataset(self) -> Dataset:
         return self._rowset.dataset
 
-    def _analysed(self) -> Selection:
-        """The same without position 0, unless it is to be kept, and known to be whole."""
-        self._dataset.require(self.hooks)
-        if self._rowset.view.drop_first:
-            return self
-        rowset = RowSet(self._dataset, dataclasses.replace(self._rowset.view, drop_first=True))
-        return dataclasses.replace(self, _rowset=rowset)
-
-    def _frame(self, columns: Sequence[str]) -> pd.DataFrame:
-        self._dataset.require(self.hooks)
-        for name in columns:
-            if name not in (*self.columns, "dataset"):
-                step = suggestion(name, self.columns) or " Choose one of those."
-                raise UsageError(f"{self.name} has no column {name!r}: it has {listing(self.columns, 30)}.{step}")
-        frame: pd.DataFrame = self._rowset.table(columns).to_pandas(integer_object_nulls=True)
-        return frame
-
-    def _array(self) -> HookArray:
-        """The array of the one selected hook."""
-        self._rowset.require_rows()
-        self._dataset.require(self.hooks)
-        if len(self.hooks) > 1:
-            raise UsageError(
-                f"This reads one hook, and {len(self.hooks)} are selected ({describe_hooks(self.hooks)}). "
-                f"Pick one with --layers and --hooks, as in --hooks {self.hooks[-1]}."
-            )
-        return self._dataset.array(self.hooks[0])
-
-    def _shape(self) -> tuple[int, int]:
-        width = self._array().width
-        if not len(self):
-            raise self._empty()
-        return len(self), width
-
-    def _empty(self) -> UsageError:
-        view = self._rowset.view
-        steps = ["loosen the filter"] * bool(view.filters) + ["keep position 0 with --keep-first"] * view.drops_first
-        return UsageError(f"No row of {self.name} is selected. To get some, {' or '.join(steps)}.")
-
 
 Selections = Selection | Sequence[Selection]
+
+
+def reader_of(selection: Selection) -> Reader:
+    """The internal interface to a selection's rows."""
+    return Reader(selection.name, selection.hooks, selection._rowset)
+
+
+def as_analysed(selection: Selection) -> Selection:
+    """The selection as analyses see it: known to be complete, and without position 0 unless that is to be kept."""
+    reader = reader_of(selection)
+    reader.require_complete()
+    return (
+        selection if reader.view.drop_first else with_view(selection, dataclasses.replace(reader.view, drop_first=True))
+    )
+
+
+def with_view(selection: Selection, view: View) -> Selection:
+    """The same dataset and hooks, with other rows."""
+    return dataclasses.replace(selection, _rowset=RowSet(selection._dataset, view))
 
 
 def as_list(selections: Selections) -> list[Selection]:

@@ -33,6 +33,11 @@ def open_store(store: str | Path | Store) -> Store:
     return Store(storage, model)
 
 
+def store_of(selection: Selection) -> Store:
+    """The store that a selection is from."""
+    return Store(selection._dataset.storage, selection._dataset.model)
+
+
 def stored_model(storage: Storage) -> ModelRecord | None:
     """The model of the store there, or None if there is nothing at all. Anything else is refused."""
     content = storage.read(STORE_KEY)
@@ -141,7 +146,7 @@ def dataset_line(dataset: Dataset) -> dict[str, Any]:
 
 def _hook_line(dataset: Dataset, hook: str) -> dict[str, Any]:
     (extraction, name), record = dataset.source(hook), dataset.record
-    only_stats = record.keep == "stats"
+    only_stats = not record.has_rows
     return {
         "hook": hook,
         "width": extraction.hooks[name],

@@ -6,7 +6,7 @@ import html
 import json
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -194,6 +194,19 @@ class Vector(Mapping[str, Floats]):
         lines = zip(table["hook"].to_pylist(), table["direction"], strict=True)
         directions = {hook: np.array(direction.values, np.float64) for hook, direction in lines}
         return cls(directions, ModelRecord(**about["model"]), tuple(about["terms"]))
+
+
+def as_vectors(vectors: Vector | Sequence[Vector]) -> list[Vector]:
+    listed = list(vectors) if isinstance(vectors, list | tuple) else [vectors]
+    if not listed or not all(isinstance(vector, Vector) for vector in listed):
+        raise UsageError(f"Expected a vector or a list of them, not {vectors!r:.80}. Pass store.vectors['NAME'].")
+    return listed  # type: ignore[return-value]
+
+
+def preparation_of(vector: Vector) -> Mapping[str, Any]:
+    """The options of `extract` with which the texts of the vector's feature were prepared."""
+    settings: Mapping[str, Any] = vector.terms[0]["settings"] if vector.terms else {}
+    return settings
 
 
 def pooling_of(term: Mapping[str, Any]) -> str | None:

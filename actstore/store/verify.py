@@ -37,7 +37,7 @@ def check_store(store: Store, datasets: Sequence[Dataset]) -> list[Problem]:
     """What belongs to no dataset: the vocabulary, the vectors, and files whose dataset has no record."""
     problems: list[Problem] = []
     storage = store._storage
-    if any(dataset.record.precision != "imported" for dataset in datasets):
+    if any(not dataset.record.is_imported for dataset in datasets):
         with _noting(problems, None, None, VOCABULARY_KEY):
             read_table(storage, VOCABULARY_KEY)
     for name in store.vectors:
@@ -63,9 +63,9 @@ def check_records(dataset: Dataset) -> list[Problem]:
     for extraction in dataset.extractions:
         if not dataset.is_complete(extraction):
             progress = f"{len(dataset.finished_parts(extraction))} of {dataset.record.parts} parts are done"
-            step = " Import it again." if dataset.record.precision == "imported" else ""
+            step = " Import it again." if dataset.record.is_imported else ""
             problems.append(Problem(dataset.name, None, f"It is incomplete: {progress}.{step}", extraction.mark_key))
-        elif dataset.record.keep == "stats":
+        elif not dataset.record.has_rows:
             for hook in extraction.hooks:
                 with _noting(problems, dataset, None, extraction.summary_key(hook)):
                     read_summaries(storage, extraction.summary_key(hook))
@@ -92,18 +92,18 @@ def check_part(dataset: Dataset, part: int) -> list[Problem]:
     with _noting(problems, dataset, part, record.table_key("sequences", part)):
         dataset.sequences(part)
     done = [e for e in dataset.extractions if dataset.is_complete(e) or storage.read(e.receipt_key(part)) is not None]
-    if done and record.keep != "stats":
+    if done and record.has_rows:
         with _noting(problems, dataset, part, record.table_key("rows", part)):
             read_table(storage, record.table_key("rows", part))
     for extraction in done:
-        if record.keep == "stats" and dataset.is_complete(extraction):
+        if not record.has_rows and dataset.is_complete(extraction):
             continue  # its parts are merged, and their receipts vouch for nothing any more
         key, known = extraction.receipt_key(part), len(problems)
         with _noting(problems, dataset, part, key):
             dataset.receipt(extraction, part)
         for hook in extraction.hooks if len(problems) == known else ():
             with _noting(problems, dataset, part, key):
-                if record.keep != "stats":
+                if record.has_rows:
                     rows = record.rows_of(part)
                     HookArray(storage, record, extraction, hook, dataset.receipt).read(np.arange(rows.start, rows.stop))
                 else:

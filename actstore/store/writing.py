@@ -102,7 +102,7 @@ def new_extraction(record: DatasetRecord, hooks: Mapping[str, int], source: str 
 
 def zarr_documents(record: DatasetRecord, extraction: ExtractionRecord) -> dict[str, bytes]:
     """The `zarr.json` of an extraction's group and of each of its arrays, by key."""
-    if record.keep == "stats":
+    if not record.has_rows:
         return {}
     import zarr
     from zarr.abc.buffer import Buffer
@@ -154,7 +154,7 @@ def write_part(
 
     with ThreadPoolExecutor(_WRITERS) as pool:
         written = pool.map(write, extraction.hooks)
-        if dataset.record.keep != "stats":
+        if dataset.record.has_rows:
             write_rows(dataset, part)
         for hook in extraction.hooks:
             if isinstance(content := values[hook], np.ndarray):
@@ -172,10 +172,10 @@ def write_mark(dataset: Dataset, extraction: ExtractionRecord) -> None:
             f"Parts of {dataset.name!r} are not in {storage.location}: it was removed while it was being written, "
             "or the workers wrote somewhere else. Check that they see the same store, and run the command again."
         )
-    if dataset.record.keep == "stats":
+    if not dataset.record.has_rows:
         _merge_parts(dataset, extraction)
     storage.write(extraction.mark_key, b"complete\n")
-    if dataset.record.keep == "stats":
+    if not dataset.record.has_rows:
         storage.delete(extraction.partial_summaries_prefix)
 
 

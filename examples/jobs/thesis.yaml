@@ -6,11 +6,11 @@
 store: acts
 steps:
   - extract: &extraction
-      inputs: ../../actstore/jobs/corpus/stories.jsonl
+      inputs: ../../actstore/commands/corpus/stories.jsonl
       name: stories
       model: gpt2
       hooks: [resid, attn_out, mlp_out]
-  - extract: {<<: *extraction, inputs: ../../actstore/jobs/corpus/prose.jsonl, name: prose}
+  - extract: {<<: *extraction, inputs: ../../actstore/commands/corpus/prose.jsonl, name: prose}
 
   # Activations share a direction, at every layer and site. The thesis keeps position 0 and centres each row.
   - analyze cosine:

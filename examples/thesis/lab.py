@@ -18,7 +18,7 @@ QUESTIONS = {
     "likelihood": "\nQ: How likely is it that this story could occur? Answer in one word\nA:",
     "continuation": "\nQ: Continue this story.\nA:",
 }
-_CORPUS = files("actstore.jobs") / "corpus"
+_CORPUS = files("actstore.commands") / "corpus"
 
 
 class Lab:

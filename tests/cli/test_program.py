@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from actstore.jobs.commands import COMMANDS
+from actstore.commands.table import COMMANDS
 from tests.typed import printed
 
 PROGRAM = Path(sys.executable).with_name("actstore")

@@ -14,6 +14,7 @@ import pytest
 
 import actstore as ax
 from actstore.errors import IncompleteError, NotFoundError, StorageError, UsageError
+from actstore.store.selection import as_analysed
 from actstore.store.storage import open_storage
 from tests.store.made_up import HOOK, before_each_write, files, put, random_rows
 
@@ -45,7 +46,7 @@ def objects(store):
 
 def is_readable(store, hooks):
     try:
-        ax.open_store(store)["made"].select(hooks=list(hooks))._analysed()
+        as_analysed(ax.open_store(store)["made"].select(hooks=list(hooks)))
     except (IncompleteError, UsageError):
         return False
     return True
@@ -102,7 +103,7 @@ def test_a_removal_cut_short_leaves_nothing_to_trust_and_can_be_finished_or_undo
         with failing_from(first), pytest.raises(StorageError, match="injected"):
             ax.remove(store, "made")
         with pytest.raises((IncompleteError, NotFoundError)):
-            ax.open_store(store)["made"]._analysed()
+            as_analysed(ax.open_store(store)["made"])
         runs[kind](remade := shutil.copytree(store, tmp_path / f"remade{first}"))
         assert files(remade) == files(tmp_path / "whole")
         ax.remove(store, "made")

@@ -7,8 +7,8 @@ import pytest
 
 import actstore as ax
 from actstore import analyze
+from actstore.commands.table import COMMANDS
 from actstore.errors import UsageError
-from actstore.jobs.commands import COMMANDS
 from actstore.jobs.status import last_status, logged_progress
 from actstore.jobs.steps import read_job
 from actstore.runtime.progress import progress
@@ -53,7 +53,7 @@ def test_a_rerun_neither_runs_the_model_nor_reads_activations(write, tmp_path, m
     first = (output := tmp_path / "results/cosine.json").read_text()
     output.unlink()
     monkeypatch.delattr("actstore.extract.run.make_engine")
-    monkeypatch.delattr("actstore.analyze.scan.compute")
+    monkeypatch.delattr("actstore.analyze.scan._fold")
 
     assert not ax.run_job(file).failed
     assert output.read_text() == first
@@ -186,7 +186,7 @@ def test_the_status_is_read_back_from_the_log(write, capsys):
 
 
 def test_the_thesis_example_runs_from_extraction_to_steering(tmp_path, tiny):
-    shutil.copytree(ROOT / "actstore/jobs/corpus", tmp_path / "actstore/jobs/corpus")
+    shutil.copytree(ROOT / "actstore/commands/corpus", tmp_path / "actstore/commands/corpus")
     (folder := tmp_path / "examples/jobs").mkdir(parents=True)
     text = (ROOT / "examples/jobs/thesis.yaml").read_text()
     small = text.replace("model: gpt2", f"model: {tiny}\n      max-tokens: 64").replace("&layer 6", "&layer 1")

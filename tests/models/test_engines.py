@@ -109,7 +109,7 @@ def real_sequences():
     """Of 1 to 1,024 tokens of prose."""
     from importlib.resources import files
 
-    ids = oracles.tokens("gpt2", (files("actstore.jobs") / "corpus/prose.jsonl").read_text()[:9000])
+    ids = oracles.tokens("gpt2", (files("actstore.commands") / "corpus/prose.jsonl").read_text()[:9000])
     return [ids[:1], ids[:2], ids[:1024], ids[:9] + ids[500:530], ids[1100:1300]]
 
 

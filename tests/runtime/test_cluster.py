@@ -14,8 +14,8 @@ import actstore as ax
 from actstore import analyze
 from actstore.errors import ClusterError, DamagedError, StorageError, UsageError
 from actstore.models.model import Model
+from actstore.runtime.executor import Executor
 from actstore.runtime.progress import note
-from actstore.runtime.schedulers import compute
 from actstore.runtime.session import ray_session
 from actstore.store.storage import Folder
 from tests.clusters import contents, eventually, hosts_in_use, running_cluster
@@ -211,7 +211,7 @@ def test_dask_tasks_run_on_the_nodes_and_outlast_a_storage_error(cluster, tmp_pa
 
     leaves = [delayed(functools.partial(leaf, number))() for number in range(3)]
     where = {"workers": None, "address": cluster.address}
-    (pids,) = compute([delayed(sum)(leaves, [])], leaves, label="Testing", check=lambda: None, **where)
+    (pids,) = Executor(**where).compute([delayed(sum)(leaves, [])], leaves, label="Testing", check=lambda: None)
     assert [sum(node.runs(pid) for node in cluster.nodes[1:]) for pid in pids] == [1, 1, 1]
 
 

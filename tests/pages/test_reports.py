@@ -7,7 +7,7 @@ import pytest
 
 import actstore as ax
 from actstore import analyze
-from actstore.jobs import reports
+from actstore.pages import reports
 from actstore.store.rowset import RowSet
 
 MARKUP = '</script><img src=x onerror="document.title=1"> &amp; {{7*7}}'

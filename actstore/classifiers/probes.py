@@ -14,11 +14,11 @@ from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, poole
 from actstore.errors import UsageError, listing
 from actstore.options import Address, Number, Seed, Workers, checked
 from actstore.results import Result
+from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
-from actstore.runtime.session import ray_session
 from actstore.stats import Floats, Integers
 from actstore.store.rowset import free_memory
-from actstore.store.selection import Selection, Selections
+from actstore.store.selection import Selection, Selections, reader_of
 
 _MOST_CLASSES = 1000
 _BYTES_A_VALUE = 24  # the rows, a fold's copy of them, and that copy standardised
@@ -78,16 +78,17 @@ def probe(
             f"{seen:,} of the {len(scored):,} scored rows share a {shared} with training rows, which flatters it."
         )
     notes += unlike_rows(selections)
-    if not tokens and (pool := selections[0]._rowset.view.pool):
+    if not tokens and (pool := reader_of(selections[0]).view.pool):
         notes.append(f"Texts are pooled as with --pool {pool}.")
     majority = np.mean(codes[scored] == np.bincount(codes[~is_test]).argmax())
 
     leader, lines, probes = selections[0], [], {}
     if (need := len(rows) * max(width(leader, hook) for hook in leader.hooks) * _BYTES_A_VALUE) > free_memory():
         raise UsageError(f"A probe on {len(rows):,} rows needs {need / 1e9:.1f} GB. Take fewer with --sample.")
-    with ray_session(workers, address), progress("Probing", len(leader.hooks), "hooks") as advance:
+    executor = Executor(workers, address)
+    with executor.session(), progress("Probing", len(leader.hooks), "hooks") as advance:
         for hook in leader.hooks:
-            found = scan([selection.select(hooks=hook) for selection in selections], [ROWS], workers, address)
+            found = scan([selection.select(hooks=hook) for selection in selections], [ROWS], executor)
             values = np.concatenate([by_hook.pop(hook)[0].values for by_hook in found])
             fitted = [_fit(values[train], codes[train], regularization) for train, _ in splits]
             chances = np.concatenate([f.predict_proba(values[b]) for f, (_, b) in zip(fitted, splits, strict=True)])
@@ -97,20 +98,24 @@ def probe(
                 "auc": _auc(codes[scored], chances),
             }
             counts = {"rows": len(scored), "classes": len(classes), "seen": seen}
-            lines.append({**leader._dataset.describe(hook), **counts, **measures, "majority": majority})
+            lines.append({**reader_of(leader).describe(hook), **counts, **measures, "majority": majority})
             advance(1)
     return Result(frame(lines), notes=notes, hidden=[*PLACE, "seen"], details={"probes": probes, "classes": classes})
 
 
 def _rows(selection: Selection, label: str, group: str | None) -> pd.DataFrame:
-    selection._rowset.require_rows()
+    reader_of(selection).require_rows()
     named = [name for name in (label, group) if name is not None]
-    table = selection._frame(list(dict.fromkeys(["sequence", "document", "text", *named])))
+    table = reader_of(selection).frame(list(dict.fromkeys(["sequence", "document", "text", *named])))
     if table.empty:
-        raise selection._empty()
+        raise reader_of(selection).empty_error()
     table["dataset"] = selection.name
     for name in named:
-        if name in ("position", "token", "token_id") and not selection._rowset.per_token and table[name].isna().all():
+        if (
+            name in ("position", "token", "token_id")
+            and not reader_of(selection).per_token
+            and table[name].isna().all()
+        ):
             raise UsageError(f"A mean of tokens has no {name!r}. Add --tokens to probe each token.")
         if missing := table[name].isna().sum():
             raise UsageError(

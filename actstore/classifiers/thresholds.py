@@ -13,7 +13,7 @@ from actstore.hooks import canonical, describe_hooks
 from actstore.options import Location, Number
 from actstore.results import Result
 from actstore.stats import Floats
-from actstore.store.selection import Selection
+from actstore.store.selection import Selection, reader_of
 from actstore.store.vectors import Vector
 
 Threshold = Annotated[
@@ -35,9 +35,8 @@ def scoring_of(selections: Sequence[Selection], vector: Vector, hook: str) -> di
     """All that a score's scale depends on. The vector is known by two numbers, which outlast rounding."""
 
     def way(selection: Selection) -> tuple[str, bool, bool]:
-        view, record = selection._rowset.view, selection._dataset.record
-        pool = view.pool or record.keep
-        return pool, pool == "mean" and (view.keep_first or record.mean_has_first), view.center_rows
+        reader = reader_of(selection)
+        return str(reader.pooling), reader.pooling == "mean" and reader.includes_first, reader.view.center_rows
 
     ways = list(dict.fromkeys(map(way, selections)))
     if len(ways) > 1:

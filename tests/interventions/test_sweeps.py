@@ -5,10 +5,10 @@ import torch
 
 import actstore as ax
 from actstore import analyze
-from actstore.jobs.judges import word_judge
-from actstore.jobs.sweeps import _recommend, measures, repetition
+from actstore.interventions.judges import word_judge
+from actstore.interventions.sweeps import _recommend, measures, repetition
 from tests import oracles
-from tests.jobs.test_steering import plain_loop
+from tests.interventions.test_steering import plain_loop
 
 SMALL = {"layers": "0-1", "coefficients": [0, 4], "samples": 6, "max_new_tokens": 8}
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from actstore import analyze
 from actstore.analyze.subjects import side_by_side
+from actstore.classifiers.classification import classify
 from actstore.extract.extraction import extract_activations
-from actstore.jobs.classification import classify
-from actstore.jobs.reports import report
-from actstore.jobs.steered_text import steer
+from actstore.interventions.steered_text import steer
 from actstore.models.model import DEFAULT_MODEL
 from actstore.options import Device, Location, checked
+from actstore.pages.reports import report
 from actstore.plots.figures import plot
 from actstore.results import Result
 from actstore.runtime.progress import note
@@ -31,7 +31,7 @@ def demo(folder: Location = "actstore-demo", *, model: Location = DEFAULT_MODEL,
     here = Path(folder)
     note(f"1/5 Running {model} over model-written stories and general prose. A first run downloads it.")
     for name in ("stories", "prose"):
-        with as_file(files("actstore.jobs") / "corpus" / f"{name}.jsonl") as corpus:
+        with as_file(files("actstore.commands") / "corpus" / f"{name}.jsonl") as corpus:
             extract_activations(here / "acts", corpus, name=name, model=model, device=device)
     store = open_store(here / "acts")
     stories, prose = store["stories"], store["prose"]

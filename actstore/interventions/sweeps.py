@@ -15,9 +15,8 @@ from actstore.analyze.feature_vectors import MovedModel, model_of
 from actstore.analyze.subjects import PLACE, frame
 from actstore.errors import UsageError
 from actstore.hooks import depth_of, layer_of, site_of
-from actstore.jobs.interventions import At, SteeredHooks, as_vectors
-from actstore.jobs.judges import word_judge
-from actstore.jobs.steered_text import (
+from actstore.interventions.judges import word_judge
+from actstore.interventions.steered_text import (
     FrequencyPenalty,
     NewTokens,
     NoBos,
@@ -26,14 +25,15 @@ from actstore.jobs.steered_text import (
     encode_prompts,
     made_without_bos,
 )
+from actstore.interventions.steering import At, SteeredHooks
 from actstore.options import Address, Count, Device, Layers, Number, Seed, Workers, checked
 from actstore.results import Result
+from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
-from actstore.runtime.session import ray_session
 from actstore.stats import Floats
 from actstore.store.selection import Selection, Selections, as_list
 from actstore.store.store import Store, open_store
-from actstore.store.vectors import Vector
+from actstore.store.vectors import Vector, as_vectors
 
 if TYPE_CHECKING:
     from actstore.models.generation import Request, Sampling
@@ -174,7 +174,7 @@ def sweep(
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
     unsteered, grid = (picked[0], 0.0), list(itertools.product(picked, factors))
     cells = [unsteered, *(cell for cell in grid if cell[1])]
-    written = _run(_Trial(vector, found.name, requests, sampling, at, device), cells, workers, address)
+    written = _run(_Trial(vector, found.name, requests, sampling, at, device), cells, Executor(workers, address))
     for table in written.values():
         table.insert(0, "prompt", [texts[sample % len(texts)] for sample in range(samples)])
         table["feature"] = _verdicts(judge, table["text"].tolist())
@@ -191,16 +191,10 @@ def sweep(
     return Result(table, notes=notes, hidden=hidden, details={"texts": pd.concat(said, ignore_index=True)})
 
 
-def _run(trial: _Trial, cells: list[_Cell], workers: int | None, address: str | None) -> dict[_Cell, pd.DataFrame]:
+def _run(trial: _Trial, cells: list[_Cell], executor: Executor) -> dict[_Cell, pd.DataFrame]:
     written = {}
-    with ray_session(workers, address), progress("Sweeping", len(cells), "settings") as advance:
-        if workers is None and address is None:
-            done: Any = map(trial, cells)
-        else:
-            from actstore.runtime.workers import map_on_workers
-
-            done = map_on_workers(trial, cells, check=trial.check, device=trial.device, most=workers)
-        for cell, table in done:
+    with executor.session(), progress("Sweeping", len(cells), "settings") as advance:
+        for cell, table in executor.map(trial, cells, check=trial.check, device=trial.device):
             written[cell] = table
             advance(1)
     return written

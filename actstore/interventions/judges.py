@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from actstore.analyze.provenance import selection_of, texts_of
+from actstore.analyze.provenance import selection_of
 from actstore.errors import UsageError, listing
-from actstore.store.selection import Selection
+from actstore.store.selection import Selection, reader_of
 from actstore.store.store import Store
 from actstore.store.vectors import Vector
 
@@ -29,7 +29,7 @@ def word_judge(
     features = [feature] if feature is not None else _terms(store, vector, +1, "--feature")
     positive = _texts(features, seed, set())
     others = list(against) or _terms(store, vector, -1, "--against") or list(store.values())
-    every_feature_text = {text for found in features for table in texts_of(found) for text in table["text"]}
+    every_feature_text = {text for found in features for table in reader_of(found).texts() for text in table["text"]}
     negative = _texts(others, seed, every_feature_text)
     ours, theirs = _snippets(positive), _snippets(negative)
     if not ours or not theirs:
@@ -65,7 +65,7 @@ def _texts(selections: Sequence[Selection], seed: int, but: set[str]) -> list[st
     random, found = np.random.default_rng(seed), []
     for selection in selections:
         kept: list[tuple[float, str]] = []
-        for table in texts_of(selection):
+        for table in reader_of(selection).texts():
             texts = [text for text in table["text"].dropna() if text not in but]
             kept = sorted([*kept, *zip(random.random(len(texts)), texts, strict=True)])[:_MOST_TEXTS]
         found += [text for _, text in kept]

@@ -11,20 +11,19 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from actstore.analyze.feature_vectors import MovedModel, model_of
-from actstore.analyze.provenance import identities, selection_of, texts_of
+from actstore.analyze.provenance import identities, selection_of
 from actstore.analyze.scores import along, score_rows
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled
+from actstore.classifiers.thresholds import Saved, Threshold, best_threshold, scoring_of
 from actstore.errors import UsageError, listing
-from actstore.jobs.interventions import as_vectors
-from actstore.jobs.steered_text import made_without_bos
-from actstore.jobs.thresholds import Saved, Threshold, best_threshold, scoring_of
 from actstore.options import Address, Device, Inputs, Layers, Names, Workers, checked
 from actstore.results import Result, with_columns
+from actstore.runtime.executor import Executor
 from actstore.stats import Floats
-from actstore.store.rowset import Pool, RowSet, View
-from actstore.store.selection import Selection, Selections, as_list
-from actstore.store.store import Store, open_store
-from actstore.store.vectors import Vector, pooling_of
+from actstore.store.rowset import Pool, View
+from actstore.store.selection import Selection, Selections, as_list, reader_of, with_view
+from actstore.store.store import open_store, store_of
+from actstore.store.vectors import Vector, as_vectors, pooling_of, preparation_of
 
 Marks = NDArray[np.bool_]
 
@@ -71,15 +70,15 @@ def classify(
         raise UsageError("Give one thing to score: stored datasets, --text or --inputs.")
     saved = Saved.read(threshold)
     view = saved.completed({"pool": pool, "keep_first": keep_first, "center_rows": center_rows})
-    if hooks is None and layers is None and saved.hooks and all(s.hooks == tuple(s._dataset.hooks) for s in stored):
+    if hooks is None and layers is None and saved.hooks and all(reader_of(s).has_all_hooks for s in stored):
         hooks = saved.hooks
     if stored:
         selections = [selection.select(hooks=hooks, layers=layers, **view, name=selection.name) for selection in stored]
-        return _classify(vector, selections, positive, saved, workers, address, check_seen=True)
+        return _classify(vector, selections, positive, saved, Executor(workers, address), check_seen=True)
     new = inputs if text is None else [text] if isinstance(text, str) else list(text)
     running = {"model": model_of(vector, model).name, "device": device, "workers": workers, "address": address}
     with _for_a_moment(new, vector, vector._menu().pick(hooks, layers), view, running) as (selection, notes):
-        result = _classify(vector, [selection], positive, saved, None, None, check_seen=False)
+        result = _classify(vector, [selection], positive, saved, Executor(), check_seen=False)
     result.notes += notes
     return result
 
@@ -94,7 +93,7 @@ def _for_a_moment(
     if running["address"] is not None:
         raise UsageError("New texts are scored on this machine. Drop --address, or extract them first.")
     keep: Pool = view["pool"] or "mean"
-    template = vector.terms[0]["settings"].get("template") if vector.terms else None
+    template = preparation_of(vector).get("template")
     with tempfile.TemporaryDirectory() as folder:
         summary = extract_activations(
             Path(folder),
@@ -104,7 +103,7 @@ def _for_a_moment(
             keep=keep,
             keep_first=keep == "mean" and view["keep_first"],
             template=template,
-            no_bos=made_without_bos(vector),
+            no_bos=bool(preparation_of(vector).get("no_bos")),
             dtype="float32",
             **running,
         )
@@ -117,29 +116,28 @@ def _classify(
     selections: list[Selection],
     positive: str | None,
     saved: Saved,
-    workers: int | None,
-    address: str | None,
+    executor: Executor,
     check_seen: bool,
 ) -> Result:
     selections = pooled(analysed(selections), "mean")
     leader, notes = along(selections[0], vector)
     selections = at_hooks_of(leader, selections)
     for selection in selections:
-        selection._rowset.require_rows()
+        reader_of(selection).require_rows()
     scoring = {hook: scoring_of(selections, vector, hook) for hook in leader.hooks}
     if set(map(pooling_of, vector.terms)) == {"last"} != {scoring[leader.hooks[0]]["pool"]}:
         notes.append("The vector was made from last tokens, and these are means. To score alike, add --pool last.")
     thresholds = {hook: saved.at(hook, how) for hook, how in scoring.items()}
-    tables = [s._frame(["sequence", "document", "text"]) for s in selections]
+    tables = [reader_of(s).frame(["sequence", "document", "text"]) for s in selections]
     labels = None if positive is None else _labels(selections, tables, positive)
     rows = pd.concat([t.assign(dataset=s.name) for s, t in zip(selections, tables, strict=True)], ignore_index=True)
     rows = rows[["dataset", "sequence", "document", "text"]]
     if check_seen:
         rows["seen"] = _seen(vector, selections, tables, notes)
 
-    found = score_rows(selections, vector, workers, address)
+    found = score_rows(selections, vector, executor)
     scores = {hook: np.concatenate([by_hook[hook] for by_hook in found]) for hook in leader.hooks}
-    places = {hook: {**leader._dataset.describe(hook), "rows": len(rows)} for hook in leader.hooks}
+    places = {hook: {**reader_of(leader).describe(hook), "rows": len(rows)} for hook in leader.hooks}
     if labels is None:
         lines = [with_columns(rows, **places[hook], score=scores[hook]) for hook in leader.hooks]
         for line, hook in zip(lines, leader.hooks, strict=True):
@@ -175,7 +173,7 @@ def _labels(selections: Sequence[Selection], tables: Sequence[pd.DataFrame], pos
     """A sequence is positive if any of its rows meets the filter."""
     marks = []
     for selection, table in zip(selections, tables, strict=True):
-        meeting = RowSet(selection._dataset, View(filters=(positive,)))
+        meeting = reader_of(with_view(selection, View(filters=(positive,))))
         numbers = [np.unique(piece.sequence_numbers) for piece in meeting.pieces()]
         marks.append(np.isin(table["sequence"], np.concatenate([[], *numbers])))
     labels: Marks = np.concatenate(marks)
@@ -188,14 +186,14 @@ def _labels(selections: Sequence[Selection], tables: Sequence[pd.DataFrame], pos
 
 
 def _seen(vector: Vector, selections: Sequence[Selection], tables: Sequence[pd.DataFrame], notes: list[str]) -> Marks:
-    store = Store(selections[0]._dataset.storage, selections[0]._dataset.model)
+    store = store_of(selections[0])
     scored = np.concatenate([identities(*pair) for pair in zip(selections, tables, strict=True)])
     seen, absent = np.zeros(len(scored), bool), []
     for term in vector.terms:
         if (source := selection_of(term, store)) is None:
             absent.append(term["dataset"])
             continue
-        known = np.concatenate([identities(source, table) for table in texts_of(source)])
+        known = np.concatenate([identities(source, table) for table in reader_of(source).texts()])
         seen |= np.isin(scored, known)
     if seen.any():
         notes.append(

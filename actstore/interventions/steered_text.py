@@ -7,11 +7,11 @@ from pydantic import Field
 
 from actstore.analyze.feature_vectors import MovedModel, model_of
 from actstore.errors import UsageError
-from actstore.jobs.interventions import At, Coefficient, SteeredHooks, additions, as_vectors
+from actstore.interventions.steering import At, Coefficient, SteeredHooks, additions
 from actstore.models.model import Model
 from actstore.options import Count, Device, Layers, Number, Seed, checked
 from actstore.results import Result
-from actstore.store.vectors import Vector
+from actstore.store.vectors import Vector, as_vectors, preparation_of
 
 NewTokens = Annotated[Count, Field(description="The longest continuation.")]
 Temperature = Annotated[Number, Field(ge=0, description="What logits are divided by; 0 is greedy.")]
@@ -70,7 +70,7 @@ def steer(
 
 
 def made_without_bos(vector: Vector) -> bool:
-    return bool(vector.terms and vector.terms[0]["settings"].get("no_bos"))
+    return bool(preparation_of(vector).get("no_bos"))
 
 
 def encode_prompts(model: Model, prompts: Sequence[str], no_bos: bool, new_tokens: int) -> list[list[int]]:

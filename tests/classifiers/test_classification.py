@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import actstore as ax
 from actstore import analyze
-from actstore.jobs.thresholds import best_threshold
+from actstore.classifiers.thresholds import best_threshold
 from tests import oracles
 
 HOOK, FANTASY = "blocks.1.hook_resid_post", "genre = 'fantasy'"

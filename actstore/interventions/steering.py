@@ -10,7 +10,7 @@ from actstore.errors import UsageError
 from actstore.hooks import canonical, describe_hooks
 from actstore.options import Layers, Names, Number, checked
 from actstore.stats import Floats
-from actstore.store.vectors import Vector
+from actstore.store.vectors import Vector, as_vectors
 
 At = Annotated[
     Literal["all", "first", "prompt", "last"],
@@ -20,13 +20,6 @@ SteeredHooks = Annotated[Names, Field(description="Sites or full names at which 
 Coefficient = Annotated[
     Number | Sequence[Number], Field(description="What the vector is multiplied by; or one for each vector.")
 ]
-
-
-def as_vectors(vectors: Vector | Sequence[Vector]) -> list[Vector]:
-    found = list(vectors) if isinstance(vectors, list | tuple) else [vectors]
-    if not found or not all(isinstance(vector, Vector) for vector in found):
-        raise UsageError(f"Expected a vector or a list of them, not {vectors!r:.80}. Pass store.vectors['NAME'].")
-    return found  # type: ignore[return-value]
 
 
 def additions(

@@ -14,6 +14,7 @@ from actstore.store.store import Store, dataset_line, open_store
 
 if TYPE_CHECKING:
     from actstore.extract.run import Runner
+    from actstore.runtime.executor import Executor
     from actstore.store.dataset import Dataset
     from actstore.store.verify import Problem
 
@@ -69,15 +70,15 @@ def verify(
     """
     import pandas as pd
 
-    from actstore.runtime.session import ray_session
+    from actstore.runtime.executor import Executor
 
-    opened = open_store(store)
-    with ray_session(workers, address):
-        problems = _problems(opened, workers, address)
+    opened, executor = open_store(store), Executor(workers, address)
+    with executor.session():
+        problems = _problems(opened, executor)
         notes = []
         if repair and problems:
-            _repair(opened, problems, functools.cache(lambda: _runner(opened, model, device, workers, address)))
-            found, problems = len(problems), _problems(opened, workers, address)
+            _repair(opened, problems, functools.cache(lambda: _runner(opened, model, device, executor)))
+            found, problems = len(problems), _problems(opened, executor)
             notes.append(f"Problems found: {found}. Left after the repair: {len(problems)}.")
         elif any(problem.key for problem in problems):
             notes.append("Run it again with --repair to mend what the stored tokens can restore.")
@@ -86,10 +87,10 @@ def verify(
     return Result(table, notes=notes if problems else [*notes, "The store is whole."], failed=bool(problems))
 
 
-def _problems(store: Store, workers: int | None, address: str | None) -> list[Problem]:
+def _problems(store: Store, executor: Executor) -> list[Problem]:
     from dask.delayed import delayed
 
-    from actstore.runtime.schedulers import compute, stretches
+    from actstore.runtime.schedulers import stretches
     from actstore.store.verify import Problem, check_records, check_store
 
     problems: list[Problem] = []
@@ -103,7 +104,7 @@ def _problems(store: Store, workers: int | None, address: str | None) -> list[Pr
         check = delayed(functools.partial(_check_parts, dataset))
         tasks = [check(parts) for parts in stretches(range(dataset.record.parts), 256)]
         label = f"Verifying {dataset.name}"
-        found = compute(tasks, tasks, label=label, check=dataset.require_visible, workers=workers, address=address)
+        found = executor.compute(tasks, tasks, label=label, check=dataset.require_visible)
         problems += [*check_records(dataset), *(problem for some in found for problem in some)]
     return [*problems, *check_store(store, datasets)]
 
@@ -124,11 +125,11 @@ def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner])
         write_vocabulary(store._storage, runner().model.vocabulary)
 
 
-def _runner(store: Store, model: Location | None, device: Device, workers: int | None, address: str | None) -> Runner:
+def _runner(store: Store, model: Location | None, device: Device, executor: Executor) -> Runner:
     from actstore.extract.run import Runner
     from actstore.models.model import find_model
     from actstore.store.writing import check_model
 
     found = find_model(str(model or store.model.name))
     check_model(store._storage, store.model, ModelRecord(**found.identity))
-    return Runner(found, device, workers, address)
+    return Runner(found, device, executor)

@@ -21,8 +21,8 @@ from actstore.plots import maps, pages
 from actstore.plots.figures import plot
 from actstore.printing import harmless
 from actstore.results import check_suffix, replacing
-from actstore.runtime.session import ray_session
-from actstore.store.selection import Selection
+from actstore.runtime.executor import Executor
+from actstore.store.selection import Selection, as_analysed, reader_of
 from actstore.store.store import Store, open_store
 from actstore.version import __version__
 
@@ -63,9 +63,10 @@ def report(
     check_suffix(output, [".html"])
     store = open_store(store)
     names = list(store) if datasets is None else split_names(datasets)
-    whole = _at_layers([store[name] for name in names if store[name]._dataset.complete], layers)
-    sections = _Sections(store, whole, layers, {"workers": workers, "address": address})
-    with ray_session(workers, address):
+    whole = _at_layers([store[name] for name in names if reader_of(store[name]).is_complete], layers)
+    executor = Executor(workers, address)
+    sections = _Sections(store, whole, layers, executor)
+    with executor.session():
         made = [
             {"title": title, "about": about, "blocks": blocks}
             for title, about, make in sections.all(names)
@@ -101,7 +102,7 @@ class _Sections:
     store: Store
     selections: list[Selection]
     layers: Layers | None
-    where: dict[str, Any]
+    executor: Executor
 
     def all(self, names: Sequence[str]) -> list[tuple[str, str, Callable[[], Iterator[_Block]]]]:
         return [
@@ -144,18 +145,18 @@ class _Sections:
 
     def _scanned(self, analysis: Any, measure: Measure, selections: Sequence[Selection]) -> Iterator[_Block]:
         def is_cheap(selection: Selection) -> bool:
-            return selection._dataset.record.rows <= SAMPLE_ROWS or is_cached(selection._analysed(), [measure])
+            return reader_of(selection).record.rows <= SAMPLE_ROWS or is_cached(as_analysed(selection), [measure])
 
         chosen = [s if is_cheap(s) else _stretches_of(s, SAMPLE_ROWS) for s in selections]
         notes = [
-            f"{s.name}: from about {SAMPLE_ROWS:,} of its {s._dataset.record.rows:,} rows, taken throughout."
+            f"{s.name}: from about {SAMPLE_ROWS:,} of its {reader_of(s).record.rows:,} rows, taken throughout."
             for s, whole in zip(chosen, selections, strict=True)
             if s is not whole
         ]
         usable = []
         for selection in chosen:
             try:
-                usable.append(analysis(selection, **self.where))
+                usable.append(analysis(selection, **self.executor.options))
             except UsageError as error:
                 notes.append(f"Left out. {error}")
         if len({result.table["rows"].iloc[0] for result in usable}) > 1 and measure is MOMENTS:
@@ -172,13 +173,13 @@ class _Sections:
     def _maps(self) -> Iterator[_Block]:
         together: dict[tuple[object, ...], list[Selection]] = {}
         for selection in self.selections:
-            if selection._dataset.record.keep != "stats":
+            if reader_of(selection).record.has_rows:
                 (few,) = pooled([self._few_hooks(selection)], "mean")
-                together.setdefault((few.hooks, few._rowset.view.pool or few._dataset.record.keep), []).append(few)
+                together.setdefault((few.hooks, reader_of(few).pooling), []).append(few)
         for (_, pool), group in together.items():
-            length = max(s._dataset.record.rows / s._dataset.record.sequences for s in group)
+            length = max(reader_of(s).record.rows / reader_of(s).record.sequences for s in group)
             most = int(np.clip(5 * SAMPLE_ROWS / length, MAP_POINTS // 4, MAP_POINTS))
-            result = analyze.tsne(group, max_points=most, **self.where)
+            result = analyze.tsne(group, max_points=most, **self.executor.options)
             table, columns = _with_own_columns(result.table, group)
             notes = [note.partition(" For more")[0] for note in result.notes]
             notes += [f"These keep one row a text ({pool}), which is what is mapped."] * (pool != "mean")
@@ -186,13 +187,13 @@ class _Sections:
 
     def _geometry(self) -> Iterator[_Block]:
         for selection in self.selections:
-            record, few = selection._dataset.record, self._few_hooks(selection)
-            if record.keep != "all" or record.tokens % record.sequences:
+            record, few = reader_of(selection).record, self._few_hooks(selection)
+            if not record.has_rows or record.pooling or record.tokens % record.sequences:
                 continue
-            if record.sequences > WINDOWS and not is_cached(few._analysed(), [BY_POSITION, BY_SEQUENCE, MOMENTS]):
+            if record.sequences > WINDOWS and not is_cached(as_analysed(few), [BY_POSITION, BY_SEQUENCE, MOMENTS]):
                 few = _stretches_of(few, WINDOWS * record.tokens // record.sequences)
             with contextlib.suppress(UsageError):  # its lengths divide evenly by chance, or are very short
-                result = analyze.geometry(few, **self.where)
+                result = analyze.geometry(few, **self.executor.options)
                 table = result._for_people().to_dict("records")
                 yield _Block(selection.name, table, pages.image(plot(result)), notes=result.notes)
 
@@ -212,7 +213,7 @@ class _Sections:
 
 def _stretches_of(selection: Selection, rows: int) -> Selection:
     """About so many rows, as evenly spaced whole sequences: those lie together on disk, where single rows do not."""
-    record = selection._dataset.record
+    record = reader_of(selection).record
     share = rows / record.rows
     # Multiples of the golden ratio spread evenly, and keep step with no period that the data may have.
     return selection.select(where=f"(sequence * 0.6180339887498949e0) % 1 < {share:.12e}", name=selection.name)
@@ -222,9 +223,11 @@ def _with_own_columns(table: pd.DataFrame, group: Sequence[Selection]) -> tuple[
     """The map's table with those of the user's columns that have few values, and the names to colour it by."""
     found = []
     for selection in group:
-        if own := selection._dataset.record.columns:
+        if own := reader_of(selection).record.columns:
             mapped = table.loc[table["dataset"] == selection.name, "sequence"].unique()
-            rows = selection.select(where=f"sequence IN ({', '.join(map(str, mapped))})")._frame(["sequence", *own])
+            rows = reader_of(selection.select(where=f"sequence IN ({', '.join(map(str, mapped))})")).frame(
+                ["sequence", *own]
+            )
             found.append(rows.rename(columns={name: f"{name} " for name in own}).assign(dataset=selection.name))
     if found:
         table = table.merge(pd.concat(found), how="left", on=["dataset", "sequence"])

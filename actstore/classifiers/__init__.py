@@ -1,0 +1,1 @@
+"""Predicting labels from activations: scores along a vector, thresholds and probes."""

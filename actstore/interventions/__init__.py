@@ -1,0 +1,1 @@
+"""Changing a running model with a vector, and measuring the effect."""

@@ -1,0 +1,1 @@
+"""Pages that show a store in a browser."""
