@@ -11,8 +11,7 @@ from torch.nn import functional
 from actstore.hooks import canonical, hook_name, layer_of
 from actstore.models.attention import Attention, BandedAttention, FusedAttention
 from actstore.models.devices import product_dtype
-from actstore.models.engines import GPT2_ACTIVATIONS
-from actstore.models.model import Model
+from actstore.models.model import GPT2_ACTIVATIONS, Model
 from actstore.models.packing import Packing, prefix_batches
 from actstore.models.products import Linear, linear_for
 from actstore.models.weights import attention_scale, gpt2_weights

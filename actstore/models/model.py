@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 from actstore.errors import UsageError
 
 DEFAULT_MODEL = "gpt2"
+GPT2_ACTIVATIONS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "none"}  # to torch's approximations
 
 _SMALL_FILES = ["config.json", "generation_config.json", "token*", "special_tokens_map.json", "vocab*", "merges.txt"]
 _WEIGHT_FILES = (["model*.safetensors", "model.safetensors.index.json"], ["pytorch_model*.bin", "*.bin.index.json"])
