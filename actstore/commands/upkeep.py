@@ -117,12 +117,13 @@ def _check_parts(dataset: Dataset, parts: list[int]) -> list[Problem]:
 
 def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner]) -> None:
     from actstore.extract.repair import repair
+    from actstore.models.spelling import exact_vocabulary
     from actstore.store.writing import write_vocabulary
 
     for name in dict.fromkeys(problem.dataset for problem in problems if problem.dataset and problem.key):
         repair(store._dataset(name), [problem for problem in problems if problem.dataset == name], runner)
     if any(problem.key == VOCABULARY_KEY for problem in problems):
-        write_vocabulary(store._storage, runner().model.vocabulary)
+        write_vocabulary(store._storage, exact_vocabulary(runner().model))
 
 
 def _runner(store: Store, model: Location | None, device: Device, executor: Executor) -> Runner:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from actstore.errors import DamagedError, UsageError
+from actstore.errors import DamagedError, UsageError, listing
 from actstore.store.storage import Storage
 
 FORMAT = 1
@@ -49,9 +49,27 @@ class ModelRecord(Record):
     weights: str | None = None
     layers: int | None = None
     width: int | None = None
+    tokenizer: str | None = None
+    config: dict[str, str] | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.weights, self.tokenizer))
+
+    def difference(self, other: Self) -> str | None:
+        """What makes the other model give other values, as a clause. What only one record holds is not compared."""
+        if not (self.weights and other.weights):
+            return None if self.name == other.name else "its name differs"
+        if self.weights != other.weights:
+            return "its weights differ"
+        ours, theirs = self.config or {}, other.config or {}
+        if changed := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+            return listing((f"{name} was {ours[name]:.60} and is now {theirs[name]:.60}" for name in changed), 3)
+        if self.tokenizer and other.tokenizer and self.tokenizer != other.tokenizer:
+            return "its tokenizer differs"
+        return None
 
     def is_same(self, other: Self) -> bool:
-        return self.weights == other.weights if self.weights and other.weights else self.name == other.name
+        return self.difference(other) is None
 
 
 class StoreRecord(Record):

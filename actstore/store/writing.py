@@ -45,32 +45,41 @@ SEQUENCE_FIELDS = pa.schema(
 
 
 def check_model(storage: Storage, stored: ModelRecord, model: ModelRecord) -> None:
-    if not stored.is_same(model):
-        other = f"{model.name} has other weights now" if stored.name == model.name else f"not of {model.name}"
-        raise UsageError(f"{storage.location} holds activations of {stored.name}, {other}. Use another store.")
+    if (difference := stored.difference(model)) is None:
+        return
+    holds = f"{storage.location} holds activations of {stored.name}"
+    if stored.name == model.name:
+        raise UsageError(f"{holds}, which has changed since: {difference}. Restore the model, or use another store.")
+    raise UsageError(f"{holds}, not of {model.name}. Use another store, since {difference}.")
 
 
-def write_store(storage: Storage, model: ModelRecord, vocabulary: Sequence[str]) -> ModelRecord:
+def write_store(storage: Storage, model: ModelRecord, vocabulary: Sequence[str | bytes]) -> ModelRecord:
     """Make a store, or join one of the same model. Returns the store's record of its model."""
     record = StoreRecord(format=FORMAT, model=model)
     stored = StoreRecord.decode(storage, STORE_KEY, storage.create(STORE_KEY, record.encode())).model
     check_model(storage, stored, model)
-    if model.weights and not stored.weights:
-        storage.write(STORE_KEY, record.encode())
-        stored = model
-    if vocabulary and not is_intact(storage, VOCABULARY_KEY):
+    known = stored.model_dump(exclude_none=True) if stored.weights else {}
+    if model.weights and (completed := ModelRecord(**model.model_dump() | known)) != stored:
+        storage.write(STORE_KEY, StoreRecord(format=FORMAT, model=completed).encode())
+        stored = completed
+    if vocabulary and not is_intact(storage, VOCABULARY_KEY, ["bytes"]):
         write_vocabulary(storage, vocabulary)
     return stored
 
 
-def write_vocabulary(storage: Storage, vocabulary: Sequence[str]) -> None:
-    table = pa.table({"token_id": np.arange(len(vocabulary), dtype=np.int32), "token": vocabulary})
-    write_table(storage, VOCABULARY_KEY, table, ["token_id"])
+def write_vocabulary(storage: Storage, vocabulary: Sequence[str | bytes]) -> None:
+    """A token that is not whole characters is given by its bytes."""
+    columns = {
+        "token_id": np.arange(len(vocabulary), dtype=np.int32),
+        "token": [token if isinstance(token, str) else token.decode(errors="replace") for token in vocabulary],
+        "bytes": pa.array([None if isinstance(token, str) else token for token in vocabulary], pa.binary()),
+    }
+    write_table(storage, VOCABULARY_KEY, pa.table(columns), ["token_id"])
 
 
-def is_intact(storage: Storage, key: str) -> bool:
+def is_intact(storage: Storage, key: str, columns: Sequence[str] | None = None) -> bool:
     try:
-        read_table(storage, key)
+        read_table(storage, key, columns)
     except DamagedError:
         return False
     return True
