@@ -1,11 +1,62 @@
-"""What a user can get wrong, or run into. Every message gives the values and the next step."""
+"""What a user can get wrong, or run into. Every message gives the values and the next step.
+
+Errors and notes name options by their flags. `spelled` turns those into keywords for a caller in Python.
+"""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+# The commands' options. They are listed because asking the commands would import all of them, and torch too.
+# A test fails when a message names an option that is missing here.
+SWITCHES = frozenset(
+    """
+    center_rows cosine dry_run keep_first lowest no_bos overwrite repair strip subtract_mean tokens wait
+    """.split()  # noqa: SIM905
+)
+VALUED = frozenset(
+    """
+    address against along at baseline by coefficient coefficients color columns dataset datasets decompose device
+    dtype encoding
+    feature figure fit folds format frequency_penalty group header heads hook hooks inputs k keep label layers length
+    lengths limit max_new_tokens max_perplexity_ratio max_points max_tokens metadata model name output perplexity pool
+    positive precision prompts reference regularization sample samples seed shard_rows store temperature template test
+    text text_column threshold top top_p where window windows_per_text workers
+    """.split()  # noqa: SIM905
+)
+# Python does these with a call.
+CALLS = {"o": ".save()", "json": ".to_json()", "plot": "actstore.plot()"}
+# A plain word after a flag is its value only if it is one of these.
+_CHOICES = {
+    "address": "auto",
+    "at": "all first last prompt",
+    "device": "auto cpu cuda",
+    "format": "csv json labelled lines parquet text",
+    "keep": "all last mean stats",
+    "pool": "last mean",
+    "precision": "exact fast",
+}
+
+_QUOTED = r"""'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$)"""  # a long one may have been cut before its end
+_WORD = r"[\w*](?:[^\s`'\"()]*[\w*/])?"
+_PIECE = re.compile(
+    rf"`[^`]*`|(?<!\w)(?:{_QUOTED})"
+    rf"|(?<![^\s(])(?:--(?P<long>[a-z][a-z-]*[a-z])|-(?P<short>[a-z]))(?![\w=/-]|\.\w)"
+    rf"(?: (?P<value>{_QUOTED}|-?\d(?:\S*\w)?|{_WORD}))?",
+    re.DOTALL,
+)
+_flags_are_kept = ContextVar("flags_are_kept", default=False)
 
 
 class ActstoreError(Exception):
     """A problem that the user can act on. The command line prints it without a traceback."""
+
+    _keeps_flags = False
+
+    def __str__(self) -> str:
+        return message_of(self) if self._keeps_flags else spelled(message_of(self))
 
 
 class UsageError(ActstoreError, ValueError):
@@ -14,8 +65,6 @@ class UsageError(ActstoreError, ValueError):
 
 class NotFoundError(UsageError, KeyError):
     """A store has no dataset or vector of that name."""
-
-    __str__ = Exception.__str__  # KeyError would put quotes around the message
 
 
 class IncompleteError(ActstoreError):
@@ -32,6 +81,48 @@ class StorageError(ActstoreError):
 
 class ClusterError(ActstoreError):
     """Ray cannot be reached, or cannot run the work."""
+
+
+def message_of(error: BaseException) -> str:
+    """An error's message as it was written, with flags. For quoting one error in another."""
+    return Exception.__str__(error) if isinstance(error, ActstoreError) else str(error)
+
+
+@contextmanager
+def keeping_flags() -> Iterator[None]:
+    """For the command line and job files: notes made within this, and errors raised from it, name options by flags."""
+    token = _flags_are_kept.set(True)
+    try:
+        yield
+    except ActstoreError as error:
+        error._keeps_flags = True
+        raise
+    finally:
+        _flags_are_kept.reset(token)
+
+
+def spelled(message: str) -> str:
+    """A message as its reader would write the options: as it is for a command, and with keywords for Python.
+
+    Text in quotes is the user's and text in backquotes is a shell command, so neither changes.
+    """
+    return message if _flags_are_kept.get() else _PIECE.sub(_as_keyword, message)
+
+
+def _as_keyword(match: re.Match[str]) -> str:
+    name, word = (match["long"] or match["short"] or "").replace("-", "_"), match["value"] or ""
+    rest = f" {word}" if word else ""
+    if name in CALLS:
+        return CALLS[name] + ("" if word == "FILE" else rest)
+    if name in SWITCHES:  # when the sentence is about the option's value, True would be beside the point
+        return f"{name}={'' if word in ('is', 'must', 'should', 'was') else 'True'}{rest}"
+    if name not in VALUED:
+        return match[0]
+    if re.fullmatch(r"""['"].*|-?\d+(\.\d+)?(e[-+]?\d+)?|[A-Z]+""", word, re.DOTALL):
+        return f"{name}={word}"
+    if word in _CHOICES.get(name, "").split() or re.search(r"[\d_./:*]", word):
+        return f"{name}={word!r}"
+    return f"{name}={rest}"
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from actstore.errors import StorageError, UsageError, listing
+from actstore.errors import StorageError, UsageError, listing, spelled
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,7 +47,7 @@ class Result:
     ) -> None:
         self._table = table
         self._save_values = save_values
-        self.notes = list(notes)
+        self.notes = [spelled(note) for note in notes]
         self.details = dict(details or {})
         self.hidden = frozenset(hidden)
         self.digest = digest

@@ -10,7 +10,7 @@ from actstore.options import Count, Number, Seed, checked, options_of
 
 @checked
 def command(
-    name: str, *, top_k: Count | Sequence[Count] = 1, scale: Number = 1, how: Literal["a"] = "a", seed: Seed = 0
+    name: str, *, top: Count | Sequence[Count] = 1, coefficient: Number = 1, at: Literal["a"] = "a", seed: Seed = 0
 ):
     """Do it.
 
@@ -18,23 +18,23 @@ def command(
         name: What it is
             called.
     """
-    return top_k, scale
+    return top, coefficient
 
 
 @pytest.mark.parametrize(
     ("given", "read"), [("1-3,10", [1, 2, 3, 10]), (range(1, 3), [1, 2]), (np.array([4, 5]), [4, 5]), (np.int64(7), 7)]
 )
 def test_numbers_are_read_as_people_give_them(given, read):
-    assert command("x", top_k=given)[0] == read
+    assert command("x", top=given)[0] == read
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"top_k": 0}, "--top-k should be greater than or equal to 1, not 0"),
-        ({"top_k": "3-1"}, "--top-k should be a valid integer"),
-        ({"scale": float("nan")}, "--scale should be a finite number"),
-        ({"how": "b"}, "--how should be 'a', not 'b'"),
+        ({"top": 0}, "top= should be greater than or equal to 1, not 0"),
+        ({"top": "3-1"}, "top= should be a valid integer"),
+        ({"coefficient": float("nan")}, "coefficient= should be a finite number"),
+        ({"at": "b"}, "at= should be 'a', not 'b'"),
     ],
 )
 def test_a_wrong_value_names_its_flag(arguments, message):

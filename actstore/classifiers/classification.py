@@ -15,7 +15,7 @@ from actstore.analyze.provenance import identities, selection_of
 from actstore.analyze.scores import along, score_rows
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled
 from actstore.classifiers.thresholds import Saved, Threshold, best_threshold, scoring_of
-from actstore.errors import UsageError, listing
+from actstore.errors import UsageError, listing, spelled
 from actstore.options import Address, Device, Inputs, Layers, Names, Workers, checked
 from actstore.results import Result, with_columns
 from actstore.runtime.executor import Executor
@@ -79,7 +79,7 @@ def classify(
     running = {"model": model_of(vector, model).name, "device": device, "workers": workers, "address": address}
     with _for_a_moment(new, vector, vector._menu().pick(hooks, layers), view, running) as (selection, notes):
         result = _classify(vector, [selection], positive, saved, Executor(), check_seen=False)
-    result.notes += notes
+    result.notes += map(spelled, notes)
     return result
 
 

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from actstore.errors import UsageError, listing, suggestion
+from actstore.errors import UsageError, keeping_flags, listing, suggestion
 from actstore.hooks import parse_layers
 from actstore.options import Location, Number, Option, options_of, split_names
 from actstore.results import FIGURE_SUFFIXES, TABLE_SUFFIXES, Result, check_suffix
@@ -94,6 +94,7 @@ class Command:
             return parameter
         return dataclasses.replace(parameter, annotation=kind if parameter.required else kind | None)
 
+    @keeping_flags()
     def check(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The given values as their declared types. It refuses all that can be refused without opening a store."""
         for name in values:
@@ -108,6 +109,7 @@ class Command:
             raise UsageError("--figure picks what --plot draws. Add --plot FILE.")
         return checked
 
+    @keeping_flags()
     def check_value(self, name: str, value: Any) -> Any:
         value = self.options[name].check(value)
         if value is not None and name == "layers":
@@ -116,6 +118,7 @@ class Command:
             check_suffix(value, self.suffixes if name == "output" else FIGURE_SUFFIXES)
         return value
 
+    @keeping_flags()
     def run(self, values: Mapping[str, Any]) -> Result:
         """Run it, and write the files that `output` and `plot` name."""
         values = self.check(values)

@@ -58,7 +58,7 @@ def test_a_spectrum_is_numpys(holding, rows, shard_rows, subtract_mean):
 def test_unequal_row_counts_are_pointed_out(holding):
     notes = analyze.spectrum([holding(np.eye(3)), holding(np.eye(3)[:2])]).notes
     assert "not comparable" in notes[-1]
-    assert "--sample 2" in notes[-1]
+    assert "sample=2" in notes[-1]
 
 
 def test_centred_pca_of_four_points(holding):
@@ -87,7 +87,7 @@ def test_accuracy_on_another_dataset_is_by_lengths(holding, rows, shard_rows):
 
 def test_a_k_above_the_rank_is_refused(holding):
     rows = holding([[1, 2, 3], [2, 4, 6], [0, 1, 0]])
-    with pytest.raises(ActstoreError, match=r"-k 3 is above the rank .* which is 2"):
+    with pytest.raises(ActstoreError, match=r"k=3 is above the rank .* which is 2"):
         analyze.reconstruction(rows, fit=rows, k=3)
 
 

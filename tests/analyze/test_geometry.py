@@ -71,7 +71,7 @@ def test_context_cosines_take_the_mean_from_the_reference_at_the_same_positions(
 @pytest.mark.parametrize(
     ("dataset", "pool", "message"),
     [
-        ("stories", None, "unequal lengths .* --window"),
+        ("stories", None, "unequal lengths .* window="),
         ("stories", "mean", "pooled"),
         ("stories[sequence = 0]", None, "one window"),
     ],

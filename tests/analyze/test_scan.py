@@ -86,7 +86,7 @@ def test_statistics_alone_answer_as_the_rows_do(store, stories, view):
 @pytest.mark.parametrize("ask", [analyze.tsne, analyze.geometry, lambda rows: analyze.reconstruction(rows, fit=rows)])
 def test_a_question_that_needs_rows_is_refused_of_statistics(store, stories, ask):
     ax.extract_activations(store.location, stories, name="summed", keep="stats")
-    with pytest.raises(ax.ActstoreError, match="--keep stats, and this needs rows"):
+    with pytest.raises(ax.ActstoreError, match="keep='stats', and this needs rows"):
         ask(store["summed"])
 
 

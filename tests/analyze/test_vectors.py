@@ -45,7 +45,7 @@ def test_arithmetic_keeps_the_origin(store, fantasy):
 def test_replacing_a_vector_takes_a_flag(store, fantasy):
     store.vectors["v"] = fantasy
     store.vectors["v"] = fantasy
-    with pytest.raises(ax.ActstoreError, match="--overwrite"):
+    with pytest.raises(ax.ActstoreError, match="overwrite=True"):
         store.vectors["v"] = 2 * fantasy
     assert np.array_equal(store.vectors["v"][HOOK], fantasy[HOOK])
     store.vectors.save("v", 2 * fantasy, overwrite=True)

@@ -142,7 +142,7 @@ def test_a_probe_tells_datasets_apart(store):
         (f"stories[{FANTASY}]", {"label": "genre"}, r"1 class \(fantasy\)"),
         ("stories", {"label": "gnere"}, "Did you mean 'genre'"),
         ("stories", {"label": "genre", "group": "genre"}, "too few groups"),
-        ("stories", {"label": "position"}, "Add --tokens"),
+        ("stories", {"label": "position"}, "Add tokens=True"),
     ],
 )
 def test_labels_that_cannot_be_probed_are_explained(store, dataset, options, message):
@@ -167,8 +167,8 @@ def test_a_probes_test_set_is_pooled_as_its_training_set(store):
 
 def test_scoring_means_along_a_vector_of_last_tokens_is_noted(store):
     vector = analyze.feature_vector(store["stories"].select(pool="last"))
-    assert any("--pool last" in note for note in ax.classify(vector, store["stories"]).notes)
-    assert not any("--pool last" in note for note in ax.classify(vector, store["stories"], pool="last").notes)
+    assert any("pool='last'" in note for note in ax.classify(vector, store["stories"]).notes)
+    assert not any("pool='last'" in note for note in ax.classify(vector, store["stories"], pool="last").notes)
 
 
 def test_a_missing_label_is_explained(store, stories):

@@ -116,7 +116,7 @@ def test_keep_stores_a_row_a_sequence(extract, tiny, stories, keep, keep_first):
     assert_rows(dataset, expected)
     assert_rows(dataset.select(where="genre = 'sports'", pool=keep), expected[1::2])
     assert list(dataset.rows.token.fillna("")) == [text[-1] * (keep == "last") for text in stories.text]
-    with pytest.raises(UsageError, match="--keep all"):
+    with pytest.raises(UsageError, match="keep='all'"):
         dataset.select(pool="mean" if keep == "last" else "last")
 
 
@@ -129,7 +129,7 @@ def test_keep_stats_stores_the_moments_and_refuses_what_needs_rows(extract, tiny
         assert oracles.row_error(summary.moments.gram, rows.T @ rows) < 1e-4
         assert oracles.row_error(summary.units.total, (rows.T / np.linalg.norm(rows, axis=1)).sum(axis=1)) < 1e-4
     for ask in (dataset.to_numpy, lambda: dataset.rows, lambda: dataset.batches(4), lambda: dataset.select(sample=3)):
-        with pytest.raises(UsageError, match="--keep stats, and this needs rows"):
+        with pytest.raises(UsageError, match="keep='stats', and this needs rows"):
             ask()
 
 
@@ -165,7 +165,7 @@ def test_a_guessed_text_column_and_numbers_left_as_text_are_pointed_out(tmp_path
 
     assert notes("text,score,genre\na,1.5,b\nc,,d\n", dry_run=dry_run) == []
     assert notes("genre,score\na,1.5\nb,2\n", dry_run=dry_run) == [
-        "The texts are the column 'genre'. For another, use --text-column."
+        "The texts are the column 'genre'. For another, use text_column=."
     ]
     assert notes("genre,score\na,1.5\nb,n/a\n", text_column="genre", dry_run=dry_run) == [
         f"The column 'score' is kept as text: 'n/a' is not a number ({tmp_path / 'in.csv'}, line 3)."
@@ -226,14 +226,14 @@ def test_other_texts_or_settings_under_a_name_are_refused_naming_the_difference(
         ({"inputs": stories.assign(text=stories.text.str.replace("elf", "elk"))}, "the texts differ"),
         ({"inputs": stories.assign(split="test")}, "the columns differ: split"),
         ({"columns": "split"}, "the columns differ: genre"),
-        ({"dtype": "float16"}, "--dtype was 'float32' and is now 'float16'"),
-        ({"precision": "fast"}, "--precision was 'exact' and is now 'fast'"),
-        ({"keep": "last"}, "--keep was 'all' and is now 'last'"),
-        ({"no_bos": True}, "--no-bos was not given and is now given"),
-        ({"template": "{text}."}, "--template was not given"),
-        ({"max_tokens": 5}, "--max-tokens was not given and is now 5"),
-        ({"limit": 3}, "--limit was not given and is now 3"),
-        ({"shard_rows": 64}, "--shard-rows was 256 and is now 64"),
+        ({"dtype": "float16"}, "dtype= was 'float32' and is now 'float16'"),
+        ({"precision": "fast"}, "precision= was 'exact' and is now 'fast'"),
+        ({"keep": "last"}, "keep= was 'all' and is now 'last'"),
+        ({"no_bos": True}, "no_bos= was not given and is now given"),
+        ({"template": "{text}."}, "template= was not given"),
+        ({"max_tokens": 5}, "max_tokens= was not given and is now 5"),
+        ({"limit": 3}, "limit= was not given and is now 3"),
+        ({"shard_rows": 64}, "shard_rows= was 256 and is now 64"),
         ({"model": other_tiny}, f"not of {other_tiny}. Use another store"),
     ]:
         with pytest.raises(UsageError, match=message):
@@ -260,11 +260,11 @@ def test_other_texts_or_settings_under_a_name_are_refused_naming_the_difference(
         ({"template": "{gnre} {text}"}, "Did you mean 'genre'"),
         ({"template": "no place"}, r"Put \{text\} in it"),
         ({"window": 65}, "past the context"),
-        ({"window": 64}, "Use a shorter --window"),
-        ({"windows_per_text": 2}, "Add --window"),
+        ({"window": 64}, "Use a shorter window="),
+        ({"windows_per_text": 2}, "Add window="),
         ({"max_tokens": 1}, "BOS alone"),
-        ({"keep_first": True}, "--keep mean"),
-        ({"limit": 0}, "--limit"),
+        ({"keep_first": True}, "keep='mean'"),
+        ({"limit": 0}, "limit="),
     ],
 )
 def test_a_mistake_is_a_short_message_and_leaves_nothing(tmp_path, monkeypatch, tiny, stories, change, message):

@@ -46,10 +46,10 @@ def test_the_default_judge_knows_words_and_not_the_vector(store, vector):
 
 
 def test_a_judge_without_texts_asks_for_them(store, vector):
-    with pytest.raises(ax.ActstoreError, match="--against"):
+    with pytest.raises(ax.ActstoreError, match="against="):
         ax.sweep(store, analyze.feature_vector(store["stories"]), **SMALL)
     ax.remove(store.location, "stories")
-    with pytest.raises(ax.ActstoreError, match="--feature"):
+    with pytest.raises(ax.ActstoreError, match="feature="):
         ax.sweep(store, vector, **SMALL)
 
 
@@ -70,7 +70,7 @@ def test_neither_gibberish_nor_a_loop_is_recommended():
     table = pd.DataFrame({**cells, "repetition": [0, 0, 0, 0.8], "rate_low": 0.4, "site": "resid_post", "layer": 6})
     note = _recommend(table, {"feature_rate": 0, "rate_high": 0.1, "perplexity": 10, "repetition": 0}, 3)
     assert table["recommended"].tolist() == [False, True, False, False]
-    assert note.endswith("Recommended: --layers 6 --coefficient 2.")
+    assert note.endswith("Recommended: layers=6 coefficient=2.")
 
 
 @pytest.mark.ray

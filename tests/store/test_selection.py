@@ -161,11 +161,11 @@ def test_a_read_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
     ("options", "message"),
     [
         ({"layers": [9]}, r"'stories' has no layer 9: it has .*resid_post 0-1.*--layers 9"),
-        ({"hooks": "mlp_out"}, r"no hook 'mlp_out'.*extract again with --hooks mlp_out"),
+        ({"hooks": "mlp_out"}, r"no hook 'mlp_out'.*extract again with hooks='mlp_out'"),
         ({"where": "gnre = 'x'"}, r"no column 'gnre'.*Did you mean 'genre'"),
         ({"where": "genre = 'x'", "layers": 1}, r"No row.*loosen the filter"),
-        ({"pool": "max"}, "--pool"),
-        ({"sample": 0}, "--sample"),
+        ({"pool": "max"}, "pool="),
+        ({"sample": 0}, "sample="),
         ({}, "This reads one hook, and 3 are selected"),
     ],
 )

@@ -21,10 +21,10 @@ def test_the_text_column_is_found_where_it_is_clear(read, write, content):
     ("options", "message"),
     [
         ({}, "unclear which column holds the texts: 'prompt', 'story', 'label'"),
-        ({"text_column": "promt"}, "--text-column: .* Did you mean 'prompt'"),
-        ({"text_column": "story", "columns": ["lable"]}, "--columns: .* Did you mean 'label'"),
-        ({"format": "xml"}, "--format 'xml' is unknown"),
-        ({"limit": 0}, "--limit is 0"),
+        ({"text_column": "promt"}, "text_column=: .* Did you mean 'prompt'"),
+        ({"text_column": "story", "columns": ["lable"]}, "columns=: .* Did you mean 'label'"),
+        ({"format": "xml"}, "format='xml' is unknown"),
+        ({"limit": 0}, "limit= is 0"),
     ],
 )
 def test_a_wrong_or_missing_option_is_named(read, write, options, message):

@@ -30,7 +30,7 @@ def test_another_encoding_must_be_named(read, write, encoding, line):
 
 @pytest.mark.parametrize("encoding", ["utf-99", "hex"])
 def test_an_unknown_encoding_is_refused(read, write, encoding):
-    with pytest.raises(UsageError, match=f"--encoding '{encoding}' is unknown"):
+    with pytest.raises(UsageError, match=f"encoding='{encoding}' is unknown"):
         read(write("a.txt", "a"), encoding=encoding)
 
 
