@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,7 +10,7 @@ import pyarrow as pa
 from rich.filesize import decimal
 
 from actstore.errors import UsageError
-from actstore.extract.inputs import Documents, Format, read_documents
+from actstore.extract.inputs import Corpus, Documents, Format
 from actstore.extract.plan import make_plan
 from actstore.extract.register import Work, describe
 from actstore.extract.run import Runner
@@ -107,28 +106,23 @@ def extract_activations(
         raise UsageError("In extract, --keep-first goes with --keep mean. Otherwise give it when you analyse.")
     storage = open_storage(store)
     stores_model = stored_model(storage)
-    with progress("Reading", limit, "texts") as advance:
-        documents = read_documents(
-            inputs,
-            format=format,
-            text_column=text_column,
-            columns=None if columns is None else split_names(columns),
-            encoding=encoding,
-            strip=strip,
-            limit=limit,
-            advance=advance,
-        )
-        first = next(documents)  # a wrong input shows before a model is fetched
-        documents = itertools.chain([first], documents)
+    names = None if columns is None else split_names(columns)
+    corpus = Corpus(
+        inputs, format=format, text_column=text_column, columns=names, encoding=encoding, strip=strip, limit=limit
+    )
+    with progress("Reading", limit, "texts") as advance:  # a wrong input shows before a model is fetched
+        while count := corpus.read_batch():
+            advance(count)
     found = find_model(str(model or (stores_model.name if stores_model else DEFAULT_MODEL)))
     identity = ModelRecord(**found.identity)
     if stores_model:
         check_model(storage, stores_model, identity)
     cutting = Cutting(template, no_bos, max_tokens, window, windows_per_text)
     sequencer = Sequencer(found, cutting, shortest=2 if keep == "mean" and not keep_first else 1)
+    sequencer.counts["empty_texts"] = corpus.skipped
     widths = choose_hooks(found, hooks, layers)
 
-    with make_plan(_sequences(documents, sequencer), per_token=keep in ("all", "stats")) as plan:
+    with make_plan(_sequences(corpus, sequencer), per_token=keep in ("all", "stats")) as plan:
         if not plan.sequences:
             need = f"a window of {window} tokens. Use a shorter --window" if window else "a row. Check the input"
             raise UsageError(f"None of the {sequencer.counts['documents']:,} texts is long enough for {need}.")
@@ -147,7 +141,7 @@ def extract_activations(
         )
         work = Work.find(storage, identity, plan, record, stored, widths)
         if dry_run:
-            return _summary(work, sequencer.counts, start, 0, 0, [*first.notes, *_preview(work, found, widths)])
+            return _summary(work, sequencer.counts, start, 0, 0, [*corpus.notes, *_preview(work, found, widths)])
         work.require_room()
         executor = Executor(workers, address)
         if device == "cuda" and not executor.on_ray:
@@ -158,7 +152,7 @@ def extract_activations(
         with executor.session() if work.extractions else contextlib.nullcontext():
             dataset = work.enter(found.vocabulary)
             spent = [runner.finish(dataset, extraction) for extraction in work.extractions]
-    notes = list(first.notes) if spent else [f"{name} has these hooks already, so nothing was run."]
+    notes = list(corpus.notes) if spent else [f"{name} has these hooks already, so nothing was run."]
     return _summary(work, sequencer.counts, start, sum(n for n, _ in spent), sum(s for _, s in spent), notes)
 
 

@@ -66,7 +66,6 @@ class Sequencer:
 
     def __call__(self, documents: Documents) -> tuple[pa.Table, dict[str, pa.Array]]:
         """The columns that every sequence has, and the user's own."""
-        self.counts["empty_texts"] += documents.skipped
         owners, offsets, texts, tokens = [], [], [], []
         for index, (text, ids, encoding) in enumerate(self._tokenised(documents)):
             spans = self._cutting.spans(len(ids), self._model.context)
@@ -91,9 +90,9 @@ class Sequencer:
         return table, {name: column.take(numbers) for name, column in documents.columns.items()}
 
     def _tokenised(self, documents: Documents) -> list[tuple[str | None, list[int], Any]]:
-        texts = [text for text in documents.texts if isinstance(text, str)]
-        if len(texts) < len(documents.texts):
-            return [(None, self._checked(ids), None) for ids in documents.texts if isinstance(ids, list)]
+        texts = documents.texts.to_pylist()
+        if isinstance(texts[0], list):
+            return [(None, self._checked(ids), None) for ids in texts]
         if (template := self._cutting.template) is not None:
             values = {
                 name: column.to_pylist() for name, column in documents.columns.items() if f"{{{name}}}" in template

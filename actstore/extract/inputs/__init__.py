@@ -1,6 +1,6 @@
 """Files and Python objects, read as batches of documents. The manual page is docs/inputs.md."""
 
-from actstore.extract.inputs.documents import Documents, read_documents, read_table
+from actstore.extract.inputs.documents import Corpus, Documents, read_table
 from actstore.extract.inputs.paths import Format
 
-__all__ = ["Documents", "Format", "read_documents", "read_table"]
+__all__ = ["Corpus", "Documents", "Format", "read_table"]

@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from actstore.errors import UsageError, listing
-from actstore.extract.inputs.arrow import SLICE_ROWS, arrow_records
+from actstore.extract.inputs.arrow import stream_source
 from actstore.extract.inputs.named_lists import named_list_records
 from actstore.extract.inputs.paths import EXTENSIONS, SPREADSHEETS, exists, extension
-from actstore.extract.inputs.records import Records, Source, as_fields, column_names, fold, shown
+from actstore.extract.inputs.records import BATCH_ROWS, Records, Source, as_fields, column_names, fold, shown
 from actstore.extract.inputs.values import plain
 
 
@@ -42,8 +42,7 @@ def object_source(data: Any, text_column: str | None, *, as_table: bool = False)
     if isinstance(data, pa.Array | pa.ChunkedArray):
         data = pa.table({"text": data})
     if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
-        records = arrow_records(pa.RecordBatchReader.from_stream(data), where)
-        return Source(where, records, has_header=True, may_hold_ids=True)
+        return stream_source(pa.RecordBatchReader.from_stream(data), where)
     if isinstance(data, Mapping):
         return Source(where, _dict_records(data, text_column, as_table, where), may_hold_ids=True)
     _check_list(data, "The input")
@@ -98,8 +97,8 @@ def _frame_records(frame: Any, where: str) -> Records:
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     names = column_names(frame.columns, where)
-    for start in range(0, len(frame), SLICE_ROWS):
-        part = frame.iloc[start : start + SLICE_ROWS]
+    for start in range(0, len(frame), BATCH_ROWS):
+        part = frame.iloc[start : start + BATCH_ROWS]
         rows = part.astype(object).where(part.notna(), None).itertuples(index=False, name=None)
         for index, values in enumerate(rows, start):
             yield f"{where}, row {index}", dict(zip(names, values, strict=True))

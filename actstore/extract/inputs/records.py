@@ -4,10 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from actstore.errors import UsageError
 
 MAX_CHARACTERS = 32_000_000
 MAX_COLUMNS = 2_000
+BATCH_ROWS = 1_000
+BATCH_CHARACTERS = 4_000_000
+SAMPLE_RECORDS = 100  # that are looked at to find the text column
 
 Fields = dict[str, Any]
 Records = Iterator[tuple[str, Fields]]  # each with its place, as in "stories.csv, line 7", for messages
@@ -15,10 +20,11 @@ Records = Iterator[tuple[str, Fields]]  # each with its place, as in "stories.cs
 
 @dataclass(frozen=True)
 class Source:
-    """One file or Python object. Nothing is read until `records` is."""
+    """One file or Python object. A file is not opened until its records or its batches are read."""
 
     name: str
     records: Records
+    batches: Iterator[pa.RecordBatch] | None = None  # of Parquet and Arrow, whose `records` serve only as a sample
     has_header: bool = False  # every record has the same columns
     may_hold_ids: bool = False
     file_name: str | None = None  # for the column `source`, where there are several files
@@ -76,10 +82,12 @@ def as_fields(item: object, place: str) -> Fields:
     return {} if item is None else {"text": item}
 
 
+def make_room(names: Iterable[str], ours: str, place: str) -> list[str]:
+    """The user's names beside a column of ours. A column of theirs by that name becomes `input_NAME`."""
+    renamed = [f"input_{name}" if fold(name) == ours else name for name in names]
+    return column_names(renamed, place) if f"input_{ours}" in renamed else renamed
+
+
 def with_column(records: Records, name: str, value: str) -> Records:
-    """The records with a column of ours. A column of the user's by that name becomes `input_NAME`."""
     for place, fields in records:
-        names = [f"input_{own}" if fold(own) == name else own for own in fields]
-        if f"input_{name}" in names:
-            column_names(names, place)
-        yield place, {**dict(zip(names, fields.values(), strict=True)), name: value}
+        yield place, {**dict(zip(make_room(fields, name, place), fields.values(), strict=True)), name: value}

@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from actstore.errors import UsageError, listing
-from actstore.extract.inputs.arrow import parquet_records
+from actstore.extract.inputs.arrow import parquet_source
 from actstore.extract.inputs.delimited import csv_records
 from actstore.extract.inputs.json_files import json_records
 from actstore.extract.inputs.objects import object_source, split_paths
@@ -64,5 +64,5 @@ def _file_source(
         case "json":
             records = json_records(file.path, encoding)
         case "parquet":
-            records = parquet_records(file.path)
+            return parquet_source(file.path, file.name)
     return Source(str(file.path), records, has_header=format != "json", file_name=file.name)

@@ -4,10 +4,9 @@ from collections.abc import Collection
 from itertools import chain, islice
 
 from actstore.errors import UsageError, listing, suggestion
-from actstore.extract.inputs.records import Fields, Records, Source, fold, shown
+from actstore.extract.inputs.records import SAMPLE_RECORDS, Fields, Records, Source, fold, shown
 from actstore.extract.inputs.values import is_text
 
-SAMPLE_RECORDS = 100
 USUAL_NAMES = frozenset(
     {"text", "texts", "statement", "sentence", "prompt", "content", "story", "passage", "review", "body"}
 )

@@ -13,6 +13,8 @@ import pyarrow as pa
 
 Kind = Literal["bool", "int", "long", "float", "date", "datetime", "instant", "text"]
 
+WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what str.strip removes, for Arrow to do alike
+
 _TYPES: list[tuple[set[Kind], pa.DataType]] = [
     ({"bool"}, pa.bool_()),
     ({"int", "long"}, pa.int64()),
@@ -51,7 +53,7 @@ def spell(value: Any) -> tuple[str, Kind] | None:
         case bool():
             return str(value).lower(), "bool"
         case int():
-            return str(value), _integer_kind(value)
+            return str(value), integer_kind(value)
         case float():
             return repr(value), "float"
         case Decimal():
@@ -77,21 +79,15 @@ def column_type(kinds: Set[Kind]) -> pa.DataType:
     return next((type_ for held, type_ in _TYPES if kinds and kinds <= held), pa.string())
 
 
-def to_array(spellings: list[str | None], type_: pa.DataType) -> pa.Array:
-    if type_ != pa.string():
-        spellings = [spelling and spelling.strip() for spelling in spellings]
-    return pa.array(spellings, pa.string()).cast(type_)
-
-
 def _cell_kind(cell: str) -> Kind:
     if _INTEGER.fullmatch(cell):
-        return _integer_kind(int(cell))
+        return integer_kind(int(cell))
     if _FRACTION.fullmatch(cell) and _fits_float(cell):
         return "float"
     return "bool" if cell.lower() in ("true", "false") else "text"
 
 
-def _integer_kind(number: int) -> Kind:
+def integer_kind(number: int) -> Kind:
     if abs(number) <= 2**53:
         return "int"
     return "long" if -(2**63) <= number < 2**63 else "text"

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from actstore.extract.inputs import read_documents
+from actstore.extract.inputs import Corpus
 
 
 @pytest.fixture
@@ -24,8 +24,8 @@ def read():
     """All of an input as lists: its texts under `texts`, and each other column under its name."""
 
     def read(inputs, **options):
-        batches = list(read_documents(inputs, **options))
-        table = {"texts": [text for batch in batches for text in batch.texts]}
+        batches = list(Corpus(inputs, **options))
+        table = {"texts": [text for batch in batches for text in batch.texts.to_pylist()]}
         for name in batches[0].columns:
             table[name] = [value for batch in batches for value in batch.columns[name].to_pylist()]
         return table

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from actstore.errors import UsageError
-from actstore.extract.inputs import read_documents, read_table
+from actstore.extract.inputs import Corpus, read_table
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,6 @@ def test_the_text_column_is_found_where_it_is_clear(read, write, content):
         ({"text_column": "promt"}, "text_column=: .* Did you mean 'prompt'"),
         ({"text_column": "story", "columns": ["lable"]}, "columns=: .* Did you mean 'label'"),
         ({"format": "xml"}, "format='xml' is unknown"),
-        ({"limit": 0}, "limit= is 0"),
     ],
 )
 def test_a_wrong_or_missing_option_is_named(read, write, options, message):
@@ -52,19 +51,19 @@ def test_texts_are_taken_as_they_are_unless_stripped(read):
 
 
 def test_every_empty_text_is_counted():
-    batches = list(read_documents(["", *["a b"] * 1_500, None, " \n", float("nan")]))
-    assert sum(batch.skipped for batch in batches) == 4
-    assert sum(len(batch.texts) for batch in batches) == 1_500
+    corpus = Corpus(["", *["a b"] * 1_500, None, " \n", float("nan")])
+    assert sum(len(batch.texts) for batch in corpus) == 1_500
+    assert corpus.skipped == 4
 
 
 def test_a_limit_reads_no_further_than_it_must():
     numbers = itertools.count()
-    (batch,) = read_documents((str(n) if n % 2 else "" for n in numbers), limit=2)
-    assert (batch.texts, batch.skipped, next(numbers)) == (["1", "3"], 2, 4)
+    (batch,) = corpus = Corpus((str(n) if n % 2 else "" for n in numbers), limit=2)
+    assert (batch.texts.to_pylist(), corpus.skipped, next(numbers)) == (["1", "3"], 2, 4)
 
 
 def test_batches_of_long_documents_are_short():
-    assert [len(batch.texts) for batch in read_documents(["a" * 2_000_000] * 3)] == [2, 1]
+    assert [len(batch.texts) for batch in Corpus(["a" * 2_000_000] * 3)] == [2, 1]
 
 
 def test_there_may_be_2000_columns_and_no_more(read, write):
@@ -81,7 +80,7 @@ def test_memory_does_not_grow_with_a_json_list(write):
         path = write("a.json", json.dumps(["a" * 1_000] * count))
         tracemalloc.start()
         try:
-            assert sum(len(batch.texts) for batch in read_documents(path)) == count
+            assert sum(len(batch.texts) for batch in Corpus(path)) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from actstore.errors import UsageError
-from actstore.extract.inputs import read_documents
+from actstore.extract.inputs import Corpus
 
 
 def typed(values):
@@ -54,7 +54,7 @@ def test_typed_values_take_the_type_that_holds_them_all(read, given, values):
 def test_the_last_record_counts_for_the_types_of_the_first_batch():
     records = [{"text": "a", "id": n, "x": n} for n in range(2_500)]
     records.append({"text": "a", "id": "n/a", "x": 0.5, "late": True})
-    batches = list(read_documents(records))
+    batches = list(Corpus(records))
     assert [len(batch.texts) for batch in batches] == [1_000, 1_000, 501]
     for batch in batches:
         types = {name: str(array.type) for name, array in batch.columns.items()}
