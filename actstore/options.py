@@ -1,17 +1,21 @@
 """Options, defined once: a function's signature and docstring serve Python, the command line and job files."""
 
 import functools
+import hashlib
 import inspect
+import itertools
+import os
 import re
+import reprlib
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar
 
 import docstring_parser
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from actstore.errors import UsageError
@@ -22,16 +26,34 @@ Location = Annotated[str | Path, PATH]
 Inputs = Annotated[Any, PATH]
 Names = str | Sequence[str]
 Layers = str | int | Sequence[int]
-Count = Annotated[int, Field(ge=1)]
+# A count with no upper bound of its own means "at most so many", and nothing has more items than this. Larger
+# numbers are read as this one, which fits a 64-bit integer. Where memory or time grows with a count, add Field(le=...).
+LARGEST_COUNT = 2**62
+MOST_NUMBERS = 100_000  # in a list, once its ranges are written out
+
+Count = Annotated[int, Field(ge=1), AfterValidator(lambda count: min(count, LARGEST_COUNT))]
 Number = Annotated[float, Field(allow_inf_nan=False)]
-Seed = Annotated[int, Field(ge=0, description="Seed of every random choice.")]
-Workers = Annotated[Count | None, Field(description="Start a private local Ray with this many workers.")]
-Address = Annotated[str | None, Field(description="Join the Ray cluster at this address, or 'auto'.")]
+Seed = Annotated[int, Field(ge=0, description="The seed of every random choice.")]
+Workers = Annotated[
+    Annotated[int, Field(ge=1, le=10_000)] | None,
+    Field(
+        description="Run on this many worker processes, in a private Ray on this machine. With --address, use at most "
+        "this many workers."
+    ),
+]
+Address = Annotated[
+    str | None,
+    Field(
+        description="Use the running Ray cluster whose head is at HOST:PORT. 'auto' finds the cluster that this "
+        "machine belongs to."
+    ),
+]
 Device = Annotated[
-    Literal["auto", "cpu", "cuda"], Field(description="Where the model runs. auto takes a GPU if there is one.")
+    Literal["auto", "cpu", "cuda"], Field(description="Where the model runs. 'auto' uses a GPU if there is one.")
 ]
 
 _PLAIN = (str, int, float, bool, Path, type(None))
+_SURROGATE = re.compile("[\ud800-\udfff]")  # what Python makes of an argument's bytes that are not UTF-8
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -59,7 +81,7 @@ class Option:
     @functools.cached_property
     def types(self) -> list[Any]:
         """The types that it takes, with unions, sequences and annotations opened up."""
-        return [leaf for leaf in _leaves(self.annotation) if not isinstance(leaf, str | FieldInfo)]
+        return [leaf for leaf in _leaves(self.annotation) if not isinstance(leaf, str | FieldInfo | AfterValidator)]
 
     @property
     def origins(self) -> list[Any]:
@@ -74,6 +96,20 @@ class Option:
     def is_path(self) -> bool:
         return PATH in _leaves(self.annotation)
 
+    @property
+    def bounds(self) -> str:
+        """The numbers that it takes, as a sentence for the help. Empty if it does not take numbers."""
+        if str in self.types or not {int, float} & set(self.types):
+            return ""
+        rules = [rule for leaf in _leaves(self.annotation) if isinstance(leaf, FieldInfo) for rule in leaf.metadata]
+        limits = {name: getattr(rule, name) for rule in rules for name in ("ge", "gt", "le") if hasattr(rule, name)}
+        words = {"ge": "at least", "gt": "above", "le": "at most"}
+        allowed = " and ".join(f"{word} {limits[name]:,}" for name, word in words.items() if name in limits)
+        if {"ge", "le"} <= set(limits):
+            allowed = f"{limits['ge']:,} to {limits['le']:,}"
+        many = f"; up to {MOST_NUMBERS:,} values" if self.repeats else ""
+        return f"Range: {allowed or 'any finite number'}{many}."
+
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
         plain = (kind in (*_PLAIN, Sequence) or typing.get_origin(kind) in (Literal, tuple) for kind in self.types)
@@ -81,6 +117,8 @@ class Option:
 
     def check(self, value: Any) -> Any:
         """The value as its declared type, or a UsageError. Objects such as selections pass as they are."""
+        if self.is_path:
+            self._check_paths(value)
         if self._adapter is None:
             return value
         if self.name == "store":
@@ -88,31 +126,74 @@ class Option:
         if self.name == "dtype" and value is not None:  # NumPy's and torch's, by their names
             value = getattr(value, "__name__", str(value).removeprefix("torch."))
         if isinstance(value, range | set):
-            value = sorted(value)
+            value = sorted(self._few(value))
         if self.repeats and {int, float} & set(self.types) and not (isinstance(value, str) and str in self.types):
-            value = _spelled_out(value)
+            value = self._spelled_out(value)
         try:
-            return self._adapter.validate_python(value.tolist() if hasattr(value, "tolist") else value)
+            value = self._adapter.validate_python(value.tolist() if hasattr(value, "tolist") else value)
         except ValidationError as error:
-            # Of the forms that a union allows, the one that got furthest into the value
-            reason = (
-                max(error.errors(), key=lambda found: len(found["loc"]))["msg"]
-                .removeprefix("Input ")
-                .removeprefix("Value ")
-            )
-            raise UsageError(f"{self.flag} {reason}, not {value!r:.200}.") from None
+            raise UsageError(f"{self.flag} {_reason(error)}, not {_quoted(value)}.") from None
+        if not self.is_path:
+            self._check_texts(value)
+        return value
+
+    def _check_paths(self, value: Any) -> None:
+        for path in _items(value):  # where a str may also be a text, only a Path is known to be a path
+            if isinstance(path, Path if Any in self.types else str | Path) and not _is_path(path):
+                raise UsageError(f"{self.flag} has a character that a path cannot hold: {_quoted(path)}. Remove it.")
+
+    def _check_texts(self, value: Any) -> None:
+        for text in _items(value):
+            if isinstance(text, str) and _SURROGATE.search(text):
+                raise UsageError(f"{self.flag} is not valid Unicode text: {_quoted(text)}. Give it in UTF-8.")
+
+    def _few(self, numbers: Iterable[T]) -> list[T]:
+        """Stops at the limit, so that a huge range costs nothing."""
+        first = list(itertools.islice(numbers, MOST_NUMBERS + 1))
+        if len(first) > MOST_NUMBERS:
+            raise UsageError(f"{self.flag} has more than {MOST_NUMBERS:,} values. Give fewer.")
+        return first
+
+    def _spelled_out(self, numbers: Any) -> Any:
+        """'1-3,10' as [1, 2, 3, '10']. What is not text stays as it is."""
+        items = [numbers] if isinstance(numbers, str) else numbers
+        if not isinstance(items, list | tuple) or not any(isinstance(item, str) for item in items):
+            return numbers
+        return self._few(number for item in items for part in str(item).split(",") for number in _range_of(part))
 
 
-def _spelled_out(numbers: Any) -> Any:
-    """'1-3,10' as ['1', '2', '3', '10']. What is not text stays as it is."""
-    items = [numbers] if isinstance(numbers, str) else numbers
-    if not isinstance(items, list | tuple) or not any(isinstance(item, str) for item in items):
-        return numbers
-    found: list[Any] = []
-    for item in ",".join(map(str, items)).split(","):
-        ends = re.fullmatch(r"\s*(\d{1,5})-(\d{1,5})\s*", item)
-        found += (ends and range(int(ends[1]), int(ends[2]) + 1)) or [item]
-    return found
+def _range_of(text: str) -> Iterable[int | str]:
+    ends = re.fullmatch(r"\s*(\d{1,5})-(\d{1,5})\s*", text)
+    return (ends and range(int(ends[1]), int(ends[2]) + 1)) or [text]
+
+
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _is_path(path: str | Path) -> bool:
+    try:
+        return b"\0" not in os.fsencode(path)
+    except UnicodeError:
+        return False
+
+
+def _reason(error: ValidationError) -> str:
+    """Of the forms that a union allows, the one that got furthest into the value says what is wrong."""
+    problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+    if "le" in problem.get("ctx", {}):
+        return f"should be at most {problem['ctx']['le']:,}"
+    return re.sub("^(Input|Value) |, unable to parse.*", "", problem["msg"])
+
+
+def _quoted(value: Any) -> str:
+    """Short, however large the value is."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 200
+    try:
+        return short.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a number that large"
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:
@@ -145,6 +226,17 @@ def options_of(function: Callable[..., Any]) -> dict[str, Option]:
     return {name: option(name, parameter) for name, parameter in parameters.items()}
 
 
+def description_of(function: Callable[..., Any]) -> str:
+    """A function's docstring, up to its `Args:` or its `Examples:`."""
+    return re.split(r"\n(?:Args|Examples):", inspect.getdoc(function) or "")[0].strip()
+
+
+def examples_of(function: Callable[..., Any]) -> list[str]:
+    """The command lines under a docstring's `Examples:`. A line that is indented further continues the one before."""
+    section = (inspect.getdoc(function) or "").partition("\nExamples:\n")[2]
+    return [line.strip() for line in re.sub(r"\n {5,}", " ", section).splitlines() if line.strip()]
+
+
 def checked(function: Callable[P, T]) -> Callable[P, T]:
     """Check a function's plain arguments against its annotations, so Python gets the command line's errors."""
     signature = inspect.signature(function)
@@ -163,6 +255,13 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
         return function(*bound.args, **bound.kwargs)
 
     return wrapper
+
+
+def small_seed(seed: int) -> int:
+    """A seed for a library that takes only 32 bits. One that fits stays as it is, and a larger one is hashed."""
+    if seed < 2**32:
+        return seed
+    return int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:4], "big")
 
 
 def split_names(names: Names) -> list[str]:

@@ -8,6 +8,8 @@ from actstore.results import Result
 
 _MOST_ROWS = 60
 _MOST_CHARACTERS = {"text": 60}
+_PROSE = {"prompt", "plain", "steered"}  # a table of these is wrapped even in a pipe; others keep a line for each row
+_PIPED_WIDTH = 100
 _ACTIVE = re.compile(
     "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )  # controls, and changes of direction
@@ -18,12 +20,21 @@ def harmless(text: str) -> str:
     return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def shown_token(token: str | bytes) -> str:
+    """A lone token for display: in quotes, so that its spaces show. Part of a character shows as bytes: '\\xe5\\x9b'."""
+    if isinstance(token, str):
+        return harmless(repr(token))
+    quoted = repr(token.decode(errors="surrogateescape"))
+    return harmless(re.sub(r"\\\\|\\udc(..)", lambda match: rf"\x{match[1]}" if match[1] else match[0], quoted))
+
+
 def show(result: Result, *, as_json: bool = False) -> None:
     """Print a table for people and its notes or, with `as_json`, the records on stdout and the notes on stderr."""
     if as_json:
-        print(result.to_json())
+        sys.stdout.writelines(result._json_pieces())
+        print()
     elif len(result):
-        _show_table(result if result.digest is None else Result(result.digest))
+        _show_table(result)
     for note in result.notes:
         print(harmless(note), file=sys.stderr if as_json else sys.stdout)
     sys.stdout.flush()
@@ -35,9 +46,10 @@ def _show_table(result: Result) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    records = result.records(_MOST_ROWS)
-    names = [name for name in records[0] if name not in result.hidden]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    records, total = result._shown(_MOST_ROWS), len(result if result.digest is None else result.digest)
+    names = list(records[0])
+    is_prose = set(names) <= _PROSE
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, leading=int(is_prose))
     for name in names:
         is_number = all(isinstance(record[name], int | float | None) for record in records)
         whole = is_number or name == "hook"
@@ -46,9 +58,10 @@ def _show_table(result: Result) -> None:
         )
     for record in records:
         table.add_row(*(Text(_cell(name, record[name])) for name in names))
-    Console(width=None if sys.stdout.isatty() else 10_000, highlight=False).print(table)
-    if len(result) > len(records):
-        print(f"The first {len(records)} of {len(result):,} rows. For all of them, use -o FILE or --json.")
+    piped_width = _PIPED_WIDTH if is_prose else 10_000
+    Console(width=None if sys.stdout.isatty() else piped_width, highlight=False).print(table)
+    if total > len(records):
+        print(f"The first {len(records)} of {total:,} rows are shown. For all of them, use -o FILE or --json.")
 
 
 def _cell(column: str, value: Any) -> str:
@@ -60,7 +73,7 @@ def _cell(column: str, value: Any) -> str:
         return f"{value:,}" if abs(value) > 9999 else str(value)
     if value is None:
         return ""
-    if str(column).endswith("token"):
-        return harmless(repr(value))  # its spaces matter
+    if str(column).endswith("token") and isinstance(value, str | bytes):
+        return shown_token(value)
     text, most = str(value), _MOST_CHARACTERS.get(column, 4000)
     return harmless(text if len(text) <= most else f"{text[: most - 3]}...")

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import html
 import json
+import os
+import re
+import secrets
+import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from actstore.errors import StorageError, UsageError, listing, spelled
 
@@ -21,6 +28,10 @@ FIGURE_SUFFIXES = (".png", ".svg", ".pdf", ".html")
 # A spreadsheet would run a cell that starts like this. Leading apostrophes count, so that the guard can be undone.
 _FORMULA = r"'*(?:\s*[=+\-@]|[\t\r])"
 
+_KIND = b"actstore.kind"  # in a Parquet file's metadata
+_SLICE_CHARACTERS = 1 << 24
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{12}-(?P<process>\d+)-[0-9a-f]{8}(\.\w*)?")
+
 
 class Result:
     """A table, with notes on how to read it.
@@ -28,10 +39,12 @@ class Result:
     Attributes:
         table: A pandas DataFrame.
         notes: Sentences that the command line prints under the table, such as that rows were sampled.
-        details: What the table has no room for, such as fitted components. `save` writes the table alone.
+        details: Values that do not fit in the table, such as fitted components. `save` does not write them.
         hidden: Columns that the command line leaves out when it prints the table for people.
-        digest: A shorter table that the command line prints for people instead, such as a row a layer.
+        digest: A shorter table that the command line prints for people instead, such as one row per layer.
         failed: Whether the command line exits non-zero, as `verify` does while a problem is left.
+        kind: Which analysis made it, such as "cosine", or None. `plot` chooses the figure by it. A .parquet file
+            keeps it; .csv and .json have no room for it.
     """
 
     def __init__(
@@ -43,6 +56,7 @@ class Result:
         hidden: Iterable[str] = (),
         digest: pd.DataFrame | None = None,
         failed: bool = False,
+        kind: str | None = None,
         save_values: Callable[[Path], None] | None = None,
     ) -> None:
         self._table = table
@@ -52,6 +66,7 @@ class Result:
         self.hidden = frozenset(hidden)
         self.digest = digest
         self.failed = failed
+        self.kind = kind
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
@@ -71,8 +86,20 @@ class Result:
         return records
 
     def to_json(self) -> str:
-        """A JSON list of records, one a line."""
-        return "[" + ",\n ".join(json.dumps(record, default=str) for record in self.records()) + "]"
+        """The table as a JSON list, with one record per line."""
+        return "".join(self._json_pieces())
+
+    def _json_pieces(self) -> Iterator[str]:
+        yield "["
+        for index, record in enumerate(self.records()):
+            yield (",\n " if index else "") + json.dumps(record, default=str)
+        yield "]"
+
+    def _shown(self, most: int) -> list[dict[str, Any]]:
+        """The first records of the table that the command line prints for people."""
+        if self.digest is not None:
+            return Result(self.digest).records(most)
+        return [{name: cell for name, cell in row.items() if name not in self.hidden} for row in self.records(most)]
 
     def save(self, path: str | Path) -> None:
         """Write the table as .csv, .parquet or .json; for a query, .npy writes the values of its rows.
@@ -84,9 +111,11 @@ class Result:
             if self._save_values and suffix == ".npy":
                 self._save_values(draft)
             elif suffix == ".json":
-                draft.write_text(self.to_json() + "\n", encoding="utf-8")
+                with draft.open("w", encoding="utf-8") as file:
+                    file.writelines(self._json_pieces())
+                    file.write("\n")
             elif suffix == ".parquet":
-                self.table.to_parquet(draft, index=False)
+                _write_parquet(self.table, self.kind, draft)
             else:
                 categories = dict.fromkeys(self.table.select_dtypes("category"), object)
                 guarded = self.table.astype(categories).replace(f"^({_FORMULA})", r"'\1", regex=True)
@@ -101,9 +130,9 @@ class Result:
         suffix = check_suffix(path, TABLE_SUFFIXES)
         try:
             if suffix == ".json":
-                return cls(pd.DataFrame(json.loads(Path(path).expanduser().read_bytes())))
+                return cls(pd.DataFrame(json.loads(_local(path).read_bytes())))
             if suffix == ".parquet":
-                return cls(pd.read_parquet(path))
+                return cls(pd.read_parquet(path), kind=_saved_kind(path))
             texts = dict.fromkeys(("dataset", "fit", "model", "text", "token"), "str")
             table = pd.read_csv(path, dtype=texts, keep_default_na=False, na_values=[""])
             return cls(table.replace(f"^'({_FORMULA})", r"\1", regex=True))
@@ -119,6 +148,42 @@ class Result:
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
         return f"{self._for_people().to_html(max_rows=30, index=False, notebook=True)}{notes}"
+
+
+def _write_parquet(table: pd.DataFrame, kind: str | None, path: Path) -> None:
+    """A slice at a time: many rows may refer to one long Python string, which Arrow copies for each of them."""
+    import numpy as np
+    import pandas as pd
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    sizes, emptied = np.zeros(len(table), np.int64), table.copy(deep=False)
+    for name, column in table.items():
+        if column.dtype == object and pd.api.types.infer_dtype(column) == "string":
+            sizes += column.str.len().fillna(0).to_numpy(np.int64)
+            emptied[name] = pd.Series("", table.index, object)
+    schema = pa.Schema.from_pandas(emptied, preserve_index=False)
+    if kind is not None:
+        schema = schema.with_metadata({**schema.metadata, _KIND: kind})
+    cuts = (np.flatnonzero(np.diff(np.cumsum(sizes) // _SLICE_CHARACTERS)) + 1).tolist()
+    with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
+        for start, stop in zip([0, *cuts], [*cuts, len(table)], strict=True):
+            rows = table.iloc[start:stop].rename(columns=str)
+            writer.write_table(pa.Table.from_pandas(rows, schema, preserve_index=False))
+
+
+def _local(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for a name such as ~notes.csv)
+
+
+def _saved_kind(path: str | Path) -> str | None:
+    import pyarrow.parquet as pq
+
+    if not _local(path).is_file():
+        return None
+    with _local(path).open("rb") as content:
+        kind: bytes = (pq.read_schema(content).metadata or {}).get(_KIND, b"")
+    return kind.decode() or None
 
 
 def with_columns(rows: pd.DataFrame, /, **ours: Any) -> pd.DataFrame:
@@ -139,19 +204,31 @@ def free_name(name: str, taken: Iterable[str]) -> str:
 def check_suffix(path: str | Path, allowed: Iterable[str]) -> str:
     suffix = Path(path).suffix.lower()
     if suffix not in allowed:
-        raise UsageError(f"Cannot tell a format from the name {str(path)!r}. End it in one of {listing(allowed)}.")
+        raise UsageError(
+            f"Cannot tell the format from the file name {str(path)!r:.300}. End it in one of {listing(allowed)}."
+        )
     return suffix
 
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """A draft file that takes the place of `path` once it is whole, so that a failure loses nothing."""
+    """A draft file that replaces `path` once it is complete, so that a failure loses nothing.
+
+    Each writer has a draft of its own. If two write one path at once, the file is all of one's or all of the other's.
+    """
     if "://" in str(path):
-        raise UsageError(f"Cannot write {path}: results and figures go to local files. Name one, then copy it.")
-    target = Path(path).expanduser()
-    draft = target.with_name(f".draft-{target.name}")
+        raise UsageError(
+            f"Cannot write {path}: results and figures go to local files. Name a local file, then copy it."
+        )
+    target = _local(path)
+    if _DRAFT.fullmatch(target.name):  # the caller is already writing a draft
+        yield target
+        return
+    prefix = f".draft-{hashlib.sha256(os.fsencode(f'{socket.gethostname()}/{target.name}')).hexdigest()[:12]}-"
+    draft = target.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}{target.suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(target.parent, prefix)
         try:
             yield draft
             draft.replace(target)
@@ -159,3 +236,11 @@ def replacing(path: str | Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}. Name another file.") from None
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """A process that is killed cannot remove its draft, so the next writer of that file on the same machine does."""
+    for draft in folder.glob(f"{prefix}*"):
+        if (match := _DRAFT.fullmatch(draft.name)) and not psutil.pid_exists(int(match["process"])):
+            with suppress(OSError):
+                draft.unlink()

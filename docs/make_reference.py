@@ -1,5 +1,6 @@
 """Writes commands.md and api.md from the code's own signatures and docstrings: `make reference`."""
 
+import functools
 import inspect
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import actstore
 from actstore import analyze
 from actstore.cli.parsing import program
 from actstore.commands.table import COMMANDS
-from actstore.options import options_of
+from actstore.options import examples_of, options_of
 from actstore.store.selection import Selection
 from actstore.store.vectors import Vectors
 
@@ -66,6 +67,8 @@ def commands_page() -> Iterator[str]:
         if own := [_line(option) for option in options[name] if _line(option) not in shared]:
             yield "\n".join(["| option | |", "|---|---|", *own])
         yield "Shared: " + ", ".join(f"`{o.opts[0]}`" for o in options[name] if _line(o) in shared) + "."
+        if examples := examples_of(command.function):
+            yield "\n".join(["```text", *examples, "```"])
 
 
 def public_objects() -> dict[str, Any]:
@@ -98,11 +101,12 @@ def api_page() -> Iterator[str]:
     yield (
         "These names are public, and later releases keep them working; everything else may change. A function that is "
         "also a\ncommand has its arguments explained under [Commands](commands.md). Where a command takes `--layers`, "
-        "`--where` and\ntheir kin, the function takes a selection that `select` has narrowed."
+        "`--where` and\nsimilar options, the function takes a selection that `select` has narrowed."
     )
     commands = {command.function: name for name, command in COMMANDS.items()}
     for name, item in public_objects().items():
-        about = inspect.getdoc(item) if callable(item) or inspect.isdatadescriptor(item) else None
+        is_property = isinstance(item, property | functools.cached_property)
+        about = inspect.getdoc(item) if callable(item) or is_property else None
         if not about:  # a field, which its class describes
             continue
         is_member = name.rpartition(".")[0] not in ("actstore", "actstore.analyze", "store")

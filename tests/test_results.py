@@ -1,7 +1,9 @@
 import csv
 import json
+import os
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 from actstore import ActstoreError, Result
@@ -63,3 +65,57 @@ def test_text_does_not_act_on_a_terminal(capsys):
 def test_text_does_not_act_in_a_notebook():
     page = Result([{"<i>": "<script>"}], notes=["<b>"])._repr_html_()
     assert all(f"&lt;{tag}&gt;" in page and f"<{tag}>" not in page for tag in ("i", "script", "b"))
+
+
+def test_two_writers_of_one_file_do_not_mix(tmp_path):
+    target = tmp_path / "rows.npy"
+    with replacing(target) as first, first.open("w") as file:
+        file.write("first ")
+        file.flush()
+        with replacing(target) as second:
+            second.write_text("the second writer")
+        assert target.read_text() == "the second writer"
+        file.write("writer")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["first writer"]
+
+
+def test_a_draft_is_not_drafted_again(tmp_path):
+    with replacing(tmp_path / "rows.npy") as outer, replacing(outer) as inner:
+        inner.write_text("rows")
+        assert list(tmp_path.iterdir()) == [outer]
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.npy"]
+
+
+def test_the_draft_of_a_killed_writer_is_removed_by_the_next(tmp_path):
+    with replacing(tmp_path / "a.csv") as draft:
+        draft.write_text("first")
+    beyond_any_process = str(2**22 + 1)
+    draft.with_name(draft.name.replace(f"-{os.getpid()}-", f"-{beyond_any_process}-")).write_text("half")
+    Result([{"a": 1}]).save(tmp_path / "a.csv")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
+
+
+def test_a_long_text_that_rows_share_is_saved_a_slice_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("actstore.results._SLICE_CHARACTERS", 1000)
+    table = pd.DataFrame({"note": pd.Series([None] * 3 + ["x" * 400] * 9, dtype=object), "row": range(12)})
+    Result(table).save(tmp_path / "a.parquet")
+    assert pq.ParquetFile(tmp_path / "a.parquet").num_row_groups == 4
+    assert pq.read_table(tmp_path / "a.parquet").to_pylist() == table.to_dict("records")
+
+
+@pytest.mark.parametrize(
+    ("token", "shown"),
+    [(" elf", "' elf'"), ("\n", r"'\n'"), (b" \xe5\x9b", r"' \xe5\x9b'"), (b"\xbd\xe5\x9b\xbd", r"'\xbd国'")],
+)
+def test_a_lone_token_shows_its_spaces_and_its_bytes(token, shown, capsys):
+    show(Result([{"key_token": token}]))
+    assert shown in capsys.readouterr().out
+
+
+def test_piped_prose_is_wrapped_and_other_rows_keep_their_line(capsys):
+    show(Result([{"prompt": "Once", "plain": "upon a time " * 20, "steered": "an elf sang " * 20}]))
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 100
+    assert printed.count("elf") == 20
+    show(Result([{"context": "word " * 40 + "end", "score": 1.0}]))
+    assert "word " * 40 + "end" in capsys.readouterr().out

@@ -1,6 +1,5 @@
 """Click's view of the commands. Each is built when it is called, so that one command imports only its own code."""
 
-import inspect
 import typing
 from typing import Any, Literal
 
@@ -9,13 +8,16 @@ from click.core import ParameterSource
 
 from actstore.commands.table import COMMANDS, GROUPS, Command
 from actstore.errors import suggestion
-from actstore.options import Option
+from actstore.options import Option, description_of, examples_of
 from actstore.printing import show
 from actstore.version import __version__
 
-_ABOUT = """Run a language model once, keep its activations in Zarr, and ask about them many times.
+_ABOUT = """Run a language model once, keep its activations in Zarr, and analyse them many times.
 
-A DATASET is a name, or a name with a filter: "stories[genre = 'fantasy']". To see it all at work, run `actstore demo`.
+A STORE is a folder or a bucket that holds the activations of one model. A DATASET is the name of a set of texts in it.
+Add a filter in brackets to use only some of its rows: "stories[genre = 'fantasy']".
+
+For a tour, run `actstore demo`. For a command's options and examples, run `actstore COMMAND --help`.
 """
 # As a rule an option's last value wins. With these, whoever gives two means both.
 _ONCE = ("dataset", "fit", "test", "reference", "feature", "along", "positive", "label", "group", "by")
@@ -58,6 +60,14 @@ class _Commands(click.Group):
             formatter.write_dl([(name, summaries[self._full_name(name)]) for name in self.list_commands(ctx)])
 
 
+class _WithExamples(click.Command):
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Each example stays on one line, so that it can be copied."""
+        if self.epilog:
+            with formatter.section("Examples"):
+                formatter.write("".join(f"  {line}\n" for line in self.epilog.splitlines()))
+
+
 def _click_command(command: Command) -> click.Command:
     @click.pass_context
     def call(ctx: click.Context, /, json: bool, **values: Any) -> None:
@@ -67,12 +77,15 @@ def _click_command(command: Command) -> click.Command:
         ctx.exit(int(result.failed))
 
     parameters = [_parameter(option) for option in command.options.values()]
-    parameters.append(click.Option(["--json"], is_flag=True, help="Print a JSON list of records, and nothing else."))
-    about = (inspect.getdoc(command.function) or "").partition("\nArgs:")[0]
+    parameters.append(click.Option(["--json"], is_flag=True, help="Print the table as a JSON list of records."))
     arguments = [f"{option.flag}: {option.help}" for option in command.options.values() if option.positional]
-    text = "\n\n".join([about.strip(), *arguments])
-    return click.Command(
-        command.name.split()[-1], callback=call, params=parameters, help=text, short_help=command.summary
+    return _WithExamples(
+        command.name.split()[-1],
+        callback=call,
+        params=parameters,
+        help="\n\n".join([description_of(command.function), *arguments]),
+        short_help=command.summary,
+        epilog="\n".join(examples_of(command.function)),
     )
 
 
@@ -81,7 +94,7 @@ def _plain(option: Option, value: Any) -> Any:
         return " AND ".join(f"({where})" for where in value) if len(value) > 1 else value[0]
     if option.name in _ONCE and not option.positional:
         if len(value) > 1:
-            raise click.UsageError(f"{option.flag} takes one value, and was given {len(value)}.")
+            raise click.UsageError(f"{option.flag} takes one value, but it was given {len(value)} times.")
         return value[0]
     if option.repeats:
         return value[0] if len(value) == 1 and not option.positional else list(value)
@@ -96,11 +109,12 @@ def _parameter(option: Option) -> click.Parameter:
     kind = click.Choice(choices) if choices else click.Path() if option.is_path else click.STRING
     if option.positional:
         return click.Argument([option.name], type=kind, required=option.required, nargs=-1 if option.repeats else 1)
-    flags = [option.name, option.flag, *["-o"] * (option.name == "output")]
+    flags = [option.name, option.flag]
+    if option.name == "output":
+        flags.append("-o")
     if bool in option.types:
         return click.Option(flags, is_flag=True, help=option.help)
     is_pair = tuple in option.origins
-    default = ",".join(map(str, option.default)) if isinstance(option.default, tuple) else option.default
     return click.Option(
         flags,
         type=kind,
@@ -108,8 +122,14 @@ def _parameter(option: Option) -> click.Parameter:
         multiple=option.repeats or option.name in ("where", *_ONCE),
         nargs=2 if is_pair else 1,
         metavar=None if choices else "STORE DATASET" if is_pair else _metavar(option),
-        help=option.help if option.required or default in (None, "") else f"{option.help} Default: {default}.",
+        help=" ".join(filter(None, [option.help, _default(option), option.bounds])),
     )
+
+
+def _default(option: Option) -> str:
+    if option.required or option.default in (None, ""):
+        return ""
+    return f"Default: {','.join(map(str, option.default)) if isinstance(option.default, tuple) else option.default}."
 
 
 def _metavar(option: Option) -> str:
