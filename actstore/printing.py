@@ -21,7 +21,7 @@ def harmless(text: str) -> str:
 
 
 def shown_token(token: str | bytes) -> str:
-    """A lone token for display: in quotes, so that its spaces show. Part of a character shows as bytes: '\\xe5\\x9b'."""
+    """A token for display, in quotes so that its spaces show. Part of a character shows as bytes: '\\xe5\\x9b'."""
     if isinstance(token, str):
         return harmless(repr(token))
     quoted = repr(token.decode(errors="surrogateescape"))

@@ -92,7 +92,7 @@ def attention(
     table = pd.concat(tables, ignore_index=True)
     strongest = table.loc[table.groupby(["layer", "head", "query"], sort=False)["weight"].idxmax()]
     notes = ["Each query's strongest key is printed; -o, --json and --plot give all."]
-    return Result(table, notes=notes, digest=strongest.drop(columns="model"))
+    return Result(table, notes=notes, digest=strongest.drop(columns="model"), kind="attention")
 
 
 def _layer_and_head(name: str) -> tuple[int, int]:

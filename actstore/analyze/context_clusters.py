@@ -79,4 +79,4 @@ def contexts(
         lines.append({**place(selection, hook, count * len(positions)), "within": within, "between": between})
     notes = [f"{count:,} windows in {len(names):,} groups."]
     details = {"context": vectors, "groups": windows[by]}
-    return Result(frame(lines), notes=notes, hidden=[*PLACE, "dataset", "rows"], details=details)
+    return Result(frame(lines), notes=notes, hidden=[*PLACE, "dataset", "rows"], details=details, kind="contexts")

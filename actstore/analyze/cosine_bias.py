@@ -38,4 +38,4 @@ def cosine(datasets: Selections, *, workers: Workers = None, address: Address = 
             lines.append({**place(selection, hook, units.count), "cosine": bias})
     table = frame(lines)
     digest = side_by_side(table, ["hook"], "dataset", "cosine") if len(selections) > 1 else None
-    return Result(table, notes=notes, hidden=PLACE, digest=digest)
+    return Result(table, notes=notes, hidden=PLACE, digest=digest, kind="cosine")

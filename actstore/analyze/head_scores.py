@@ -65,4 +65,4 @@ def heads(
     )
     best = pd.concat([table.nlargest(_SHOWN, score) for score in SCORES]).drop_duplicates()
     notes = [f"The {_SHOWN} highest heads by each score are printed; -o, --json and --plot give all."]
-    return Result(table, notes=notes, digest=best.drop(columns="model"))
+    return Result(table, notes=notes, digest=best.drop(columns="model"), kind="heads")

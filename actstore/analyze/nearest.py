@@ -54,4 +54,5 @@ def nearest_tokens(
     joined = table.groupby("hook", sort=False)["token"].agg(lambda tokens: " ".join(map(repr, tokens)))
     skipped = [hook for hook in picked if hook not in usable]
     notes = [f"Left out {describe_hooks(skipped)}: the vector is {why}."] if skipped else []
-    return Result(table, notes=notes, digest=joined.rename("tokens").reset_index() if len(usable) > 1 else None)
+    digest = joined.rename("tokens").reset_index() if len(usable) > 1 else None
+    return Result(table, notes=notes, digest=digest, kind="tokens")

@@ -92,7 +92,7 @@ def reconstruction(
                 }
                 for column, count in enumerate(ks, 1)
             ]
-    return Result(frame(lines), hidden=PLACE, details={"components": components, "mean": means})
+    return Result(frame(lines), hidden=PLACE, details={"components": components, "mean": means}, kind="reconstruction")
 
 
 def _measure(axes: Floats, mean: Floats, ks: Sequence[int]) -> Measure:

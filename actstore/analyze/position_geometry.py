@@ -96,4 +96,6 @@ def geometry(dataset: Selection, *, workers: Workers = None, address: Address = 
         notes.append(f"At this size, rank is searched up to {bound} and not {RANK_BOUND}.")
     if len(parts.context) < 100:
         notes.append("With so few windows, sampling noise raises the stable rank of late layers.")
-    return Result(frame(lines), notes=notes, hidden=[*PLACE, "dataset", "rows"], details={"parts": by_hook})
+    return Result(
+        frame(lines), notes=notes, hidden=[*PLACE, "dataset", "rows"], details={"parts": by_hook}, kind="geometry"
+    )

@@ -51,4 +51,4 @@ def spectrum(
         )
     largest = table[table["index"] < _SHOWN].assign(index=lambda top: "σ" + (top["index"] + 1).astype(str))
     digest = side_by_side(largest, ["dataset", "hook", "rows"], "index", "singular_value")
-    return Result(table, notes=notes, hidden=PLACE, digest=digest)
+    return Result(table, notes=notes, hidden=PLACE, digest=digest, kind="spectrum")

@@ -84,7 +84,7 @@ def tsne(
         with_columns(points, **reader_of(selections[0]).describe(hook), rows=len(points), x=xy[:, 0], y=xy[:, 1])
         for hook, xy in zip(hooks, maps, strict=True)
     ]
-    return Result(frame(tables), notes=notes, hidden=[*PLACE, "rows", "color"])
+    return Result(frame(tables), notes=notes, hidden=[*PLACE, "rows", "color"], kind="tsne")
 
 
 def _embed_alone(rows: NDArray[Any], perplexity: float, seed: int) -> Floats:

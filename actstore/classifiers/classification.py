@@ -143,7 +143,9 @@ def _classify(
         for line, hook in zip(lines, leader.hooks, strict=True):
             if (cut := thresholds[hook]) is not None:
                 line["threshold"], line["positive"] = cut, scores[hook] >= cut
-        return Result(frame(lines), notes=notes, hidden=[*PLACE, "rows", "document", "seen", "threshold"])
+        return Result(
+            frame(lines), notes=notes, hidden=[*PLACE, "rows", "document", "seen", "threshold"], kind="scores"
+        )
 
     counts = {"positives": int(labels.sum()), **({"seen": int(rows["seen"].sum())} if check_seen else {})}
     measured = {hook: separation(scores[hook], labels, thresholds[hook]) for hook in leader.hooks}
@@ -154,6 +156,7 @@ def _classify(
         notes=notes,
         hidden=[*PLACE, "seen", *scoring[leader.hooks[0]]],
         details={"roc": {hook: curve for hook, (_, curve) in measured.items()}},
+        kind="classify",
     )
 
 

@@ -100,7 +100,9 @@ def probe(
             counts = {"rows": len(scored), "classes": len(classes), "seen": seen}
             lines.append({**reader_of(leader).describe(hook), **counts, **measures, "majority": majority})
             advance(1)
-    return Result(frame(lines), notes=notes, hidden=[*PLACE, "seen"], details={"probes": probes, "classes": classes})
+    return Result(
+        frame(lines), notes=notes, hidden=[*PLACE, "seen"], details={"probes": probes, "classes": classes}, kind="probe"
+    )
 
 
 def _rows(selection: Selection, label: str, group: str | None) -> pd.DataFrame:

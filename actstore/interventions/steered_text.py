@@ -66,7 +66,9 @@ def steer(
     said = [found.continuation(request.prompt, ids) for request, ids in zip(requests, new, strict=True)]
     asked = [text for text in texts for _ in range(samples)]
     lines = zip(asked, said[::2], said[1::2], strict=True)
-    return Result([{"prompt": prompt, "plain": plain, "steered": steered} for prompt, plain, steered in lines])
+    return Result(
+        [{"prompt": prompt, "plain": plain, "steered": steered} for prompt, plain, steered in lines], kind="steer"
+    )
 
 
 def made_without_bos(vector: Vector) -> bool:

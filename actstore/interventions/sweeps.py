@@ -188,7 +188,9 @@ def sweep(
     table = frame(lines).assign(samples=samples)
     notes.append(_recommend(table, measures(written[unsteered], seed), max_perplexity_ratio))
     hidden = [*set(PLACE) - {"layer"}, "samples", "recommended", *["hook"] * (table["site"].nunique() == 1)]
-    return Result(table, notes=notes, hidden=hidden, details={"texts": pd.concat(said, ignore_index=True)})
+    return Result(
+        table, notes=notes, hidden=hidden, details={"texts": pd.concat(said, ignore_index=True)}, kind="sweep"
+    )
 
 
 def _run(trial: _Trial, cells: list[_Cell], executor: Executor) -> dict[_Cell, pd.DataFrame]:

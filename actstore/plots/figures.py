@@ -1,4 +1,4 @@
-"""`plot`: the figure that suits a result, known by its columns."""
+"""`plot`: the figure that suits a result's kind."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -28,39 +28,48 @@ def _of_details(draw: Callable[..., Figure], *names: str) -> Draw:
     return drawn
 
 
-_PLACE = {"model", "hook", "site", "layer", "depth"}
 _POSITION = {name: _of_details(getattr(geometry, name), "parts") for name in ("spiral", "gram", "spectrum", "dct")}
 
-# For each kind of result: the columns that it is known by, and its figures. The first is the default.
-KINDS: dict[str, tuple[set[str], dict[str, Draw]]] = {
-    "tsne": ({*_PLACE, "x", "y", "text"}, {"map": _of_table(maps.tsne)}),
-    "cosine": ({*_PLACE, "cosine"}, {"layers": _of_table(curves.cosine)}),
-    "spectrum": ({*_PLACE, "singular_value"}, {"spectrum": _of_table(curves.spectrum)}),
-    "reconstruction": (
-        {*_PLACE, "k", "accuracy"},
-        {
-            "auto": _of_table(curves.reconstruction),
-            "layers": _of_table(curves.reconstruction_by_layer),
-            "k": _of_table(curves.reconstruction_by_k),
-        },
-    ),
-    "geometry": ({*_PLACE, "stable_rank"}, {**_POSITION, "measures": _of_table(geometry.measures)}),
-    "contexts": (
-        {*_PLACE, "within", "between"},
-        {
-            "gram": _of_details(geometry.context_gram, "context", "groups"),
-            "measures": _of_table(geometry.context_cosines),
-        },
-    ),
-    "heads": ({"layer", "head", "induction"}, {"heatmap": _of_table(attention.head_scores)}),
-    "attention": (
-        {"layer", "head", "query", "key", "weight"},
-        {"heatmap": _of_table(attention.heatmap), "lines": _of_table(attention.lines)},
-    ),
-    "sweep": ({*_PLACE, "feature_rate"}, {"curves": _of_table(control.sweep)}),
-    "probe": ({*_PLACE, "majority"}, {"layers": _of_table(control.probe)}),
-    "classify": ({*_PLACE, "auc"}, {"roc": lambda table, details: control.separation(table, details.get("roc"))}),
-    "scores": ({*_PLACE, "score", "dataset"}, {"histogram": _of_table(control.scores)}),
+# The figures of each kind of result. The first is the default.
+FIGURES: dict[str, dict[str, Draw]] = {
+    "tsne": {"map": _of_table(maps.tsne)},
+    "cosine": {"layers": _of_table(curves.cosine)},
+    "spectrum": {"spectrum": _of_table(curves.spectrum)},
+    "reconstruction": {
+        "auto": _of_table(curves.reconstruction),
+        "layers": _of_table(curves.reconstruction_by_layer),
+        "k": _of_table(curves.reconstruction_by_k),
+    },
+    "geometry": {**_POSITION, "measures": _of_table(geometry.measures)},
+    "contexts": {
+        "gram": _of_details(geometry.context_gram, "context", "groups"),
+        "measures": _of_table(geometry.context_cosines),
+    },
+    "heads": {"heatmap": _of_table(attention.head_scores)},
+    "attention": {"heatmap": _of_table(attention.heatmap), "lines": _of_table(attention.lines)},
+    "sweep": {"curves": _of_table(control.sweep)},
+    "probe": {"layers": _of_table(control.probe)},
+    "classify": {"roc": lambda table, details: control.separation(table, details.get("roc"))},
+    "scores": {"histogram": _of_table(control.scores)},
+}
+
+# Only for a table that holds no kind: one from a .csv or .json file, from release 1.0.0, or made by the user.
+# The first match wins. The two kinds that can hold columns with any name of the user's come first.
+_PLACE = {"model", "hook", "site", "layer", "depth"}
+_COLUMNS_OF_KINDS = {
+    "query": {"sequence", "position", "token", "token_id", "document"},
+    "tsne": {*_PLACE, "x", "y", "text"},
+    "cosine": {*_PLACE, "cosine"},
+    "spectrum": {*_PLACE, "singular_value"},
+    "reconstruction": {*_PLACE, "k", "accuracy"},
+    "geometry": {*_PLACE, "stable_rank"},
+    "contexts": {*_PLACE, "within", "between"},
+    "heads": {"layer", "head", "induction"},
+    "attention": {"layer", "head", "query", "key", "weight"},
+    "sweep": {*_PLACE, "feature_rate"},
+    "probe": {*_PLACE, "majority"},
+    "classify": {*_PLACE, "auc"},
+    "scores": {*_PLACE, "score", "dataset"},
 }
 
 
@@ -82,7 +91,7 @@ def plot(
     """
     suffix = None if output is None else check_suffix(output, FIGURE_SUFFIXES)
     kind, table, details = _joined(results)
-    figures = KINDS[kind][1]
+    figures = FIGURES[kind]
     figure = figure or ("measures" if "measures" in figures and not details else next(iter(figures)))
     if figure not in figures:
         raise UsageError(f"A {kind} result has no figure {figure!r}. Choose from {listing(figures)}.")
@@ -114,7 +123,7 @@ def _joined(results: Any) -> tuple[str, pd.DataFrame, Mapping[str, Any]]:
     if isinstance(results, Mapping) or len(set(labels)) < len(labels):
         labels = list(map(str, results))
     loaded = [item if isinstance(item, Result) else Result.load(item) for item in items]
-    kinds = list(dict.fromkeys(_kind(result.table, label) for result, label in zip(loaded, labels, strict=True)))
+    kinds = list(dict.fromkeys(_kind(result, label) for result, label in zip(loaded, labels, strict=True)))
     if len(kinds) > 1:
         raise UsageError(f"These results are of several kinds: {listing(kinds)}. Plot one kind at a time.")
     tables = [result.table.assign(source=label) for result, label in zip(loaded, labels, strict=True)]
@@ -126,8 +135,9 @@ def _joined(results: Any) -> tuple[str, pd.DataFrame, Mapping[str, Any]]:
     return kinds[0], table, loaded[0].details if len(loaded) == 1 else {}
 
 
-def _kind(table: pd.DataFrame, label: str) -> str:
-    for kind, (columns, _) in KINDS.items():
-        if columns <= set(table.columns) and len(table):
-            return kind
-    raise UsageError(f"There is no figure for {label}. Plot a result of analyze, sweep, classify or probe.")
+def _kind(result: Result, label: str) -> str:
+    guesses = (kind for kind, columns in _COLUMNS_OF_KINDS.items() if columns <= set(result.table.columns))
+    kind = result.kind or next(guesses, None)
+    if kind not in FIGURES or not len(result):
+        raise UsageError(f"There is no figure for {label}. Plot a result of analyze, sweep, classify or probe.")
+    return kind

@@ -6,7 +6,7 @@ import pytest
 
 import actstore as ax
 from actstore import analyze
-from actstore.plots.figures import KINDS
+from actstore.plots.figures import FIGURES
 from tests.conftest import save_tiny_model
 
 
@@ -42,7 +42,7 @@ def labels(file):
     return ["".join(found.itertext()).strip() for found in ElementTree.parse(file).findall(".//{*}text")]
 
 
-@pytest.mark.parametrize(("kind", "figure"), [(kind, figure) for kind in KINDS for figure in KINDS[kind][1]])
+@pytest.mark.parametrize(("kind", "figure"), [(kind, figure) for kind in FIGURES for figure in FIGURES[kind]])
 def test_every_figure_shows_something_and_nothing_is_cut_off(results, kind, figure):
     drawn = ax.plot(results[kind], figure=figure)
     assert all(axes.has_data() for axes in drawn.axes)
@@ -98,3 +98,25 @@ def test_what_cannot_be_drawn_is_explained(results):
         ax.plot(ax.Result(results["geometry"].table), figure="spiral")
     with pytest.raises(ax.ActstoreError, match="There is no figure"):
         ax.plot(ax.Result(pd.DataFrame({"a": [1]})))
+
+
+@pytest.mark.parametrize("kind", FIGURES)
+def test_a_result_keeps_its_kind_in_parquet_and_is_recognised_without_it(results, kind, tmp_path):
+    results[kind].save(tmp_path / "a.parquet")
+    assert ax.Result.load(tmp_path / "a.parquet").kind == results[kind].kind == kind
+    assert list(pd.read_parquet(tmp_path / "a.parquet")) == list(results[kind].table)
+    results[kind].save(tmp_path / "a.csv")
+    with pytest.raises(ax.ActstoreError, match=f"A {kind} result has no figure"):
+        ax.plot(tmp_path / "a.csv", figure="none")
+
+
+def test_a_users_columns_do_not_decide_the_kind(results, stories, tiny, tmp_path):
+    probed = results["probe"]
+    labelled = ax.Result(probed.table.assign(cosine=1.0), kind=probed.kind)
+    assert ax.plot(labelled).axes[0].get_ylabel() == "Held-out accuracy"
+
+    texts = stories.assign(model="m", hook="h", site="s", layer=1, depth=0.5, cosine=0.1)
+    ax.extract_activations(tmp_path / "acts", texts, name="odd", model=tiny)
+    analyze.query(ax.open_store(tmp_path / "acts")["odd"], top=3).save(tmp_path / "rows.csv")
+    with pytest.raises(ax.ActstoreError, match="There is no figure"):
+        ax.plot(tmp_path / "rows.csv")
