@@ -11,6 +11,8 @@ from pydantic import Field
 from actstore.analyze.provenance import identities
 from actstore.analyze.scan import ROWS, scan
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled, unlike_rows, width
+from actstore.classifiers.folds import assign_folds
+from actstore.classifiers.intervals import accuracy_interval, auc_with_interval
 from actstore.errors import UsageError, listing
 from actstore.options import Address, Number, Seed, Workers, checked
 from actstore.results import Result
@@ -21,7 +23,7 @@ from actstore.store.rowset import free_memory
 from actstore.store.selection import Selection, Selections, reader_of
 
 _MOST_CLASSES = 1000
-_BYTES_A_VALUE = 24  # the rows, a fold's copy of them, and that copy standardised
+_BYTES_PER_VALUE = 24  # the rows, a fold's copy of them, and that copy standardised
 
 _Split = tuple[Integers, Integers]  # rows to train on, and rows to score
 
@@ -40,20 +42,27 @@ def probe(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """Train a logistic regression on standardised rows at each hook, and score it on held-out ones.
+    """Train a logistic regression on standardised rows at each hook, and score it on held-out rows.
 
-    A sequence's row is its mean, unless it is pooled otherwise. `majority` is the accuracy of always naming the
-    commonest class. With more than two classes, `auc` is the mean of each against the rest. Memory holds one
-    hook's rows. In Python, `details["probes"][hook]` is the scikit-learn model, fitted on all of `datasets`.
+    Each sequence is one row: the mean over its tokens, unless --pool or the dataset says otherwise. `majority` is the
+    accuracy of always predicting the most common class. With more than two classes, `auc` is the mean ROC AUC of each
+    class against the rest. Both scores come with 95% confidence intervals, which allow for rows that share a group.
+
+    Memory holds the rows of one hook. In Python, `details["probes"][hook]` is the scikit-learn model, fitted on all
+    of `datasets`.
 
     Args:
-        datasets: One or more.
-        label: The column to predict; `dataset` tells the datasets apart.
-        group: Keep rows with one value of this column in one fold. Default: those of a document, and of its copies.
+        datasets: One or more datasets to train on.
+        label: The column to predict. Use `dataset` to tell the datasets apart.
+        group: Keep rows that have the same value in this column in the same fold. Default: the rows of one document
+            and of its copies.
         test: Score on this dataset instead of cross-validating.
-        tokens: A row for each token instead.
-        folds: Folds of the cross-validation, or fewer if a class has fewer groups.
-        regularization: The weight of the L2 penalty: 1 / scikit-learn's C. Default: an eighth of the width.
+        tokens: Use a row for each token instead of each sequence.
+        folds: The number of cross-validation folds. It is lowered if a class has fewer groups than this.
+        regularization: The weight of the L2 penalty, which is 1 / C in scikit-learn. Default: the width divided by 8.
+
+    Examples:
+        actstore probe acts stories --label genre --layers 0,6,11 --plot probe.png
     """
     training = analysed(datasets)
     selections = [*training, *([] if test is None else analysed(test))]
@@ -66,7 +75,7 @@ def probe(
 
     if test is None:
         splits = _folds(codes, groups, classes, folds, seed)
-        notes = [f"{len(splits)} folds, with each {group or 'document'} in one of them."]
+        notes = [f"There are {len(splits)} folds, and each {group or 'document'} is in only one of them."]
     else:
         splits, notes = [(np.flatnonzero(~is_test), np.flatnonzero(is_test))], []
     scored = np.concatenate([held_out for _, held_out in splits])
@@ -75,7 +84,8 @@ def probe(
     if seen:
         shared = f"text or {group}" if group else "text"
         notes.append(
-            f"{seen:,} of the {len(scored):,} scored rows share a {shared} with training rows, which flatters it."
+            f"{seen:,} of the {len(scored):,} scored rows share a {shared} with training rows, so the result is too "
+            "optimistic (data leakage)."
         )
     notes += unlike_rows(selections)
     if not tokens and (pool := reader_of(selections[0]).view.pool):
@@ -83,26 +93,33 @@ def probe(
     majority = np.mean(codes[scored] == np.bincount(codes[~is_test]).argmax())
 
     leader, lines, probes = selections[0], [], {}
-    if (need := len(rows) * max(width(leader, hook) for hook in leader.hooks) * _BYTES_A_VALUE) > free_memory():
-        raise UsageError(f"A probe on {len(rows):,} rows needs {need / 1e9:.1f} GB. Take fewer with --sample.")
+    if (need := len(rows) * max(width(leader, hook) for hook in leader.hooks) * _BYTES_PER_VALUE) > free_memory():
+        raise UsageError(f"A probe on {len(rows):,} rows needs {need / 1e9:.1f} GB. Use fewer rows with --sample.")
     executor = Executor(workers, address)
     with executor.session(), progress("Probing", len(leader.hooks), "hooks") as advance:
         for hook in leader.hooks:
-            found = scan([selection.select(hooks=hook) for selection in selections], [ROWS], executor)
-            values = np.concatenate([by_hook.pop(hook)[0].values for by_hook in found])
+            collected = scan([selection.select(hooks=hook) for selection in selections], [ROWS], executor)
+            values = np.concatenate([by_hook.pop(hook)[0].values for by_hook in collected])
             fitted = [_fit(values[train], codes[train], regularization) for train, _ in splits]
             chances = np.concatenate([f.predict_proba(values[b]) for f, (_, b) in zip(fitted, splits, strict=True)])
             probes[hook] = fitted[0] if test is not None else _fit(values, codes, regularization)
-            measures = {
-                "accuracy": np.mean(chances.argmax(axis=1) == codes[scored]),
-                "auc": _auc(codes[scored], chances),
-            }
+            measures, intervals = _scores(codes[scored], chances, groups[scored])
             counts = {"rows": len(scored), "classes": len(classes), "seen": seen}
-            lines.append({**reader_of(leader).describe(hook), **counts, **measures, "majority": majority})
+            lines.append({**reader_of(leader).describe(hook), **counts, **measures, "majority": majority, **intervals})
             advance(1)
     return Result(
         frame(lines), notes=notes, hidden=[*PLACE, "seen"], details={"probes": probes, "classes": classes}, kind="probe"
     )
+
+
+def _scores(codes: Integers, chances: Floats, groups: Integers) -> tuple[dict[str, float], dict[str, float]]:
+    is_right = chances.argmax(axis=1) == codes
+    (low, high), (auc, auc_low, auc_high) = (
+        accuracy_interval(is_right, groups),
+        auc_with_interval(codes, chances, groups),
+    )
+    intervals = {"accuracy_low": low, "accuracy_high": high, "auc_low": auc_low, "auc_high": auc_high}
+    return {"accuracy": is_right.mean(), "auc": auc}, intervals
 
 
 def _rows(selection: Selection, label: str, group: str | None) -> pd.DataFrame:
@@ -137,21 +154,21 @@ def _classes(labels: NDArray[Any], is_test: NDArray[np.bool_], label: str) -> li
             f"and a probe takes 2 to {_MOST_CLASSES:,}. Choose another column, or other rows."
         )
     if new := set(labels[is_test]) - set(classes):
-        raise UsageError(f"--test has classes that training lacks: {listing(map(repr, new), 5)}. Filter them out.")
+        raise UsageError(
+            f"--test has classes that the training rows do not have: {listing(map(repr, new), 5)}. Filter them out."
+        )
     if len(set(labels[is_test])) == 1:
         raise UsageError(f"--test has one class of {label!r}, and an AUC needs two. Test on more rows.")
     return classes
 
 
 def _folds(codes: Integers, groups: Integers, classes: Sequence[Any], folds: int, seed: int) -> list[_Split]:
-    from sklearn.model_selection import StratifiedGroupKFold
-
     spread = pd.Series(groups).groupby(codes).nunique()
     splits: list[_Split] = []
     if spread.min() > 1:
-        method = StratifiedGroupKFold(min(folds, spread.min()), shuffle=True, random_state=seed)
-        splits = [(train, held_out) for train, held_out in method.split(codes, codes, groups) if len(held_out)]
-    if not splits or any(len(set(codes[train])) < len(classes) for train, _ in splits):
+        assigned = assign_folds(codes, groups, min(folds, int(spread.min())), seed)
+        splits = [(np.flatnonzero(assigned != fold), np.flatnonzero(assigned == fold)) for fold in np.unique(assigned)]
+    if not splits or any(len(np.unique(codes[train])) < len(classes) for train, _ in splits):
         raise UsageError(
             f"The class {classes[spread.idxmin()]!r} is in too few groups ({spread.min()}) to be both trained on and "
             "held out. Filter it out, or choose another --label or --group."
@@ -160,16 +177,10 @@ def _folds(codes: Integers, groups: Integers, classes: Sequence[Any], folds: int
 
 
 def _fit(values: NDArray[Any], codes: Integers, regularization: float | None) -> Any:
-    """A penalty that grows with the width leaves a logit the same room, however many coordinates add to it."""
+    """The default penalty grows with the width, so that it limits a logit equally however many coordinates add up."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    penalty = regularization or values.shape[1] / 8
+    penalty = max(regularization or values.shape[1] / 8, 1e-300)  # so that its inverse is finite
     return make_pipeline(StandardScaler(), LogisticRegression(C=1 / penalty, max_iter=2000)).fit(values, codes)
-
-
-def _auc(codes: Integers, chances: Floats) -> float:
-    from sklearn.metrics import roc_auc_score
-
-    return float(np.mean([roc_auc_score(codes == code, chances[:, code]) for code in np.unique(codes)]))
