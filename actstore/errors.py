@@ -9,21 +9,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-# The commands' options. They are listed because asking the commands would import all of them, and torch too.
-# A test fails when a message names an option that is missing here.
+# The options that take no value. Any other flag in a message is read as one that does, so a flag of another program
+# belongs in backquotes. Asking the commands instead would import all of them.
 SWITCHES = frozenset(
     """
-    center_rows cosine dry_run keep_first lowest no_bos overwrite repair strip subtract_mean tokens wait
-    """.split()  # noqa: SIM905
-)
-VALUED = frozenset(
-    """
-    address against along at baseline by coefficient coefficients color columns dataset datasets decompose device
-    dtype encoding
-    feature figure fit folds format frequency_penalty group header heads hook hooks inputs k keep label layers length
-    lengths limit max_new_tokens max_perplexity_ratio max_points max_tokens metadata model name output perplexity pool
-    positive precision prompts reference regularization sample samples seed shard_rows store temperature template test
-    text text_column threshold top top_p where window windows_per_text workers
+    center_rows chat controls cosine dry_run keep_first loss lowest no_bos no_browser overwrite relative repair strip
+    subtract_mean tokens wait
     """.split()  # noqa: SIM905
 )
 # Python does these with a call.
@@ -35,6 +26,8 @@ _CHOICES = {
     "device": "auto cpu cuda",
     "format": "csv json labelled lines parquet text",
     "keep": "all last mean stats",
+    "method": "mean pca whitened",
+    "mode": "ablate add",
     "pool": "last mean",
     "precision": "exact fast",
 }
@@ -116,7 +109,7 @@ def _as_keyword(match: re.Match[str]) -> str:
         return CALLS[name] + ("" if word == "FILE" else rest)
     if name in SWITCHES:  # when the sentence is about the option's value, True would be beside the point
         return f"{name}={'' if word in ('is', 'must', 'should', 'was') else 'True'}{rest}"
-    if name not in VALUED:
+    if not match["long"] and name != "k":
         return match[0]
     if re.fullmatch(r"""['"].*|-?\d+(\.\d+)?(e[-+]?\d+)?|[A-Z]+""", word, re.DOTALL):
         return f"{name}={word}"

@@ -159,9 +159,10 @@ def _write_parquet(table: pd.DataFrame, kind: str | None, path: Path) -> None:
 
     sizes, emptied = np.zeros(len(table), np.int64), table.copy(deep=False)
     for name, column in table.items():
-        if column.dtype == object and pd.api.types.infer_dtype(column) == "string":
+        in_python = column.dtype == object or getattr(column.dtype, "storage", None) == "python"
+        if in_python and pd.api.types.infer_dtype(column) == "string":
             sizes += column.str.len().fillna(0).to_numpy(np.int64)
-            emptied[name] = pd.Series("", table.index, object)
+            emptied[name] = pd.Series("", table.index, column.dtype)
     schema = pa.Schema.from_pandas(emptied, preserve_index=False)
     if kind is not None:
         schema = schema.with_metadata({**schema.metadata, _KIND: kind})

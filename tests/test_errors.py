@@ -7,7 +7,7 @@ import pytest
 
 import actstore as ax
 from actstore.commands.table import COMMANDS
-from actstore.errors import CALLS, SWITCHES, VALUED, NotFoundError, UsageError, keeping_flags, spelled
+from actstore.errors import SWITCHES, NotFoundError, UsageError, keeping_flags, spelled
 from tests.typed import printed
 
 
@@ -44,7 +44,7 @@ def test_python_reads_keywords_where_a_command_reads_flags(written, in_python):
         "There is no column 'use --limit 3' or \"it's --strip\".",
         "'it\\'s \" --strip' is no name",
         "Cannot read my--limit or --limit.csv or a/--limit.",
-        "--no-such-option and -x stay",
+        "-x stays",
         "This was cut: 'a --limit",
     ],
 )
@@ -59,11 +59,12 @@ def test_one_mistake_is_spelled_for_each_caller(store, capsys):
     assert "extract again with --hooks mlp_out" in capsys.readouterr().err
 
 
-def test_every_option_that_a_message_names_is_listed():
+def test_every_switch_that_a_message_names_is_listed():
     options = {name: option for command in COMMANDS.values() for name, option in command.options.items()}
     files = Path(ax.__file__).parent.rglob("*.py")
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
     texts = " ".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
     named = {flag.replace("-", "_") for flag in re.findall(r"--([a-z][a-z-]+)", texts)} & set(options)
-    assert not named - SWITCHES - VALUED - set(CALLS), "add these to SWITCHES or VALUED in actstore/errors.py"
-    assert all(bool in options[name].types for name in SWITCHES)
+    switches = {name for name, option in options.items() if bool in option.types}
+    assert named & switches <= SWITCHES, "add it to SWITCHES in actstore/errors.py"
+    assert SWITCHES & set(options) <= switches

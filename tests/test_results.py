@@ -95,12 +95,13 @@ def test_the_draft_of_a_killed_writer_is_removed_by_the_next(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
 
 
-def test_a_long_text_that_rows_share_is_saved_a_slice_at_a_time(tmp_path, monkeypatch):
+@pytest.mark.parametrize("dtype", [object, pd.StringDtype("python", na_value=float("nan"))], ids=str)
+def test_a_long_text_that_rows_share_is_saved_a_slice_at_a_time(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr("actstore.results._SLICE_CHARACTERS", 1000)
-    table = pd.DataFrame({"note": pd.Series([None] * 3 + ["x" * 400] * 9, dtype=object), "row": range(12)})
+    table = pd.DataFrame({"note": pd.Series([None] * 3 + ["x" * 400] * 9, dtype=dtype), "row": range(12)})
     Result(table).save(tmp_path / "a.parquet")
     assert pq.ParquetFile(tmp_path / "a.parquet").num_row_groups == 4
-    assert pq.read_table(tmp_path / "a.parquet").to_pylist() == table.to_dict("records")
+    assert pq.read_table(tmp_path / "a.parquet").to_pylist() == Result(table).records()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Questions about stored activations. Each takes selections, and scans them once on Dask.
+"""Analyses of stored activations. Each takes selections, and scans them once on Dask.
 
 A scan runs on threads; on Ray if `workers` or `address` is given; or on a `dask.distributed` client if one is open.
 """

@@ -12,6 +12,8 @@ from actstore.analyze.subjects import only
 from actstore.errors import UsageError
 from actstore.hooks import hook_name
 from actstore.models.model import DEFAULT_MODEL, Model, find_model
+from actstore.models.prompts import prompt_ids
+from actstore.models.spelling import exact_vocabulary
 from actstore.options import Address, Device, Location, Names, Workers, checked, split_names
 from actstore.results import Result
 from actstore.runtime.executor import Executor
@@ -50,54 +52,67 @@ def attention(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """The attention weights of chosen heads for a text, with a line for each query and each key up to it.
+    """Show the attention weights of chosen heads for one text.
+
+    The table has a row for each query token and each key token that it can attend to.
 
     Args:
-        text: The text.
-        heads: Layers and heads, both from 0, as in 5.1,4.11.
-        model: A Hugging Face name, or a checkpoint's folder. Default: gpt2, or the store's.
-        no_bos: Put no BOS token before the text. With --decompose, the dataset decides.
-        decompose: Also split each score before the softmax into four terms that sum to it. The position part of
-            a row is this dataset's mean row at its position, and the context part is the rest. GPT-2 models only.
+        text: The text to run the model on.
+        heads: The heads, each as LAYER.HEAD, as in 5.1,4.11. Both numbers count from 0.
+        model: A Hugging Face model name, or a checkpoint folder. Default: gpt2 or, with --decompose, the store's model.
+        no_bos: Do not put a BOS token before the text. With --decompose, the dataset's own setting is used.
+        decompose: Also split each attention score (before the softmax) into four terms: the position part or the
+            context part of the query, times either part of the key. The position part of an activation is this
+            dataset's mean at the same position, and the context part is the rest. For GPT-2 models only.
+
+    Examples:
+        actstore analyze attention "The elf saw the elf" --heads 5.1,4.11 --plot attention.png
     """
     from actstore.models.lens import attention_patterns
 
     chosen = list(dict.fromkeys(map(_layer_and_head, split_names(heads) or [""])))
     corpus = None if decompose is None else only(decompose).select(keep_first=True)
-    found = find_model(str(model or (DEFAULT_MODEL if corpus is None else reader_of(corpus).model.name)))
-    no_bos = no_bos if corpus is None else reader_of(corpus).record.settings.get("no_bos", no_bos)
-    ids = found.encode([text])[0].ids
-    ids = ids if no_bos or ids[:1] == [found.bos] else [found.bos, *ids]
-    if not text or len(ids) > found.context:
-        count = len(ids) if text else 0
-        raise UsageError(f"The text has {count:,} tokens, and {found.name} takes 1 to {found.context:,}. Give another.")
+    checkpoint = find_model(str(model or (DEFAULT_MODEL if corpus is None else reader_of(corpus).model.name)))
+    if corpus is not None:
+        no_bos = reader_of(corpus).record.settings.get("no_bos", no_bos)
+    (ids,) = prompt_ids(checkpoint, [text], no_bos)
+    if not text or not 0 < len(ids) <= checkpoint.context:
+        raise UsageError(
+            f"The text has {len(ids) if text else 0:,} tokens, and {checkpoint.name} takes 1 to "
+            f"{checkpoint.context:,}. Give another text."
+        )
     for layer, head in chosen:
-        if layer >= found.layers or head >= found.heads:
+        if layer >= checkpoint.layers or head >= checkpoint.heads:
             raise UsageError(
-                f"{found.name} has no head {layer}.{head}. Choose a layer of 0-{found.layers - 1} and a head of "
-                f"0-{found.heads - 1}."
+                f"{checkpoint.name} has no head {layer}.{head}. Choose a layer from 0 to {checkpoint.layers - 1} and "
+                f"a head from 0 to {checkpoint.heads - 1}."
             )
-    terms = {} if corpus is None else _split(found, ids, chosen, corpus, device, Executor(workers, address))
-    patterns = attention_patterns(found, ids, {layer for layer, _ in chosen}, device)
+    terms = {} if corpus is None else _split(checkpoint, ids, chosen, corpus, device, Executor(workers, address))
+    patterns = attention_patterns(checkpoint, ids, {layer for layer, _ in chosen}, device)
 
     queries, keys = lower = np.tril_indices(len(ids))
-    words, tables = np.array([found.vocabulary[token] for token in ids], object), []
+    words, tables = np.array([checkpoint.vocabulary[token] for token in ids], object), []
     for layer, head in chosen:
         columns = {"query": queries, "key": keys, "query_token": words[queries], "key_token": words[keys]}
         columns["weight"] = patterns[layer][head][lower]
         if terms:
             columns["score"] = np.sum(terms[layer, head], axis=0)[lower]
             columns |= {name: term[lower] for name, term in zip(TERMS, terms[layer, head], strict=True)}
-        tables.append(pd.DataFrame({"model": found.name, "layer": layer, "head": head, **columns}))
+        tables.append(pd.DataFrame({"model": checkpoint.name, "layer": layer, "head": head, **columns}))
     table = pd.concat(tables, ignore_index=True)
     strongest = table.loc[table.groupby(["layer", "head", "query"], sort=False)["weight"].idxmax()]
-    notes = ["Each query's strongest key is printed; -o, --json and --plot give all."]
-    return Result(table, notes=notes, digest=strongest.drop(columns="model"), kind="attention")
+    vocabulary = exact_vocabulary(checkpoint)
+    exact = np.array([vocabulary[token] for token in ids], object)
+    digest = strongest.drop(columns="model").assign(
+        query_token=exact[strongest["query"]], key_token=exact[strongest["key"]]
+    )
+    notes = ["Only the strongest key of each query is printed. For all of them, use -o, --json or --plot."]
+    return Result(table, notes=notes, digest=digest, details={"tokens": exact.tolist()}, kind="attention")
 
 
 def _layer_and_head(name: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d{1,4})\.(\d{1,4})", name)):
-        raise UsageError(f"{name!r:.80} is not a head. Write its layer and its number, as in --heads 5.1,4.11.")
+        raise UsageError(f"{name!r:.80} is not a head. Write LAYER.HEAD, as in --heads 5.1,4.11.")
     return int(match[1]), int(match[2])
 
 
@@ -113,9 +128,14 @@ def _split(
     from actstore.models.weights import attention_scale, gpt2_weights
 
     if not model.is_plain_gpt2:
-        raise UsageError(f"--decompose needs a GPT-2 in safetensors, and {model.name} is not one. Leave it out.")
+        raise UsageError(
+            f"--decompose needs a GPT-2 model saved as safetensors, and {model.name} is not one. Leave the option out."
+        )
     if not reader_of(corpus).model.is_same(ModelRecord(**model.identity)):
-        raise UsageError(f"{corpus.name} is of {reader_of(corpus).model.name}, not of {model.name}. Drop --model.")
+        raise UsageError(
+            f"{corpus.name} was extracted with {reader_of(corpus).model.name}, not with {model.name}. "
+            "Leave out --model."
+        )
     require_tokens(corpus)
     hooks = {layer: hook_name(layer, "resid_pre") for layer, _ in chosen}
     (sums,) = scan([corpus.select(hooks=list(hooks.values()))], [BY_POSITION], executor)
@@ -134,6 +154,6 @@ def _split(
         position = sums[hooks[layer]][0].means[: len(ids)]
         parts = normalised_parts(rows[hooks[layer]], position, gain, bias, model.config["layer_norm_epsilon"])
         of_query, of_key, _ = np.arange(3 * model.width).reshape(3, model.heads, -1)[:, head]
-        found = qk_terms(parts, (qkv[:, of_query], qkv_bias[of_query]), (qkv[:, of_key], qkv_bias[of_key]))
-        terms[layer, head] = [term * attention_scale(model.config, layer) for term in found]
+        unscaled = qk_terms(parts, (qkv[:, of_query], qkv_bias[of_query]), (qkv[:, of_key], qkv_bias[of_key]))
+        terms[layer, head] = [term * attention_scale(model.config, layer) for term in unscaled]
     return terms

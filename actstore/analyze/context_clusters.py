@@ -41,24 +41,31 @@ def contexts(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """The mean absolute cosine between context vectors, within groups of windows and between them.
+    """Measure whether the context vectors of related windows, such as those of one document, point the same way.
 
-    A context vector is a window's mean less the reference's mean at the same positions. One pass; memory holds
-    a vector for each window, and time grows with the square of their number. In Python,
-    `details["context"][hook]` holds the vectors and `details["groups"]` their groups.
+    A window's context vector is its mean row minus the reference dataset's mean at the same positions. `within` is
+    the mean absolute cosine between windows of the same group, and `between` is that between different groups.
+
+    It reads the activations once. Memory holds a vector for each window, and time grows with the square of their
+    number. In Python, `details["context"][hook]` holds the vectors and `details["groups"]` their groups.
 
     Args:
-        dataset: One that was extracted with --window.
-        by: The column that groups the windows, such as document or source.
-        reference: A general corpus. Default: the dataset itself, which pushes few groups apart.
+        dataset: A dataset that was extracted with --window.
+        by: The column that puts the windows into groups, such as document or source.
+        reference: A dataset of general text, whose mean is subtracted. Default: the dataset itself; with only a few
+            groups, that makes them look further apart than they are.
+
+    Examples:
+        actstore extract acts web.csv --name windows --window 16 --layers 6
+        actstore analyze contexts acts windows --by document --plot contexts.png
     """
     selection = only(dataset)
     positions, count = common_positions(selection)
     windows = reader_of(selection.select(pool="mean")).frame(list(dict.fromkeys(["sequence", by])))
     groups, names = pd.factorize(windows[by])
     if (groups < 0).any() or len(names) < 2:
-        found = f"is empty for {(groups < 0).sum():,} of" if (groups < 0).any() else "has one value in all"
-        raise UsageError(f"{by!r} {found} the {count:,} windows of {selection.name}. Choose a column that groups them.")
+        problem = f"is empty for {(groups < 0).sum():,} of" if (groups < 0).any() else "has the same value in all"
+        raise UsageError(f"{by!r} {problem} the {count:,} windows of {selection.name}. Choose another column.")
     (general,) = at_hooks_of(selection, [selection if reference is None else only(reference)])
     require_tokens(general)
     executor = Executor(workers, address)
@@ -77,6 +84,6 @@ def contexts(
         vectors[hook] = sums[hook][1].means - by_position.means[np.isin(by_position.keys, positions)].mean(axis=0)
         within, between = cluster_cosines(vectors[hook], groups)
         lines.append({**place(selection, hook, count * len(positions)), "within": within, "between": between})
-    notes = [f"{count:,} windows in {len(names):,} groups."]
+    notes = [f"There are {count:,} windows in {len(names):,} groups."]
     details = {"context": vectors, "groups": windows[by]}
     return Result(frame(lines), notes=notes, hidden=[*PLACE, "dataset", "rows"], details=details, kind="contexts")

@@ -24,8 +24,8 @@ class Decomposition:
 
     Attributes:
         mean: (width,), the mean of all rows.
-        position: (positions, width), the mean at each position less `mean`.
-        context: (sequences, width), the mean of each sequence less `mean`.
+        position: (positions, width), the mean at each position minus `mean`.
+        context: (sequences, width), the mean of each sequence minus `mean`.
         positions: The position of each row of `position`.
         sequences: The number of the sequence of each row of `context`.
     """
@@ -47,7 +47,10 @@ class Decomposition:
         return cls(mean, position, context, by_position.keys, by_sequence.keys, one_hook)
 
     def residual(self, where: str | None = None) -> Floats:
-        """(sequences, positions, width). It reads the rows; a filter such as 'sequence < 8' picks sequences."""
+        """Read the rows and return their residuals, as (sequences, positions, width).
+
+        A filter such as 'sequence < 8' picks some of the sequences.
+        """
         selection = self._selection.select(where=where)
         if len(common_positions(selection)[0]) != len(self.positions):
             raise UsageError(f"{where!r} leaves out positions. Filter by sequence, and slice the result.")
@@ -72,7 +75,7 @@ def require_tokens(selection: Selection) -> None:
     reader = reader_of(selection)
     reader.require_rows()
     if not reader.per_token:
-        step = "Drop --pool." if reader.record.per_token else "Extract it with --keep all and --window T."
+        step = "Leave out --pool." if reader.record.per_token else "Extract it with --keep all and --window T."
         raise UsageError(f"{selection.name} is pooled, and this needs a row for every position. {step}")
 
 
@@ -80,7 +83,7 @@ def common_positions(selection: Selection) -> tuple[Integers, int]:
     """The positions that every sequence has, and the number of sequences. It reads the tables alone."""
     require_tokens(selection)
     if reader_of(selection).view.sample:
-        raise UsageError("--sample draws single rows, and this needs whole windows. Use --where 'sequence < N'.")
+        raise UsageError("--sample picks single rows, but this needs whole windows. Use --where 'sequence < N'.")
     positions, count = None, 0
     for piece in reader_of(selection).pieces():
         lengths = np.unique(piece.owners, return_counts=True)[1]
@@ -90,7 +93,7 @@ def common_positions(selection: Selection) -> tuple[Integers, int]:
             how = f"have unequal lengths ({len(positions)} and {other} rows)" if other else "keep unequal positions"
             raise UsageError(
                 f"The sequences of {selection.name} {how}. Extract equal windows with --window T, and filter "
-                "by sequence or position alone."
+                "only by sequence or by position."
             )
         count += len(lengths)
     if positions is None:
@@ -102,13 +105,13 @@ def require_windows(selection: Selection, fewest_positions: int = 1) -> None:
     positions, count = common_positions(selection)
     if count < 2:
         raise UsageError(
-            f"{selection.name} has one window, and position cannot be told from context in fewer than 2. "
-            "Extract more text, or a shorter --window."
+            f"{selection.name} has one window, and separating position from context needs at least 2. "
+            "Extract more text, or use a shorter --window."
         )
     if len(positions) < fewest_positions:
         raise UsageError(
-            f"The windows of {selection.name} have {len(positions)} positions to analyse, and this needs "
-            f"{fewest_positions}. Extract a longer --window."
+            f"The windows of {selection.name} have {len(positions)} positions to analyse, and this needs at least "
+            f"{fewest_positions}. Extract them with a longer --window."
         )
 
 
@@ -116,12 +119,12 @@ def require_windows(selection: Selection, fewest_positions: int = 1) -> None:
 def decompose(dataset: Selection, *, workers: Workers = None, address: Address = None) -> dict[str, Decomposition]:
     """Split the rows of equal windows into mean, position, context and residual, at each hook.
 
-    One pass; memory holds a vector for each position and each sequence.
+    It reads the activations once. Memory holds a vector for each position and each sequence.
     """
     selection = only(dataset)
     require_windows(selection)
-    (found,) = scan([selection], [BY_POSITION, BY_SEQUENCE], Executor(workers, address))
-    return {hook: Decomposition._of(selection, hook, *found.pop(hook)) for hook in selection.hooks}
+    (sums,) = scan([selection], [BY_POSITION, BY_SEQUENCE], Executor(workers, address))
+    return {hook: Decomposition._of(selection, hook, *sums.pop(hook)) for hook in selection.hooks}
 
 
 def unit_rows(rows: Floats) -> Floats:

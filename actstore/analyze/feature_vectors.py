@@ -1,4 +1,4 @@
-"""Feature vectors: a dataset's mean row, less the mean of its baselines."""
+"""Feature vectors: a dataset's mean row, minus the mean of its baselines."""
 
 from typing import Annotated, Any
 
@@ -15,18 +15,21 @@ from actstore.store.layout import ModelRecord
 from actstore.store.selection import Selection, Selections, reader_of
 from actstore.store.vectors import Vector
 
-MovedModel = Annotated[Location | None, Field(description="Where the vector's model is, if it has moved.")]
+MovedModel = Annotated[
+    Location | None, Field(description="The folder or name of the vector's model, if the model has moved.")
+]
 
 
 @checked
 def feature_vector(
     dataset: Selection, *, baseline: Selections | None = None, workers: Workers = None, address: Address = None
 ) -> Vector:
-    """The mean of a selection's rows at each of its hooks, less the mean of all rows of the baselines.
+    """Make a vector: at each hook, the mean of a selection's rows minus the mean of all rows of the baselines.
 
-    With general text as the baseline this is mean-centring; with related datasets, isolation. Every row weighs
-    the same, so pool first to weigh texts equally. A baseline takes the dataset's hooks, but keeps its own pooling and
-    centring: a note says when they differ. One pass; memory grows with the width alone.
+    A baseline of general text removes what all text has in common (mean-centring). A baseline of related datasets
+    leaves only what sets this one apart. Every row has the same weight, so pool first to give every text the same
+    weight. A baseline is read at the dataset's hooks, but it keeps its own pooling and centring, and a note says when
+    those differ. It reads the activations once, and memory grows only with the width.
 
     Args:
         dataset: The texts that have the feature.
@@ -36,15 +39,15 @@ def feature_vector(
     selections = [feature, *at_hooks_of(feature, [] if baseline in (None, [], ()) else analysed(baseline))]
     for warning in unlike_rows(selections):
         note(warning)
-    found = scan(selections, [SUM], Executor(workers, address))
-    counts = [by_hook[feature.hooks[0]][0].count for by_hook in found]
+    totals = scan(selections, [SUM], Executor(workers, address))
+    counts = [by_hook[feature.hooks[0]][0].count for by_hook in totals]
     weights = [1.0, *(-count / sum(counts[1:]) for count in counts[1:])]
     vector = Vector(
-        {hook: np.dot(weights, [by_hook[hook][0].mean for by_hook in found]) for hook in feature.hooks},
+        {hook: np.dot(weights, [by_hook[hook][0].mean for by_hook in totals]) for hook in feature.hooks},
         reader_of(feature).model,
         tuple(map(_term, selections, weights, counts)),
     )
-    vector._require_direction(scale=max(abs(sums.mean).max() for (sums,) in found[0].values()))
+    vector._require_direction(scale=max(abs(sums.mean).max() for (sums,) in totals[0].values()))
     return vector
 
 
@@ -56,6 +59,6 @@ def _term(selection: Selection, weight: float, rows: int) -> dict[str, Any]:
 
 def model_of(vector: Vector, model: object = None) -> Model:
     """The model that a vector was made with: by its recorded name, or at `model` if it has moved."""
-    found = find_model(str(model or vector.model.name))
-    vector._require_model(ModelRecord(**found.identity))
-    return found
+    checkpoint = find_model(str(model or vector.model.name))
+    vector._require_model(ModelRecord(**checkpoint.identity))
+    return checkpoint

@@ -28,35 +28,43 @@ def heads(
     *,
     model: Location = DEFAULT_MODEL,
     length: Annotated[int, Field(ge=2)] = 50,
-    samples: Count = 8,
+    samples: Annotated[Count, Field(le=1_000_000)] = 8,
     seed: Seed = 0,
     device: Device = "auto",
 ) -> Result:
-    """Score every head by where it attends in a run of random tokens that is then repeated.
+    """Score every attention head by where it attends in a sequence of random tokens that is repeated once.
 
-    `induction` is the mean attention to the token after the earlier copy, `duplicate_token` to that copy itself,
-    and `previous_token` to the token just before.
+    Each score is a mean attention weight. `induction` is the attention to the token that followed the earlier copy
+    of the current token, `duplicate_token` is the attention to that earlier copy, and `previous_token` is the
+    attention to the token just before.
 
     Args:
-        model: A Hugging Face name, or a checkpoint's folder.
-        length: Tokens in a run, or as many as fit twice in the context.
-        samples: Runs to average over.
+        model: A Hugging Face model name, or a checkpoint folder.
+        length: The number of random tokens to repeat. It is lowered if two copies do not fit in the model's context.
+        samples: The number of random sequences to average over.
+
+    Examples:
+        actstore analyze heads --model gpt2 --samples 2 --plot heads.png
     """
     from actstore.models.lens import attention_patterns
 
-    found, random = find_model(str(model)), np.random.default_rng(seed)
-    length = min(length, (found.context - 1) // 2)
-    known = min(found.tokenizer.get_vocab_size(), found.vocabulary_size) if found.tokenizer else found.vocabulary_size
-    ordinary, total = np.setdiff1d(np.arange(known), found.bos), np.zeros(())
+    checkpoint, random = find_model(str(model)), np.random.default_rng(seed)
+    length = min(length, (checkpoint.context - 1) // 2)
+    known = (
+        min(checkpoint.tokenizer.get_vocab_size(), checkpoint.vocabulary_size)
+        if checkpoint.tokenizer
+        else checkpoint.vocabulary_size
+    )
+    ordinary, total = np.setdiff1d(np.arange(known), checkpoint.bos), np.zeros(())
     with progress("Running", samples, "samples") as advance:
         for _ in range(samples):
             run = random.choice(ordinary, length, replace=length > len(ordinary)).tolist()
-            patterns = attention_patterns(found, [found.bos, *run, *run], range(found.layers), device)
+            patterns = attention_patterns(checkpoint, [checkpoint.bos, *run, *run], range(checkpoint.layers), device)
             total = total + head_scores(np.stack(list(patterns.values())), length)
             advance(1)
     table = pd.DataFrame(
         {
-            "model": found.name,
+            "model": checkpoint.name,
             "layer": layer,
             "head": head,
             **dict(zip(SCORES, total[layer, head] / samples, strict=True)),
@@ -64,5 +72,5 @@ def heads(
         for layer, head in np.ndindex(total.shape[:2])
     )
     best = pd.concat([table.nlargest(_SHOWN, score) for score in SCORES]).drop_duplicates()
-    notes = [f"The {_SHOWN} highest heads by each score are printed; -o, --json and --plot give all."]
+    notes = [f"Only the top {_SHOWN} heads by each score are printed. For all of them, use -o, --json or --plot."]
     return Result(table, notes=notes, digest=best.drop(columns="model"), kind="heads")

@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from actstore.analyze.scan import MOMENTS, Measure, scan
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, only, place
@@ -13,6 +15,8 @@ from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats, Moments, Sum
 from actstore.store.selection import Selection, Selections, reader_of
+
+_Components = Annotated[Count, Field(le=1_000_000)]
 
 
 def principal_axes(moments: Moments, subtract_mean: bool) -> Floats:
@@ -39,22 +43,28 @@ def reconstruction(
     datasets: Selections,
     *,
     fit: Selection,
-    k: Count | Sequence[Count] = 1,
+    k: _Components | Sequence[_Components] = 1,
     subtract_mean: bool = False,
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """How well the top k components of one dataset reconstruct the rows of others.
+    """Measure how well the top k principal components of one dataset reconstruct the rows of other datasets.
 
-    `accuracy` is 1 − Σ‖x − x̂‖ / Σ‖x‖, and `explained_variance` the same with squares. One pass fits and one
-    measures; memory grows with the square of the width. In Python, `details["components"][hook]` is the
-    (k, width) array of components, and `details["mean"][hook]` the row that was subtracted.
+    `accuracy` is 1 − Σ‖x − x̂‖ / Σ‖x‖, where x is a row and x̂ is its reconstruction. `explained_variance` is the same
+    with squared norms.
+
+    It reads the fitted dataset once and the others once, and memory grows with the square of the width. In Python,
+    `details["components"][hook]` is the (k, width) array of components, and `details["mean"][hook]` is the row that
+    was subtracted.
 
     Args:
-        datasets: Those to reconstruct.
-        fit: The dataset whose components are used.
-        k: Numbers of components, as in 1,10 or 1-20.
-        subtract_mean: Centred PCA: subtract the mean of the fitted rows from every row.
+        datasets: The datasets to reconstruct.
+        fit: The dataset to compute the components from.
+        k: The numbers of components to try, as in 1,10 or 1-20. None can be above the rank of the fitted rows.
+        subtract_mean: Subtract the mean of the fitted rows from every row first (centred PCA).
+
+    Examples:
+        actstore analyze reconstruction acts stories web --fit stories -k 1,10 --layers 6
     """
     ks = sorted({k} if isinstance(k, int) else set(k))
     if not ks:
@@ -74,10 +84,10 @@ def reconstruction(
                     f"({moments.count:,} rows of width {len(moments.mean)}). Use a smaller k, or fit on more rows."
                 )
             components[hook], means[hook] = axes[: ks[-1]].copy(), moments.mean * subtract_mean
-        found = scan(selections, lambda hook: [_measure(components[hook], means[hook], ks)], executor)
+        measured = scan(selections, lambda hook: [_measure(components[hook], means[hook], ks)], executor)
 
     lines = []
-    for selection, by_hook in zip(selections, found, strict=True):
+    for selection, by_hook in zip(selections, measured, strict=True):
         for hook, (sums,) in by_hook.items():
             lengths, squares = np.split(sums.total, 2)
             if not lengths[0]:

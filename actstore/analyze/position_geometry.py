@@ -61,24 +61,33 @@ def incoherence(position: Floats, context: Floats) -> tuple[float, float]:
 
 @checked
 def geometry(dataset: Selection, *, workers: Workers = None, address: Address = None) -> Result:
-    """The rank, size, smoothness and incoherence of the position vectors of equal windows, at each hook.
+    """Measure the position vectors at each hook: their rank, norm, smoothness, and overlap with the context vectors.
 
-    One pass; memory holds a Gram matrix, and a vector for each position and each window. In Python,
-    `details["parts"][hook]` is the `Decomposition`.
+    A position vector is the mean row at one position minus the mean of all rows. A context vector is the mean row of
+    one window minus the same mean.
+
+    It reads the activations once. Memory holds a Gram matrix, and a vector for each position and each window. In
+    Python, `details["parts"][hook]` is the `Decomposition`.
 
     Args:
-        dataset: One that was extracted with --window.
+        dataset: A dataset that was extracted with --window.
+
+    Examples:
+        actstore extract acts web.csv --name windows --window 32 --layers 6
+        actstore analyze geometry acts windows --plot spiral.png
     """
     selection = only(dataset)
     require_windows(selection, fewest_positions=4)
-    (found,) = scan([selection], [BY_POSITION, BY_SEQUENCE, MOMENTS], Executor(workers, address))
+    (sums,) = scan([selection], [BY_POSITION, BY_SEQUENCE, MOMENTS], Executor(workers, address))
     lines, by_hook = [], {}
     for hook in selection.hooks:
-        by_position, by_sequence, moments = found.pop(hook)
+        by_position, by_sequence, moments = sums.pop(hook)
         parts = by_hook[hook] = Decomposition._of(selection, hook, by_position, by_sequence)
         values = np.linalg.svd(parts.position, compute_uv=False)
         if not values[0] or rank_bound(parts.position) < 1:
-            raise UsageError(f"{hook} is too narrow, or the same at every position. Choose other hooks.")
+            raise UsageError(
+                f"{hook} has too few dimensions, or has the same mean at every position. Choose other hooks."
+            )
         mean_cosine, largest_cosine = incoherence(parts.position, parts.context)
         lines.append(
             {
@@ -91,9 +100,9 @@ def geometry(dataset: Selection, *, workers: Workers = None, address: Address = 
                 "max_incoherence": largest_cosine,
             }
         )
-    notes = [f"{len(parts.context):,} windows of {len(parts.position):,} positions."]
+    notes = [f"There are {len(parts.context):,} windows of {len(parts.position):,} positions."]
     if (bound := rank_bound(parts.position)) < RANK_BOUND:
-        notes.append(f"At this size, rank is searched up to {bound} and not {RANK_BOUND}.")
+        notes.append(f"With so few positions or dimensions, rank is searched up to {bound} instead of {RANK_BOUND}.")
     if len(parts.context) < 100:
         notes.append("With so few windows, sampling noise raises the stable rank of late layers.")
     return Result(

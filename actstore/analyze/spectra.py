@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 
 from actstore.analyze.scan import MOMENTS, scan
-from actstore.analyze.subjects import PLACE, analysed, frame, place, side_by_side
+from actstore.analyze.subjects import PLACE, analysed, frame, named_by_model, place, side_by_side
 from actstore.errors import listing
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats, Moments
-from actstore.store.selection import Selections
+from actstore.store.selection import Selection, Selections
 
 _SHOWN = 5
 
@@ -25,30 +25,44 @@ def singular_values(moments: Moments, subtract_mean: bool) -> Floats:
 def spectrum(
     datasets: Selections, *, subtract_mean: bool = False, workers: Workers = None, address: Address = None
 ) -> Result:
-    """The singular values of the matrix of selected rows, for each dataset and hook.
+    """Compute the singular values of the matrix of selected rows, for each dataset and hook.
 
-    One pass; memory grows with the square of the width. Values are exact to about 1e-8 of the largest. They grow
-    with the number of rows, so a note says when datasets differ in it.
+    Singular values grow with the number of rows, so a note says when the datasets differ in size. They are accurate
+    to about 1e-8 times the largest. It reads the activations once, and memory grows with the square of the width.
 
     Args:
-        datasets: One or more.
-        subtract_mean: Subtract the mean row first.
+        datasets: One or more datasets.
+        subtract_mean: Subtract the mean row from every row first.
+
+    Examples:
+        actstore analyze spectrum acts stories web --layers 6 --sample 500 --plot spectrum.png
     """
-    selections, tables = analysed(datasets), []
-    for selection, found in zip(selections, scan(selections, [MOMENTS], Executor(workers, address)), strict=True):
-        for hook, (moments,) in found.items():
+    selections = analysed(datasets)
+    scanned = scan(selections, [MOMENTS], Executor(workers, address))
+    moments = [{hook: statistics[0] for hook, statistics in by_hook.items()} for by_hook in scanned]
+    return spectrum_result(selections, moments, subtract_mean)
+
+
+def spectrum_result(
+    selections: list[Selection], statistics: list[dict[str, Moments]], subtract_mean: bool = False
+) -> Result:
+    tables = []
+    for selection, by_hook in zip(selections, statistics, strict=True):
+        for hook, moments in by_hook.items():
             values = singular_values(moments, subtract_mean)
             numbered = {"index": np.arange(len(values)), "singular_value": values}
             tables.append(pd.DataFrame({**place(selection, hook, moments.count), **numbered}))
     table = frame(tables)
-    notes = [f"The {_SHOWN} largest are printed; -o, --json and --plot give all."]
+    notes = [f"Only the {_SHOWN} largest values are printed. For all of them, use -o, --json or --plot."]
     if table["rows"].nunique() > 1:
-        counts = table.drop_duplicates("dataset")
+        counts = named_by_model(table).drop_duplicates("dataset")
         each = listing(f"{name} {rows:,}" for name, rows in zip(counts["dataset"], counts["rows"], strict=True))
         notes.append(
             f"The row counts differ ({each}), so the spectra are not comparable. Make them equal with --sample "
             f"{counts['rows'].min()}."
         )
-    largest = table[table["index"] < _SHOWN].assign(index=lambda top: "σ" + (top["index"] + 1).astype(str))
+    largest = named_by_model(table)[table["index"] < _SHOWN].assign(
+        index=lambda top: "σ" + (top["index"] + 1).astype(str)
+    )
     digest = side_by_side(largest, ["dataset", "hook", "rows"], "index", "singular_value")
     return Result(table, notes=notes, hidden=PLACE, digest=digest, kind="spectrum")

@@ -27,10 +27,10 @@ def analysed(selections: Selections) -> list[Selection]:
 
 
 def only(selection: Selection) -> Selection:
-    found = analysed(selection)
-    if len(found) > 1:
-        raise UsageError(f"This takes one selection, and got {len(found)}. Call it for each.")
-    return found[0]
+    selections = analysed(selection)
+    if len(selections) > 1:
+        raise UsageError(f"This takes one selection, but it was given {len(selections)}. Call it once for each.")
+    return selections[0]
 
 
 def pooled(selections: Sequence[Selection], default: Pool) -> list[Selection]:
@@ -55,7 +55,10 @@ def unlike_rows(selections: Sequence[Selection]) -> list[str]:
     if len(ways) < 2:
         return []
     each = "; ".join(f"{name}: {how}" for how, name in ways.items())
-    return [f"The rows are taken in different ways, which can outweigh the texts ({each}). Select them alike."]
+    return [
+        f"The datasets' rows are taken in different ways ({each}). That can matter more than the differences between "
+        "their texts, so select them in the same way."
+    ]
 
 
 def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selection]:
@@ -65,19 +68,20 @@ def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selectio
         ours, theirs = reader_of(leader).model, reader_of(other).model
         if not ours.is_same(theirs):
             raise UsageError(
-                f"{leader.name} is of {ours.name} and {other.name} of {theirs.name}. Use datasets of one model."
+                f"{leader.name} was extracted with {ours.name}, and {other.name} with {theirs.name}. Use datasets of "
+                "one model."
             )
         offered = set(map(canonical, other.hooks))
         if lacking := [hook for hook in leader.hooks if canonical(hook) not in offered]:
             raise UsageError(
                 f"{other.name} lacks {describe_hooks(lacking)}, which {leader.name} has. Pick hooks that both have "
-                "with --hooks and --layers, or add them with extract."
+                "with --hooks and --layers, or add the missing ones with `actstore extract`."
             )
         for hook in leader.hooks:
             if width(leader, hook) != width(other, hook):
                 raise UsageError(
                     f"{hook} is {width(leader, hook)} wide in {leader.name} and {width(other, hook)} in {other.name}. "
-                    "Check what was imported."
+                    "Check the arrays that were imported."
                 )
         aligned.append(dataclasses.replace(other, hooks=leader.hooks))
     return aligned
@@ -96,6 +100,21 @@ def frame(lines: Sequence[dict[str, Any]] | Sequence[pd.DataFrame]) -> pd.DataFr
     """One table of records or of tables. Its layers stay whole numbers though some hooks have none."""
     table = pd.concat(lines, ignore_index=True) if isinstance(lines[0], pd.DataFrame) else pd.DataFrame(lines)
     return table.astype({"layer": "Int64"}) if table["layer"].isna().any() else table
+
+
+def named_by_model(table: pd.DataFrame) -> pd.DataFrame:
+    """For display: where a table has several models, each dataset is named with its model, as in 'web (gpt2)'."""
+    if table["model"].nunique() < 2:
+        return table
+    return table.assign(dataset=unnumbered(table) + " (" + table["model"].astype(str) + ")")
+
+
+def unnumbered(table: pd.DataFrame) -> pd.Series:
+    """The datasets' names without the numbers that `analysed` added, if their models alone tell them apart."""
+    names = table["dataset"].astype(str)
+    plain = names.str.replace(r" \(\d+\)$", "", regex=True)
+    plain = plain.where(plain.isin(names), names)  # otherwise the number is part of the user's own name
+    return plain if names.groupby([table["model"], plain]).nunique().max() == 1 else names
 
 
 def side_by_side(table: pd.DataFrame, index: Sequence[str], columns: str, values: str) -> pd.DataFrame:

@@ -25,7 +25,9 @@ from actstore.store.selection import Selection, Selections, as_list, reader_of, 
 from actstore.store.store import open_store, store_of
 from actstore.store.vectors import Vector, as_vectors, pooling_of, preparation_of
 
-Marks = NDArray[np.bool_]
+Mask = NDArray[np.bool_]
+
+_PREPARATION = ("template", "no_bos", "strip", "max_tokens")  # the options of extract that shape a text
 
 
 @checked
@@ -47,22 +49,28 @@ def classify(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """Score each sequence by the dot product of its pooled row with a vector, or measure how well that separates.
+    """Score each text by the dot product of its pooled row with a vector, or measure how well that separates classes.
 
-    Stored datasets are streamed in one pass, and no model is loaded. `seen` marks or counts the texts that the
-    vector was made from. In Python, `details["roc"][hook]` holds the false and the true positive rates.
+    Stored datasets are read once, and no model is loaded. New texts are prepared in the same way as the vector's
+    texts were. `seen` marks or counts the texts that the vector was made from. In Python, `details["roc"][hook]`
+    holds the false positive rates and the true positive rates.
 
     Args:
-        vector: The vector to score along.
-        datasets: Stored texts to score.
-        positive: A filter that the positive texts meet. Gives the AUC, and the threshold that separates best.
-        text: A new text to score without storing it; it can be given several times.
-        inputs: Files of new texts to score without storing them, as extract reads them.
-        hooks: Full names, globs or sites. Default: all that the vector and the datasets share.
-        layers: Only these layers, as in 0-3,7.
-        pool: A sequence's row is its last, or its mean. Default: mean.
-        keep_first: Keep position 0, which pooling leaves out.
+        vector: The vector to score with.
+        datasets: The stored datasets to score.
+        positive: A filter that picks the positive texts. The result is then the ROC AUC and the best threshold.
+        text: A new text to score without storing it. Repeat the option for more.
+        inputs: Files of new texts to score without storing them. They are read as extract reads them.
+        hooks: The hooks to use: full names, globs, or sites such as resid_post. Default: all that both the vector
+            and the datasets have.
+        layers: Use only these layers, as in 0-3,7.
+        pool: Reduce each sequence to one vector: its last token, or the mean over its tokens. Default: mean.
+        keep_first: Include position 0 when pooling.
         center_rows: Subtract from each row the mean of its own coordinates, as TransformerLens does.
+
+    Examples:
+        actstore classify acts fantasy "stories[split = 'test']" --positive "genre = 'fantasy'" --plot roc.png
+        actstore classify acts fantasy --text "The wizard raised his staff." --layers 6
     """
     (vector,) = as_vectors(vector)
     stored = [] if datasets is None else as_list(datasets)
@@ -77,23 +85,24 @@ def classify(
         return _classify(vector, selections, positive, saved, Executor(workers, address), check_seen=True)
     new = inputs if text is None else [text] if isinstance(text, str) else list(text)
     running = {"model": model_of(vector, model).name, "device": device, "workers": workers, "address": address}
-    with _for_a_moment(new, vector, vector._menu().pick(hooks, layers), view, running) as (selection, notes):
+    with _temporary_dataset(new, vector, vector._menu().pick(hooks, layers), view, running) as (selection, notes):
         result = _classify(vector, [selection], positive, saved, Executor(), check_seen=False)
     result.notes += map(spelled, notes)
     return result
 
 
 @contextmanager
-def _for_a_moment(
+def _temporary_dataset(
     inputs: Any, vector: Vector, hooks: list[str], view: dict[str, Any], running: dict[str, Any]
 ) -> Iterator[tuple[Selection, list[str]]]:
     """New texts, run as the vector's own were, in a temporary store that holds a row for each."""
     from actstore.extract.extraction import extract_activations
 
     if running["address"] is not None:
-        raise UsageError("New texts are scored on this machine. Drop --address, or extract them first.")
+        raise UsageError("New texts are scored on this machine. Leave out --address, or extract them first.")
     keep: Pool = view["pool"] or "mean"
-    template = preparation_of(vector).get("template")
+    settings = preparation_of(vector)
+    preparation = {name: settings[name] for name in _PREPARATION if settings.get(name)}
     with tempfile.TemporaryDirectory() as folder:
         summary = extract_activations(
             Path(folder),
@@ -102,13 +111,18 @@ def _for_a_moment(
             hooks=hooks,
             keep=keep,
             keep_first=keep == "mean" and view["keep_first"],
-            template=template,
-            no_bos=bool(preparation_of(vector).get("no_bos")),
             dtype="float32",
+            **preparation,
             **running,
         )
-        notes = [f"The texts were put in the vector's template, {template!r}."] if template else []
+        flags = " ".join(_as_flag(name, value) for name, value in preparation.items())
+        notes = [f"The texts were prepared as the vector's were, with {flags}."] if flags else []
         yield open_store(folder)["new"].select(**view), [*notes, *summary.notes]
+
+
+def _as_flag(name: str, value: object) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is True else f"{flag} {value!r}"
 
 
 def _classify(
@@ -126,7 +140,7 @@ def _classify(
         reader_of(selection).require_rows()
     scoring = {hook: scoring_of(selections, vector, hook) for hook in leader.hooks}
     if set(map(pooling_of, vector.terms)) == {"last"} != {scoring[leader.hooks[0]]["pool"]}:
-        notes.append("The vector was made from last tokens, and these are means. To score alike, add --pool last.")
+        notes.append("The vector was made from last tokens, but these scores use means. To match, add --pool last.")
     thresholds = {hook: saved.at(hook, how) for hook, how in scoring.items()}
     tables = [reader_of(s).frame(["sequence", "document", "text"]) for s in selections]
     labels = None if positive is None else _labels(selections, tables, positive)
@@ -135,8 +149,8 @@ def _classify(
     if check_seen:
         rows["seen"] = _seen(vector, selections, tables, notes)
 
-    found = score_rows(selections, vector, executor)
-    scores = {hook: np.concatenate([by_hook[hook] for by_hook in found]) for hook in leader.hooks}
+    scored = score_rows(selections, vector, executor)
+    scores = {hook: np.concatenate([by_hook[hook] for by_hook in scored]) for hook in leader.hooks}
     places = {hook: {**reader_of(leader).describe(hook), "rows": len(rows)} for hook in leader.hooks}
     if labels is None:
         lines = [with_columns(rows, **places[hook], score=scores[hook]) for hook in leader.hooks]
@@ -160,7 +174,7 @@ def _classify(
     )
 
 
-def separation(scores: Floats, labels: Marks, threshold: float | None) -> tuple[dict[str, float], Floats]:
+def separation(scores: Floats, labels: Mask, threshold: float | None) -> tuple[dict[str, float], Floats]:
     """The measures, and the ROC curve as (2, points). A text is called positive from the threshold up."""
     from sklearn.metrics import auc, roc_curve
 
@@ -172,14 +186,14 @@ def separation(scores: Floats, labels: Marks, threshold: float | None) -> tuple[
     return {**measures, "balanced_accuracy": balanced}, np.stack([false_rates, true_rates])
 
 
-def _labels(selections: Sequence[Selection], tables: Sequence[pd.DataFrame], positive: str) -> Marks:
+def _labels(selections: Sequence[Selection], tables: Sequence[pd.DataFrame], positive: str) -> Mask:
     """A sequence is positive if any of its rows meets the filter."""
-    marks = []
+    masks = []
     for selection, table in zip(selections, tables, strict=True):
         meeting = reader_of(with_view(selection, View(filters=(positive,))))
         numbers = [np.unique(piece.sequence_numbers) for piece in meeting.pieces()]
-        marks.append(np.isin(table["sequence"], np.concatenate([[], *numbers])))
-    labels: Marks = np.concatenate(marks)
+        masks.append(np.isin(table["sequence"], np.concatenate([[], *numbers])))
+    labels: Mask = np.concatenate(masks)
     if labels.all() or not labels.any():
         raise UsageError(
             f"{'All' if labels.any() else 'None'} of the {len(labels):,} texts meet {positive!r:.200}, and an AUC "
@@ -188,7 +202,7 @@ def _labels(selections: Sequence[Selection], tables: Sequence[pd.DataFrame], pos
     return labels
 
 
-def _seen(vector: Vector, selections: Sequence[Selection], tables: Sequence[pd.DataFrame], notes: list[str]) -> Marks:
+def _seen(vector: Vector, selections: Sequence[Selection], tables: Sequence[pd.DataFrame], notes: list[str]) -> Mask:
     store = store_of(selections[0])
     scored = np.concatenate([identities(*pair) for pair in zip(selections, tables, strict=True)])
     seen, absent = np.zeros(len(scored), bool), []
@@ -200,9 +214,12 @@ def _seen(vector: Vector, selections: Sequence[Selection], tables: Sequence[pd.D
         seen |= np.isin(scored, known)
     if seen.any():
         notes.append(
-            f"The vector was made from {seen.sum():,} of these {len(seen):,} texts, which flatters it. "
-            "Score held-out texts."
+            f"The vector was made from {seen.sum():,} of these {len(seen):,} texts, so the result is too optimistic "
+            "(data leakage). Score held-out texts."
         )
     if absent:
-        notes.append(f"Whether the vector saw these texts is not known: the store does not hold its {listing(absent)}.")
+        notes.append(
+            "It is not known whether the vector was made from any of these texts, because the store no longer has "
+            f"the texts that it was made from ({listing(dict.fromkeys(absent))})."
+        )
     return seen

@@ -18,7 +18,10 @@ from actstore.store.vectors import Vector
 
 Threshold = Annotated[
     Number | Location | Result | None,
-    Field(description="Call a text positive from this score up: a number, or a result of --positive saved with -o."),
+    Field(
+        description="Classify a text as positive if its score is at least this. Give a number, or a file that was "
+        "saved with --positive and -o."
+    ),
 ]
 _VIEW = ("pool", "keep_first", "center_rows")
 
@@ -40,9 +43,11 @@ def scoring_of(selections: Sequence[Selection], vector: Vector, hook: str) -> di
 
     ways = list(dict.fromkeys(map(way, selections)))
     if len(ways) > 1:
-        raise UsageError("The datasets are pooled or centred differently, so their scores do not compare. Use --pool.")
-    mark = vector[hook] @ np.cos(np.arange(len(vector[hook])))
-    sizes = {"vector_norm": float(np.linalg.norm(vector[hook])), "vector_mark": float(mark)}
+        raise UsageError(
+            "The datasets are pooled or centred differently, so their scores are not comparable. Use --pool."
+        )
+    checksum = vector[hook] @ np.cos(np.arange(len(vector[hook])))
+    sizes = {"vector_norm": float(np.linalg.norm(vector[hook])), "vector_mark": float(checksum)}
     return {**dict(zip(_VIEW, ways[0], strict=True)), **sizes}
 
 
@@ -61,7 +66,7 @@ class Saved:
             table = (threshold if isinstance(threshold, Result) else Result.load(threshold)).table
             if table.empty or not {"hook", "threshold", "vector_norm", "vector_mark", *_VIEW} <= set(table.columns):
                 raise UsageError(
-                    "That result holds no thresholds. Save one of `classify --positive` with -o."
+                    "That result has no thresholds. Run classify with --positive, and save its result with -o."
                 ) from None
             return cls(None, {canonical(line["hook"]): line for line in table.to_dict("records")})
         if not np.isfinite(number):
@@ -84,10 +89,14 @@ class Saved:
         if not self.lines:
             return self.number
         if (line := self.lines.get(canonical(hook))) is None:
-            raise UsageError(f"There is no threshold for {hook}, only for {describe_hooks(self.hooks)}. Pick those.")
+            raise UsageError(
+                f"There is no threshold for {hook}, only for {describe_hooks(self.hooks)}. Choose from those hooks."
+            )
         for name, value in scoring.items():
             if name in _VIEW and value != line[name]:
-                raise UsageError(f"The thresholds are for {name} {line[name]}, not {value}. Score as they were scored.")
+                raise UsageError(
+                    f"The thresholds were chosen with {name} {line[name]}, not {value}. Use the same setting here."
+                )
             if name not in _VIEW and abs(value - line[name]) > 1e-6 * line["vector_norm"]:
-                raise UsageError("The thresholds are for another vector. Choose new ones with --positive.")
+                raise UsageError("The thresholds were chosen for another vector. Choose new ones with --positive.")
         return float(line["threshold"])

@@ -22,14 +22,19 @@ _PROMPT = "Yesterday I walked into town and"
 
 @checked
 def demo(folder: Location = "actstore-demo", *, model: Location = DEFAULT_MODEL, device: Device = "auto") -> Result:
-    """Store GPT-2's activations for some model-written stories, analyse them, classify, steer, and write a report.
+    """Try actstore on a small corpus of model-written stories that comes with it.
+
+    The demo stores GPT-2's activations, analyses them, classifies the stories, steers the model and writes a report.
 
     Args:
-        folder: Where the store, the figure and the report go. Default: actstore-demo.
-        model: A Hugging Face name, or a checkpoint's folder.
+        folder: The folder for the store, the figure and the report. Default: actstore-demo.
+        model: A Hugging Face model name, or a checkpoint folder.
+
+    Examples:
+        actstore demo
     """
     here = Path(folder)
-    note(f"1/5 Running {model} over model-written stories and general prose. A first run downloads it.")
+    note(f"1/5 Running {model} over model-written stories and general prose. The first run downloads the model.")
     for name in ("stories", "prose"):
         with as_file(files("actstore.commands") / "corpus" / f"{name}.jsonl") as corpus:
             extract_activations(here / "acts", corpus, name=name, model=model, device=device)
@@ -46,7 +51,7 @@ def demo(folder: Location = "actstore-demo", *, model: Location = DEFAULT_MODEL,
     store.vectors.save("fantasy", vector, overwrite=True)
     scores = classify(vector, store["stories[split = 'test']"], positive="genre = 'fantasy'").table
 
-    note("4/5 Steering with it.")
+    note("4/5 Steering the model with that vector.")
     layer = (store.model.layers or 0) // 2
     (said,) = steer(vector, _PROMPT, layers=layer, coefficient=1.5, frequency_penalty=1, device=device).records()
 
@@ -57,13 +62,13 @@ def demo(folder: Location = "actstore-demo", *, model: Location = DEFAULT_MODEL,
     acts = shlex.quote(str(here / "acts"))
     notes = [
         "",
-        "The four middle columns are the mean cosine between two tokens' rows. The last is how well the fantasy",
-        f"vector picks the fantasy stories out of {scores['rows'].iloc[0]} held-out ones: 0.5 is chance.",
+        "The four middle columns are the mean cosine similarity between two tokens' activations. `auc` is how well",
+        f"the fantasy vector finds the fantasy stories among {scores['rows'].iloc[0]} held-out ones: 0.5 is chance.",
         "",
         f"Plain:   {_PROMPT}{' '.join(('.' + said['plain']).split())[1:]}",
         f"Steered: {_PROMPT}{' '.join(('.' + said['steered']).split())[1:]}",
         "",
-        f"The figure is {here / 'cosine.png'}, and the report {here / 'report.html'}. Next, try:",
+        f"The figure is {here / 'cosine.png'}, and the report is {here / 'report.html'}. Next, try:",
         f"  actstore info {acts}",
         f"  actstore vector tokens {acts} fantasy",
         f"  actstore query {acts} stories --along fantasy --layers {layer} --top 10",

@@ -26,8 +26,8 @@ from actstore.store.store import Store, open_store
 from actstore.store.vectors import Vector
 
 _STORE = Option("store", Location, inspect.Parameter.empty, True, "A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.")
-_OUTPUT = Option("output", Location | None, None, False, "Save the table as .csv, .parquet or .json.")
-_PLOT = Option("plot", Location | None, None, False, "Draw it as .png, .svg, .pdf or .html.")
+_OUTPUT = Option("output", Location | None, None, False, "Save the table to this .csv, .parquet or .json file.")
+_PLOT = Option("plot", Location | None, None, False, "Draw a figure in this .png, .svg, .pdf or .html file.")
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,7 @@ class Command:
     @functools.cached_property
     def _parameters(self) -> dict[str, Option]:
         """The function's, but for those that only Python can give."""
-        found = options_of(self.function).items()
-        return {name: p for name, p in found if Callable not in p.origins}
+        return {name: p for name, p in options_of(self.function).items() if Callable not in p.origins}
 
     @functools.cached_property
     def _has_store(self) -> bool:
@@ -106,7 +105,7 @@ class Command:
                 raise UsageError(f"{self.name} needs {name!r}. {option.help}")
         checked = {name: self.check_value(name, value) for name, value in values.items()}
         if "figure" in checked and "output" not in self._parameters and checked.get("plot") is None:
-            raise UsageError("--figure picks what --plot draws. Add --plot FILE.")
+            raise UsageError("--figure only chooses what --plot draws. Add --plot FILE.")
         return checked
 
     @keeping_flags()
@@ -163,53 +162,58 @@ _GEOMETRY_FIGURES = ("spiral", "gram", "spectrum", "dct", "measures")
 COMMANDS = {
     command.name: command
     for command in (
-        Command("demo", "commands.demo:demo", "Take a tour, with GPT-2 on a small corpus."),
+        Command("demo", "commands.demo:demo", "Try actstore with GPT-2 on a small corpus."),
         Command("extract", "extract.extraction:extract_activations", "Run a model over texts and store activations."),
-        Command("import", "extract.importing:import_activations", "Store activations that were made elsewhere."),
+        Command("import", "extract.importing:import_activations", "Store activations that were computed elsewhere."),
         Command("info", "commands.upkeep:info", "List a store's datasets, or a dataset's hooks."),
         Command("remove", "commands.upkeep:remove", "Delete a dataset."),
-        Command("verify", "commands.upkeep:verify", "Check every file of a store, and mend it."),
+        Command("verify", "commands.upkeep:verify", "Check every file of a store, and repair damage."),
         Command(
             "query",
             "analyze.queries:query",
-            "List rows, or rank them along a vector.",
+            "List rows, or rank them by their score along a vector.",
             suffixes=(*TABLE_SUFFIXES, ".npy"),
         ),
-        Command("analyze cosine", "analyze.cosine_bias:cosine", "The mean cosine between rows.", plots=True),
-        Command("analyze spectrum", "analyze.spectra:spectrum", "Singular values.", plots=True),
+        Command("analyze cosine", "analyze.cosine_bias:cosine", "Measure the mean cosine between rows.", plots=True),
+        Command("analyze spectrum", "analyze.spectra:spectrum", "Compute singular values.", plots=True),
         Command(
             "analyze reconstruction",
             "analyze.pca:reconstruction",
-            "How much k components explain.",
+            "Measure how much the top k principal components explain.",
             plots=True,
             figures=("auto", "layers", "k"),
         ),
-        Command("analyze tsne", "analyze.tsne_maps:tsne", "A t-SNE map for each hook.", plots=True),
+        Command("analyze tsne", "analyze.tsne_maps:tsne", "Make a t-SNE map for each hook.", plots=True),
         Command(
             "analyze geometry",
             "analyze.position_geometry:geometry",
-            "The geometry of position.",
+            "Measure how the model represents position.",
             plots=True,
             figures=_GEOMETRY_FIGURES,
         ),
         Command(
             "analyze contexts",
             "analyze.context_clusters:contexts",
-            "How contexts cluster by group.",
+            "Measure how windows cluster by a column.",
             plots=True,
             figures=("gram", "measures"),
         ),
-        Command("analyze heads", "analyze.head_scores:heads", "Find induction heads and their kin.", plots=True),
+        Command(
+            "analyze heads",
+            "analyze.head_scores:heads",
+            "Find induction, previous-token and duplicate-token heads.",
+            plots=True,
+        ),
         Command(
             "analyze attention",
             "analyze.attention_maps:attention",
-            "Where heads look in a text.",
+            "Show attention weights for one text.",
             plots=True,
             figures=("heatmap", "lines"),
         ),
         Command("plot", "plots.figures:plot", "Draw saved results in one figure.", suffixes=FIGURE_SUFFIXES),
-        Command("vector make", "commands.vectors:make_vector", "Save a dataset's mean, less its baselines."),
-        Command("vector tokens", "analyze.nearest:nearest_tokens", "The tokens nearest to a vector."),
+        Command("vector make", "commands.vectors:make_vector", "Save a dataset's mean minus a baseline's."),
+        Command("vector tokens", "analyze.nearest:nearest_tokens", "List the tokens nearest to a vector."),
         Command("vector list", "commands.vectors:list_vectors", "List a store's vectors."),
         Command(
             "vector export",
@@ -217,24 +221,30 @@ COMMANDS = {
             "Write a vector to a file.",
             suffixes=(".parquet", ".safetensors", ".npy"),
         ),
-        Command("vector import", "commands.vectors:import_vector", "Save an exported vector in a store."),
+        Command("vector import", "commands.vectors:import_vector", "Add an exported vector to a store."),
         Command("vector remove", "commands.vectors:remove_vector", "Delete a vector."),
         Command("steer", "interventions.steered_text:steer", "Generate plain and steered text side by side."),
-        Command("sweep", "interventions.sweeps:sweep", "Measure steering over layers and coefficients.", plots=True),
-        Command("classify", "classifiers.classification:classify", "Score texts along a vector.", plots=True),
+        Command(
+            "sweep", "interventions.sweeps:sweep", "Compare steering at several layers and coefficients.", plots=True
+        ),
+        Command(
+            "classify", "classifiers.classification:classify", "Score or classify texts with a vector.", plots=True
+        ),
         Command("probe", "classifiers.probes:probe", "Train a linear probe at each hook.", plots=True),
-        Command("report", "pages.reports:report", "Write a store's findings as one HTML file.", suffixes=(".html",)),
-        Command("job run", "jobs.files:run_job", "Run a job file here."),
+        Command(
+            "report", "pages.reports:report", "Write an overview of a store as one HTML file.", suffixes=(".html",)
+        ),
+        Command("job run", "jobs.files:run_job", "Run a job file on this machine."),
         Command("job submit", "jobs.submission:submit_job", "Run a job file on a Ray cluster."),
         Command("job list", "jobs.submission:list_jobs", "List a cluster's jobs."),
         Command("job status", "jobs.submission:job_status", "Show a job's step, progress and time left."),
         Command("job logs", "jobs.submission:job_logs", "Print a job's log."),
-        Command("job stop", "jobs.submission:stop_job", "Stop a job. Submitted again, it resumes."),
+        Command("job stop", "jobs.submission:stop_job", "Stop a job. Submit it again to resume it."),
     )
 }
 
 GROUPS = {
-    "analyze": "Cosine bias, spectra, PCA, t-SNE, geometry and attention.",
-    "vector": "Make, read and move feature vectors.",
-    "job": "Run a file of commands, here or on a cluster.",
+    "analyze": "Analyse cosines, spectra, PCA, t-SNE, geometry and attention.",
+    "vector": "Make, inspect, export and import feature vectors.",
+    "job": "Run a file of commands, on this machine or on a cluster.",
 }

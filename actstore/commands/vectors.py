@@ -24,15 +24,19 @@ def make_vector(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """Save the mean of a dataset's rows at each hook, less the mean of all rows of the baselines.
+    """Make a vector and save it: at each hook, the mean of a dataset's rows minus the mean of the baselines' rows.
 
-    With general text as the baseline this is mean-centring; with related datasets, isolation.
+    A baseline of general text removes what all text has in common (mean-centring). A baseline of related datasets
+    leaves only what sets this one apart.
 
     Args:
-        name: The vector's name.
-        dataset: The texts that have the feature.
-        baseline: The texts to compare them with. It can be given several times.
-        overwrite: Replace another vector of that name.
+        name: The name to save the vector under.
+        dataset: The dataset of texts that have the feature.
+        baseline: A dataset to compare them with. Repeat the option for more.
+        overwrite: Replace a different vector that has the same name.
+
+    Examples:
+        actstore vector make acts sports --dataset "stories[genre = 'sports']" --baseline web
     """
     from actstore.analyze.feature_vectors import feature_vector
 
@@ -42,12 +46,16 @@ def make_vector(
 
 @checked
 def import_vector(store: Store, name: str, file: Location, *, overwrite: bool = False) -> Result:
-    """Save a vector that `vector export` wrote as Parquet, in a store of the same model.
+    """Add a vector that `vector export` wrote to a store of the same model.
 
     Args:
-        name: The name to give it.
-        file: The .parquet file.
-        overwrite: Replace another vector of that name.
+        name: The name to save the vector under.
+        file: The .parquet or .safetensors file.
+        overwrite: Replace a different vector that has the same name.
+
+    Examples:
+        actstore vector export acts fantasy -o fantasy.parquet
+        actstore vector import acts fantasy-copy fantasy.parquet
     """
     return _save(store, name, Vector.load(file), overwrite)
 
@@ -62,20 +70,30 @@ def _save(store: Store, name: str, vector: Vector, overwrite: bool) -> Result:
 def export_vector(
     vector: Vector, *, output: Location, hooks: Names | None = None, layers: Layers | None = None
 ) -> None:
-    """Write a vector to a file. Parquet keeps where it came from, and is what `vector import` reads.
+    """Write a vector to a file.
+
+    A .parquet or .safetensors file also records what the vector was made from, and `vector import` can read it.
 
     Args:
-        vector: Its name.
-        output: A .parquet, .safetensors or .npy file. A .npy holds (hooks, width), or (width,) for one hook.
-        hooks: Full names, globs or sites. Default: all.
-        layers: Only these layers, as in 0-3,7.
+        vector: The name of the vector.
+        output: The .parquet, .safetensors or .npy file to write. A .npy file holds an array of shape (hooks, width),
+            or (width,) if there is one hook.
+        hooks: The hooks to write: full names, globs, or sites such as resid_post. Default: all.
+        layers: Write only these layers, as in 0-3,7.
+
+    Examples:
+        actstore vector export acts fantasy --layers 6 -o fantasy.safetensors
     """
     vector.select(hooks=hooks, layers=layers).save(output)
 
 
 @checked
 def list_vectors(store: Store) -> Result:
-    """List a store's vectors, and what each was made from."""
+    """List a store's vectors, and what each was made from.
+
+    Examples:
+        actstore vector list acts
+    """
     lines = [
         {
             "vector": name,
@@ -87,16 +105,19 @@ def list_vectors(store: Store) -> Result:
         }
         for name, vector in store.vectors.items()
     ]
-    notes = [] if lines else ["There are none. Make one with `actstore vector make`."]
+    notes = [] if lines else ["The store has no vectors. Make one with `actstore vector make`."]
     return Result(lines, notes=notes, hidden=["model", "terms"])
 
 
 @checked
 def remove_vector(store: Store, name: str) -> Result:
-    """Delete a vector.
+    """Delete a vector from a store.
 
     Args:
-        name: The vector.
+        name: The name of the vector.
+
+    Examples:
+        actstore vector remove acts fantasy
     """
     del store.vectors[name]
     return Result([{"vector": name}], notes=[f"Removed {name}."])

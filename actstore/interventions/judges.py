@@ -27,22 +27,22 @@ def word_judge(
     from sklearn.pipeline import make_pipeline
 
     features = [feature] if feature is not None else _terms(store, vector, +1, "--feature")
-    positive = _texts(features, seed, set())
+    every_feature_text: set[str] = set()
+    positive = _texts(features, seed, but=set(), visit=every_feature_text.update)
     others = list(against) or _terms(store, vector, -1, "--against") or list(store.values())
-    every_feature_text = {text for found in features for table in reader_of(found).texts() for text in table["text"]}
-    negative = _texts(others, seed, every_feature_text)
+    negative = _texts(others, seed, but=every_feature_text)
     ours, theirs = _snippets(positive), _snippets(negative)
     if not ours or not theirs:
         raise UsageError(
-            f"A judge needs texts of both kinds, and there are {len(positive)} with the feature and {len(negative)} "
-            "others. Name datasets with --feature and --against."
+            f"The judge needs texts of both kinds, and there are {len(positive)} with the feature and "
+            f"{len(negative)} without it. Name datasets with --feature and --against."
         )
     words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"\S\w*")
     classifier = make_pipeline(words, LogisticRegression(C=10, class_weight="balanced", max_iter=1000))
     classifier.fit(ours + theirs, [True] * len(ours) + [False] * len(theirs))
     about = (
-        f"The judge is TF-IDF, trained on {len(positive):,} texts of {listing(s.name for s in features)} against "
-        f"{len(negative):,} others of {listing(s.name for s in others)}."
+        f"The judge is a TF-IDF classifier, trained on {len(positive):,} texts of {listing(s.name for s in features)} "
+        f"against {len(negative):,} others of {listing(s.name for s in others)}."
     )
     return classifier.predict, about
 
@@ -53,23 +53,26 @@ def _terms(store: Store, vector: Vector, sign: int, flag: str) -> list[Selection
         if term["weight"] * sign > 0:
             if (selection := selection_of(term, store)) is None:
                 raise UsageError(
-                    f"The judge learns from the vector's texts, and this store does not hold its {term['dataset']!r}. "
-                    f"Name a dataset with {flag}."
+                    f"The judge is trained on the texts that the vector was made from, but this store does not have "
+                    f"the dataset {term['dataset']!r} with those texts. Name another dataset with {flag}."
                 )
             selections.append(selection)
     return selections
 
 
-def _texts(selections: Sequence[Selection], seed: int, but: set[str]) -> list[str]:
-    """A sample of each selection's texts, drawn a part at a time."""
-    random, found = np.random.default_rng(seed), []
+def _texts(
+    selections: Sequence[Selection], seed: int, but: set[str], visit: Callable[[list[str]], object] = len
+) -> list[str]:
+    """A sample of each selection's texts, drawn a part at a time. `visit` is shown all of them."""
+    random, sample = np.random.default_rng(seed), []
     for selection in selections:
         kept: list[tuple[float, str]] = []
         for table in reader_of(selection).texts():
             texts = [text for text in table["text"].dropna() if text not in but]
+            visit(texts)
             kept = sorted([*kept, *zip(random.random(len(texts)), texts, strict=True)])[:_MOST_TEXTS]
-        found += [text for _, text in kept]
-    return sorted(set(found))
+        sample += [text for _, text in kept]
+    return sorted(set(sample))
 
 
 def _snippets(texts: Sequence[str]) -> list[str]:

@@ -14,21 +14,28 @@ from actstore.store.vectors import Vector, as_vectors
 
 At = Annotated[
     Literal["all", "first", "prompt", "last"],
-    Field(description="Steer every position, position 0, the prompt, or the prompt's last token and all after it."),
+    Field(
+        description="Which tokens to steer: 'all' of them, only the 'first', those of the 'prompt', or the prompt's "
+        "'last' token and every token after it."
+    ),
 ]
-SteeredHooks = Annotated[Names, Field(description="Sites or full names at which the vector is read and added.")]
+SteeredHooks = Annotated[Names, Field(description="The hooks at which to add the vector: sites, or full names.")]
 Coefficient = Annotated[
-    Number | Sequence[Number], Field(description="What the vector is multiplied by; or one for each vector.")
+    Number | Sequence[Number],
+    Field(description="Multiply the vector by this. With several vectors, give one number, or one for each."),
 ]
 
 
 def additions(
     vectors: Sequence[Vector], hooks: Names, layers: Layers | None, coefficient: float | Sequence[float]
 ) -> dict[str, Floats]:
-    """What to add at each hook. A vector is added where it was measured, and once, whichever name the place has."""
+    """What to add at each hook. A vector is added where it was measured, and once, whichever name the hook has."""
     factors = list(coefficient) if isinstance(coefficient, Sequence) else [coefficient]
     if len(factors) not in (1, len(vectors)):
-        raise UsageError(f"There are {len(factors)} coefficients for {len(vectors)} vectors. Give one, or one each.")
+        raise UsageError(
+            f"There are {len(factors)} coefficients for {len(vectors)} vectors. Give one coefficient, or one for "
+            "each vector."
+        )
     total: dict[str, Floats] = {}
     for vector, factor in zip(vectors, factors * len(vectors), strict=False):
         vector._require_model(vectors[0].model)
@@ -50,15 +57,16 @@ def steering(
     hooks: SteeredHooks = "resid_post",
     at: At = "all",
 ) -> AbstractContextManager[None]:
-    """Steer your own model inside a `with` block. Afterwards, even after an error, it is as it was.
+    """Steer your own model inside a `with` block. Afterwards the model is unchanged, even after an error.
 
-    The model must have the shape of the vector's; its weights may be tuned. Give padded batches an attention mask.
-    A call without a KV cache counts as a new prompt, unless its tokens are those of the call before and one more.
+    The model must have the same shape as the vector's model, but its weights may be fine-tuned. Give padded batches an
+    attention mask. A call without a KV cache counts as a new prompt, unless its tokens are those of the previous call
+    plus one.
 
     Args:
-        model: A Hugging Face model, which shows resid_pre and resid_post, or a TransformerLens bridge, for any hook.
-        vector: One or more.
-        layers: Where to add it, as in 6 or 4-6.
+        model: A Hugging Face model, for resid_pre and resid_post, or a TransformerLens bridge, for any hook.
+        vector: One vector, or a list of them.
+        layers: The layers at which to add the vector, as in 6 or 4-6.
     """
     from actstore.models.additions import adding, hugging_face_model
 
@@ -67,6 +75,6 @@ def steering(
     if made.layers is not None and (made.layers, made.width) != shape:
         raise UsageError(
             f"The vector was made with {made.name}, of {made.layers} layers and width {made.width}, and this model "
-            f"has {shape[0]} and {shape[1]}. Make one with it."
+            f"has {shape[0]} layers and width {shape[1]}. Make a vector with this model."
         )
     return adding(model, additions(vectors, hooks, layers, coefficient), at)

@@ -135,21 +135,27 @@ def sweep(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """Steer at each layer with each coefficient, and measure the texts, with 95% intervals.
+    """Steer at each layer with each coefficient, and measure the effect on the generated texts.
 
-    `feature_rate` is the share of continuations in which a judge finds the feature, and `perplexity` is theirs under
-    the unsteered model. Every cell has the same prompts and seeds. In Python, `details["texts"]` holds them all.
+    `feature_rate` is the fraction of continuations in which a judge (a classifier of words) finds the feature.
+    `perplexity` is that of the continuations under the unsteered model, so lower is more fluent. Both come with 95%
+    confidence intervals. Every setting uses the same prompts and seeds. In Python, `details["texts"]` holds all the
+    continuations.
 
     Args:
         vector: The vector to steer with.
-        layers: As in 4,6,8. Default: those at a quarter, a half and three quarters of the vector's.
-        coefficients: As in 0,1,2,3.
-        prompts: A prompt to continue; it can be given several times. Default: eight neutral openings.
-        samples: Continuations in each cell, spread over the prompts.
-        feature: Texts with the feature, for the judge to learn from. Default: the vector's.
-        against: Texts without it. Default: the vector's baselines, or if it has none, the store's other texts.
-        judge: Your own: a function from a list of texts to True or False for each.
-        max_perplexity_ratio: Recommend no setting whose perplexity is over this many times the unsteered one.
+        layers: The layers to try, as in 4,6,8. Default: those at 25%, 50% and 75% of the vector's layers.
+        coefficients: The numbers to multiply the vector by, with commas between them.
+        prompts: A prompt to continue. Repeat the option for more. Default: eight neutral openings.
+        samples: The number of continuations for each layer and coefficient, spread over the prompts.
+        feature: A dataset of texts with the feature, to train the judge on. Default: the vector's own dataset.
+        against: A dataset of texts without the feature. Repeat the option for more. Default: the vector's baselines
+            or, if it has none, the store's other texts.
+        judge: Your own judge: a function that takes a list of texts and returns True or False for each.
+        max_perplexity_ratio: Recommend a setting only if its perplexity is at most this many times the unsteered one.
+
+    Examples:
+        actstore sweep acts fantasy --layers 6 --coefficients 0,1,2 --samples 8 --plot sweep.png
     """
     store, (vector,) = open_store(store), as_vectors(vector)
     picked = vector._menu().pick(hooks, layers)
@@ -157,12 +163,10 @@ def sweep(
         picked = [picked[len(picked) * quarter // 4] for quarter in (1, 2, 3)]
     factors = list(dict.fromkeys(map(float, coefficients if isinstance(coefficients, Sequence) else [coefficients])))
     if not factors:
-        raise UsageError("--coefficients is empty. Give some, as in 0,1,2,3.")
-    found, texts = (
-        model_of(vector, model),
-        PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts,
-    )
-    encoded = encode_prompts(found, texts, no_bos or made_without_bos(vector), max_new_tokens)
+        raise UsageError("--coefficients is empty. Give some numbers, as in 0,1,2,3.")
+    checkpoint = model_of(vector, model)
+    texts = PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts
+    encoded = encode_prompts(checkpoint, texts, no_bos or made_without_bos(vector), max_new_tokens)
     notes = []
     if judge is None:
         judge, about = word_judge(store, vector, feature, as_list(against) if against is not None else [], seed)
@@ -174,20 +178,24 @@ def sweep(
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
     unsteered, grid = (picked[0], 0.0), list(itertools.product(picked, factors))
     cells = [unsteered, *(cell for cell in grid if cell[1])]
-    written = _run(_Trial(vector, found.name, requests, sampling, at, device), cells, Executor(workers, address))
+    written = _run(_Trial(vector, checkpoint.name, requests, sampling, at, device), cells, Executor(workers, address))
     for table in written.values():
         table.insert(0, "prompt", [texts[sample % len(texts)] for sample in range(samples)])
         table["feature"] = _verdicts(judge, table["text"].tolist())
 
     lines, said = [], []
     for hook, factor in grid:
-        place: dict[str, Any] = {"model": found.name, "hook": hook, "site": site_of(hook), "layer": layer_of(hook)}
+        place: dict[str, Any] = {"model": checkpoint.name, "hook": hook, "site": site_of(hook), "layer": layer_of(hook)}
         table = written[(hook, factor) if factor else unsteered]
-        lines.append({**place, "depth": depth_of(hook, found.layers), "coefficient": factor, **measures(table, seed)})
+        lines.append(
+            {**place, "depth": depth_of(hook, checkpoint.layers), "coefficient": factor, **measures(table, seed)}
+        )
         said.append(table.assign(hook=hook, coefficient=factor))
     table = frame(lines).assign(samples=samples)
     notes.append(_recommend(table, measures(written[unsteered], seed), max_perplexity_ratio))
-    hidden = [*set(PLACE) - {"layer"}, "samples", "recommended", *["hook"] * (table["site"].nunique() == 1)]
+    hidden = [*set(PLACE) - {"layer"}, "samples", "recommended"]
+    if table["site"].nunique() == 1:
+        hidden.append("hook")
     return Result(
         table, notes=notes, hidden=hidden, details={"texts": pd.concat(said, ignore_index=True)}, kind="sweep"
     )
@@ -219,10 +227,16 @@ def _recommend(table: pd.DataFrame, plain: dict[str, float], ratio: float) -> st
         & (table["feature_rate"] > plain["feature_rate"])
     ].sort_values(["feature_rate", "perplexity"], ascending=[False, True])
     table["recommended"] = table.index.isin(fluent.index[:1])
-    before = f"Unsteered, the rate is {plain['feature_rate']:.2f} and the perplexity {plain['perplexity']:.1f}."
+    rate, perplexity = plain["feature_rate"], plain["perplexity"]
+    before = f"Without steering, the feature rate is {rate:.2f} and the perplexity is {perplexity:.1f}."
     if fluent.empty:
-        return f"{before} No setting raised the rate within {ratio:g} times that perplexity: try other coefficients."
+        return (
+            f"{before} No setting raised the rate while staying within {ratio:g} times that perplexity. "
+            "Try other coefficients."
+        )
     best = fluent.iloc[0]
     where = f"--hooks {best['hook']}" if best["site"] != "resid_post" else f"--layers {best['layer']}"
-    doubt = "" if best["rate_low"] > plain["rate_high"] else " Its gain may be chance: check it with more --samples."
-    return f"{before} Recommended: {where} --coefficient {best['coefficient']:g}.{doubt}"
+    advice = f"{before} Recommended: {where} --coefficient {best['coefficient']:g}."
+    if best["rate_low"] > plain["rate_high"]:
+        return advice
+    return f"{advice} The gain may be due to chance, so raise --samples to check it."

@@ -1,6 +1,7 @@
 """`report`: a store's findings as one HTML file. It reads samples, unless the cache already knows the whole."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,10 @@ import numpy as np
 import pandas as pd
 
 from actstore import analyze
+from actstore.analyze.cosine_bias import cosine_result
 from actstore.analyze.decomposition import BY_POSITION, BY_SEQUENCE
-from actstore.analyze.scan import MOMENTS, UNIT_SUM, Measure, is_cached
+from actstore.analyze.scan import MOMENTS, UNIT_SUM, Measure, is_cached, scan
+from actstore.analyze.spectra import spectrum_result
 from actstore.analyze.subjects import pooled
 from actstore.errors import UsageError
 from actstore.hooks import canonical, layer_of, parse_layers
@@ -19,8 +22,8 @@ from actstore.models.model import find_model
 from actstore.options import Address, Layers, Location, Names, Workers, checked, split_names
 from actstore.plots import maps, pages
 from actstore.plots.figures import plot
-from actstore.printing import harmless
-from actstore.results import check_suffix, replacing
+from actstore.printing import shown_token
+from actstore.results import Result, check_suffix, replacing
 from actstore.runtime.executor import Executor
 from actstore.store.selection import Selection, as_analysed, reader_of
 from actstore.store.store import Store, open_store
@@ -41,6 +44,14 @@ class _Block:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass
+class _Scanned:
+    """What was read of one dataset. Each measure has the selection that was scanned and a statistic for each hook."""
+
+    statistics: dict[Measure, tuple[Selection, dict[str, Any]]] = field(default_factory=dict)
+    notes: dict[Measure, str] = field(default_factory=dict)
+
+
 @checked
 def report(
     store: Store,
@@ -51,14 +62,18 @@ def report(
     workers: Workers = None,
     address: Address = None,
 ) -> None:
-    """Write one HTML file that works offline: datasets, cosine curves, spectra, t-SNE, geometry and vectors.
+    """Write an overview of a store as one HTML file: its datasets, cosines, spectra, t-SNE maps, geometry and vectors.
 
-    It holds some of your texts. Of a large dataset it reads a sample, unless the statistics are cached.
+    The file works offline, and it contains some of your texts. Only a sample of a large dataset is read, unless an
+    earlier analysis has cached the statistics of all of it.
 
     Args:
-        output: The .html file.
-        datasets: Only these, by name. Default: all that are complete.
-        layers: Only these layers, as in 0-3,7. Default: all for the cosine curves, and five for the rest.
+        output: The .html file to write.
+        datasets: Include only these datasets, by name. Default: all that are complete.
+        layers: Include only these layers, as in 0-3,7. Default: all layers for the cosines, and five for the rest.
+
+    Examples:
+        actstore report acts --datasets stories --layers 6 -o report.html
     """
     check_suffix(output, [".html"])
     store = open_store(store)
@@ -108,18 +123,26 @@ class _Sections:
         return [
             (
                 "Datasets",
-                "A row is one stored vector: a token's, or a pooled sequence's.",
+                "A row is one stored vector. It belongs to a token, or to a pooled sequence.",
                 lambda: self._contents(names),
             ),
             ("Cosine bias", "The mean cosine between two rows. At 0 they share no direction.", self._cosine),
-            ("Spectra", "The singular values of the rows. The steeper, the fewer directions matter.", self._spectra),
+            (
+                "Spectra",
+                "The singular values of the rows. A steeper curve means that fewer directions matter.",
+                self._spectra,
+            ),
             (
                 "t-SNE",
-                "A point for each text, by its mean row. Near points are alike; far distances mean little.",
+                "Each point is the mean row of one text. Nearby points are similar, but long distances mean little.",
                 self._maps,
             ),
-            ("Geometry", "The mean row at each position of equal windows, and how it lies in space.", self._geometry),
-            ("Vectors", "The tokens whose input embeddings each vector points to most.", self._vectors),
+            ("Geometry", "The mean row at each position, for datasets of equal windows.", self._geometry),
+            (
+                "Vectors",
+                "The tokens whose input embeddings have the highest dot product with each vector.",
+                self._vectors,
+            ),
         ]
 
     def _contents(self, names: Sequence[str]) -> Iterator[_Block]:
@@ -143,32 +166,58 @@ class _Sections:
         outputs = [hook for hook in selection.hooks if canonical(hook).endswith("resid_post")]
         return selection.select(hooks=self._spread(outputs or selection.hooks))
 
-    def _scanned(self, analysis: Any, measure: Measure, selections: Sequence[Selection]) -> Iterator[_Block]:
-        def is_cheap(selection: Selection) -> bool:
-            return reader_of(selection).record.rows <= SAMPLE_ROWS or is_cached(as_analysed(selection), [measure])
+    @functools.cached_property
+    def _scanned(self) -> list[_Scanned]:
+        return [self._scan(selection) for selection in self.selections]
 
-        chosen = [s if is_cheap(s) else _stretches_of(s, SAMPLE_ROWS) for s in selections]
-        notes = [
-            f"{s.name}: from about {SAMPLE_ROWS:,} of its {reader_of(s).record.rows:,} rows, taken throughout."
-            for s, whole in zip(chosen, selections, strict=True)
-            if s is not whole
-        ]
-        usable = []
-        for selection in chosen:
+    def _scan(self, whole: Selection) -> _Scanned:
+        """The statistics of the cosines and of the spectra, from one pass over the dataset or over a sample of it."""
+        scanned, few = _Scanned(), self._few_hooks(whole).hooks
+        wanted = {UNIT_SUM: whole.hooks, MOMENTS: few}
+        is_small = reader_of(whole).record.rows <= SAMPLE_ROWS
+        sampled = {
+            measure: hooks
+            for measure, hooks in wanted.items()
+            if not is_small and not is_cached(as_analysed(whole.select(hooks=hooks)), [measure])
+        }
+        unsampled = {measure: hooks for measure, hooks in wanted.items() if measure not in sampled}
+        for measures in filter(None, [unsampled, sampled]):
+            rows = as_analysed(_spread_sample(whole, SAMPLE_ROWS) if measures is sampled else whole)
+            by_hook = {hook: [m for m, hooks in measures.items() if hook in hooks] for hook in whole.hooks}
+            rows = rows.select(hooks=[hook for hook in by_hook if by_hook[hook]])
             try:
-                usable.append(analysis(selection, **self.executor.options))
+                (taken,) = scan([rows], by_hook.__getitem__, self.executor)
+            except UsageError as error:
+                scanned.notes |= dict.fromkeys(measures, f"Left out. {error}")
+                continue
+            for measure, hooks in measures.items():
+                scanned.statistics[measure] = rows, {hook: taken[hook][by_hook[hook].index(measure)] for hook in hooks}
+                if measures is sampled:
+                    total = reader_of(whole).record.rows
+                    scanned.notes[measure] = (
+                        f"{whole.name}: from about {SAMPLE_ROWS:,} of its {total:,} rows, evenly spread."
+                    )
+        return scanned
+
+    def _figure(self, measure: Measure, make: Callable[[list[Selection], list[Any]], Result]) -> Iterator[_Block]:
+        notes, results = [one.notes[measure] for one in self._scanned if measure in one.notes], []
+        for selection, statistics in (one.statistics[measure] for one in self._scanned if measure in one.statistics):
+            try:
+                results.append(make([selection], [statistics]))
             except UsageError as error:
                 notes.append(f"Left out. {error}")
-        if len({result.table["rows"].iloc[0] for result in usable}) > 1 and measure is MOMENTS:
-            notes.append("Singular values grow with the number of rows, which differs: compare the shapes alone.")
-        if chosen:
-            yield _Block(image=pages.image(plot(usable)) if usable else None, notes=notes)
+        if len({result.table["rows"].iloc[0] for result in results}) > 1 and measure is MOMENTS:
+            notes.append(
+                "Singular values grow with the number of rows, which differs here, so compare only the shapes."
+            )
+        if self.selections:
+            yield _Block(image=pages.image(plot(results)) if results else None, notes=notes)
 
     def _cosine(self) -> Iterator[_Block]:
-        return self._scanned(analyze.cosine, UNIT_SUM, self.selections)
+        return self._figure(UNIT_SUM, cosine_result)
 
     def _spectra(self) -> Iterator[_Block]:
-        return self._scanned(analyze.spectrum, MOMENTS, [self._few_hooks(s) for s in self.selections])
+        return self._figure(MOMENTS, spectrum_result)
 
     def _maps(self) -> Iterator[_Block]:
         together: dict[tuple[object, ...], list[Selection]] = {}
@@ -182,7 +231,8 @@ class _Sections:
             result = analyze.tsne(group, max_points=most, **self.executor.options)
             table, columns = _with_own_columns(result.table, group)
             notes = [note.partition(" For more")[0] for note in result.notes]
-            notes += [f"These keep one row a text ({pool}), which is what is mapped."] * (pool != "mean")
+            if pool != "mean":
+                notes.append(f"These datasets store one row for each text ({pool}), so that row is mapped.")
             yield _Block(map=maps.map_data(table, columns), notes=notes)
 
     def _geometry(self) -> Iterator[_Block]:
@@ -191,7 +241,7 @@ class _Sections:
             if not record.has_rows or record.pooling or record.tokens % record.sequences:
                 continue
             if record.sequences > WINDOWS and not is_cached(as_analysed(few), [BY_POSITION, BY_SEQUENCE, MOMENTS]):
-                few = _stretches_of(few, WINDOWS * record.tokens // record.sequences)
+                few = _spread_sample(few, WINDOWS * record.tokens // record.sequences)
             with contextlib.suppress(UsageError):  # its lengths divide evenly by chance, or are very short
                 result = analyze.geometry(few, **self.executor.options)
                 table = result._for_people().to_dict("records")
@@ -204,32 +254,39 @@ class _Sections:
                 find_model(vector.model.name, download=False)
                 layers = None if self.layers is None else parse_layers(self.layers)
                 hooks = self._spread(vector._menu().pick(None, layers))
-                tokens = analyze.nearest_tokens(vector, hooks=hooks).table.groupby("hook", sort=False)["token"]
-                block.table = [{"hook": hook, "tokens": list(map(harmless, found))} for hook, found in tokens]
+                tokens = analyze.nearest_tokens(vector, hooks=hooks).details["tokens"]
+                block.table = [
+                    {"hook": hook, "tokens": [shown_token(t)[1:-1] for t in tokens[hook]]} for hook in tokens
+                ]
             except UsageError as error:
                 block.notes.append(f"Its tokens are left out. {error}")
             yield block
 
 
-def _stretches_of(selection: Selection, rows: int) -> Selection:
-    """About so many rows, as evenly spaced whole sequences: those lie together on disk, where single rows do not."""
-    record = reader_of(selection).record
-    share = rows / record.rows
-    # Multiples of the golden ratio spread evenly, and keep step with no period that the data may have.
-    return selection.select(where=f"(sequence * 0.6180339887498949e0) % 1 < {share:.12e}", name=selection.name)
+def _spread_sample(selection: Selection, rows: int) -> Selection:
+    """About so many rows, as evenly spaced whole sequences: those lie together on disk, where single rows do not.
+
+    The filter lists the sequences, so that the index can skip the parts that hold none of them.
+    """
+    record, chosen = reader_of(selection).record, []
+    for first in range(0, record.sequences, 1 << 20):
+        numbers = np.arange(first, min(first + (1 << 20), record.sequences))
+        # Multiples of the golden ratio spread evenly, and do not line up with any period that the data may have.
+        chosen += numbers[numbers * 0.6180339887498949 % 1 < rows / record.rows].tolist()
+    return selection.select(where=f"sequence IN ({', '.join(map(str, chosen))})", name=selection.name)
 
 
 def _with_own_columns(table: pd.DataFrame, group: Sequence[Selection]) -> tuple[pd.DataFrame, list[str]]:
     """The map's table with those of the user's columns that have few values, and the names to colour it by."""
-    found = []
+    tables = []
     for selection in group:
         if own := reader_of(selection).record.columns:
             mapped = table.loc[table["dataset"] == selection.name, "sequence"].unique()
             rows = reader_of(selection.select(where=f"sequence IN ({', '.join(map(str, mapped))})")).frame(
                 ["sequence", *own]
             )
-            found.append(rows.rename(columns={name: f"{name} " for name in own}).assign(dataset=selection.name))
-    if found:
-        table = table.merge(pd.concat(found), how="left", on=["dataset", "sequence"])
+            tables.append(rows.rename(columns={name: f"{name} " for name in own}).assign(dataset=selection.name))
+    if tables:
+        table = table.merge(pd.concat(tables), how="left", on=["dataset", "sequence"])
     few = [name for name in table if name.endswith(" ") and 1 < table[name].astype(str).nunique() <= maps.MOST_CLASSES]
     return table, [*few, "dataset"]

@@ -8,6 +8,7 @@ from matplotlib.collections import LineCollection
 from actstore.analyze.attention_maps import TERMS
 from actstore.analyze.head_scores import SCORES
 from actstore.plots.style import COLORS, Figure, panels, text
+from actstore.printing import shown_token
 from actstore.stats import Floats
 
 _MOST_LABELS = 48
@@ -38,7 +39,8 @@ def _heads(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def _tokens(rows: pd.DataFrame) -> list[str]:
-    return [text(token, 16) for token in rows.drop_duplicates("query")["query_token"]]
+    tokens = rows.drop_duplicates("query")["query_token"]
+    return [text(shown_token(token)[1:-1] if isinstance(token, bytes) else token, 16) for token in tokens]
 
 
 def _matrix(rows: pd.DataFrame, value: str) -> Floats:
@@ -76,7 +78,7 @@ def heatmap(table: pd.DataFrame) -> Figure:
         for one, value, matrix in zip(row, values, matrices, strict=True):
             image = one.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
             _label(one, f"{title}: {value.replace('_', ' × ')}", _tokens(rows))
-        figure.colorbar(image, ax=list(row), label="Score less its query's mean", shrink=0.8)
+        figure.colorbar(image, ax=list(row), label="Score minus its query's mean", shrink=0.8)
     return figure
 
 

@@ -8,7 +8,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter
 
-from actstore.plots.curves import draw_by_site, measures, series_names
+from actstore.plots.curves import draw_by_site, measures, series_names, series_title
 from actstore.plots.style import COLORS, Figure, label_axes, legend, ordered_color, panels, series_style, short
 from actstore.stats import Floats
 
@@ -32,7 +32,7 @@ def sweep(table: pd.DataFrame) -> Figure:
     for axis in (fluency.yaxis, both.xaxis):
         axis.set_major_formatter(LogFormatter())
         axis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
-    legend(figure, lines.values(), list(lines))
+    legend(figure, lines.values(), list(lines), series_title(table, ["place"]).replace("Dataset", "Hook"))
     return figure
 
 
@@ -44,11 +44,11 @@ def separation(table: pd.DataFrame, curves: Mapping[str, Floats] | None) -> Figu
         return figure
     figure, (*others, roc) = panels(min(len(table), 2), (3.0, 2.8))
     for by_layer in others:
-        sites = draw_by_site(by_layer, table, "auc")
+        sites, heading = draw_by_site(by_layer, table, "auc")
         by_layer.set_ylabel("ROC AUC")
         _end_at_one(by_layer)
         if len(sites) > 1:
-            by_layer.legend(sites.values(), list(sites))
+            by_layer.legend(sites.values(), list(sites), title=heading)
     roc.plot([0, 1], [0, 1], color="0.7", linestyle=":")
     roc.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
     best = table.nlargest(13, "auc").sort_index()
@@ -70,21 +70,27 @@ def scores(table: pd.DataFrame) -> Figure:
             bars["threshold"] = one.axvline(rows["threshold"].iloc[0], color="black", linestyle="--")
         one.set_title(short(hook))
     label_axes(figure, axes, "Score", "Texts")
-    legend(figure, bars.values(), list(bars))
+    legend(figure, bars.values(), list(bars), series_title(table))
     return figure
 
 
 def probe(table: pd.DataFrame) -> Figure:
     figure, (accuracy, auc) = measures(table, {"accuracy": "Held-out accuracy", "auc": "Held-out ROC AUC"})
     for majority in table["majority"].unique():
-        accuracy.axhline(majority, color="0.5", linestyle=":")
-        where = accuracy.get_yaxis_transform()
-        accuracy.text(0.99, majority, "majority class", color="0.4", ha="right", va="bottom", transform=where)
+        _draw_baseline(accuracy, majority, "most common class")
+    _draw_baseline(auc, 0.5, "chance")
+    _end_at_one(accuracy)
     _end_at_one(auc)
     return figure
 
 
+def _draw_baseline(axes: Axes, value: float, label: str) -> None:
+    axes.axhline(value, color="0.5", linestyle=":")
+    axes.text(0.99, value, label, color="0.4", ha="right", va="bottom", transform=axes.get_yaxis_transform())
+    axes.set_ylim(min(axes.get_ylim()[0], value - 0.03), None)
+
+
 def _end_at_one(axes: Axes) -> None:
-    """No AUC is above 1, so neither is a tick."""
+    """No score is above 1, so no tick should be."""
     low = min(axes.get_ylim()[0], 0.9)
     axes.set_ylim(low, 1 + 0.04 * (1 - low))

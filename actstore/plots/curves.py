@@ -5,22 +5,36 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from actstore.analyze.subjects import unnumbered
 from actstore.plots.style import Figure, label_axes, legend, ordered_color, panels, series_style, short, text
 
 _NAMING = ("source", "model", "dataset", "fit")
 _ACCURACY = "Reconstruction accuracy"
 
 
+def _varying(table: pd.DataFrame, more: Sequence[str]) -> list[str]:
+    return [name for name in (*_NAMING, *more) if name in table and table[name].nunique() > 1]
+
+
 def series_names(table: pd.DataFrame, more: Sequence[str] = ()) -> pd.Series:
-    """What tells a row's line from the others: the naming columns that differ, and those of `more`."""
-    varying = [name for name in (*_NAMING, *more) if name in table and table[name].nunique() > 1]
+    """The label of each row's line: its values in those naming columns, and those of `more`, that vary."""
+    if "dataset" in table and table["model"].nunique() > 1:
+        table = table.assign(dataset=unnumbered(table))
     prefixes = {"fit": "fit: ", "k": "k = "}
-    parts = [prefixes.get(name, "") + table[name].astype(str) for name in varying]
+    parts = [prefixes.get(name, "") + table[name].astype(str) for name in _varying(table, more)]
     if not parts:
         return table.get("dataset", pd.Series("", table.index)).astype(str)
     return parts[0].str.cat(parts[1:], sep=", ") if len(parts) > 1 else parts[0]
+
+
+def series_title(table: pd.DataFrame, more: Sequence[str] = ()) -> str:
+    """The title of a legend of `series_names`."""
+    if "dataset" in table and table["model"].nunique() > 1:
+        table = table.assign(dataset=unnumbered(table))
+    words = {"source": "result", "fit": "fitted dataset", "k": "components", "stream": "site", "place": "hook"}
+    return ", ".join(words.get(name, name) for name in _varying(table, more) or ["dataset"]).capitalize()
 
 
 def along_layers(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
@@ -43,23 +57,29 @@ def mark_layers(axes: Axes, label: str) -> None:
     axes.grid(alpha=0.25)
 
 
-def draw_by_site(axes: Axes, table: pd.DataFrame, value: str) -> dict[str, Any]:
-    """One panel, with a line for each series and site. Returns the lines by name."""
+def draw_by_site(axes: Axes, table: pd.DataFrame, value: str) -> tuple[dict[str, Any], str]:
+    """One panel, with a line for each series and site, and error bars if the table has intervals.
+
+    Returns the lines by name, and the title of their legend.
+    """
     table, label = along_layers(table)
     names, lines = series_names(table, ["stream"]), {}
     for index, (name, line) in enumerate(table.sort_values("x", kind="stable").groupby(names, sort=False)):
         (lines[name],) = axes.plot(line["x"], line[value], **series_style(index))
+        if f"{value}_low" in line:
+            color = series_style(index)["color"]
+            axes.vlines(line["x"], line[f"{value}_low"], line[f"{value}_high"], color=color, alpha=0.6, lw=1)
     axes.set_xlabel(label)
     mark_layers(axes, label)
-    return lines
+    return lines, series_title(table, ["stream"])
 
 
 def by_layer(table: pd.DataFrame, value: str, label: str, more: Sequence[str] = ()) -> Figure:
     """A panel for each site, or if there is one series, a line for each site."""
     table, x_label = along_layers(table)
-    names, panel = series_names(table, more), table["stream"]
+    names, panel, heading = series_names(table, more), table["stream"], series_title(table, more)
     if names.nunique() == 1:
-        names, panel = panel, names
+        names, panel, heading = panel, names, "Site"
     figure, axes = panels(panel.nunique(), (3.3, 2.5), 3, sharey=True)
     order, lines = list(names.unique()), {}
     for one, (title, rows) in zip(axes, table.groupby(panel, sort=False), strict=True):
@@ -68,7 +88,7 @@ def by_layer(table: pd.DataFrame, value: str, label: str, more: Sequence[str] = 
         one.set_title(text(title))
         mark_layers(one, x_label)
     label_axes(figure, axes, x_label, label)
-    legend(figure, [lines[name] for name in order], order)
+    legend(figure, [lines[name] for name in order], order, heading)
     return figure
 
 
@@ -96,14 +116,21 @@ def _by_hook(table: pd.DataFrame, x: str, y: str, labels: tuple[str, str], **sca
         one.set_title(title)
         one.grid(alpha=0.25)
     label_axes(figure, axes, *labels)
-    legend(figure, [lines[name] for name in order], order)
+    legend(figure, [lines[name] for name in order], order, "Hook" if by_series else series_title(table))
     return figure
 
 
 def spectrum(table: pd.DataFrame) -> Figure:
     largest = table.groupby([series_names(table), table["hook"]])["singular_value"].transform("max")
     table = table[(table["singular_value"] > 1e-5 * largest) | (table["index"] == 0)]  # the rest is rounding
-    return _by_hook(table, "index", "singular_value", ("Index", "Singular value"), yscale="log")
+    # On a linear axis, the few leading values that matter most would be squeezed against the edge.
+    labels = ("Rank, from the largest", "Singular value")
+    figure = _by_hook(
+        table.assign(rank=table["index"] + 1), "rank", "singular_value", labels, xscale="log", yscale="log"
+    )
+    figure.axes[0].xaxis.set_major_formatter("{x:g}")
+    figure.axes[0].xaxis.set_minor_formatter(NullFormatter())
+    return figure
 
 
 def reconstruction_by_layer(table: pd.DataFrame) -> Figure:
@@ -130,8 +157,8 @@ def measures(table: pd.DataFrame, labels: dict[str, str]) -> tuple[Figure, list[
     """A panel for each of some columns, over the layers."""
     figure, axes = panels(len(labels), (3.1, 2.4), 3)
     for one, (value, label) in zip(axes, labels.items(), strict=True):
-        lines = draw_by_site(one, table, value)
+        lines, heading = draw_by_site(one, table, value)
         one.set_ylabel(label)
     if len(lines) > 1:
-        legend(figure, lines.values(), list(lines))
+        legend(figure, lines.values(), list(lines), heading)
     return figure, axes

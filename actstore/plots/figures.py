@@ -22,8 +22,22 @@ def _of_table(draw: Callable[[pd.DataFrame], Figure]) -> Draw:
 def _of_details(draw: Callable[..., Figure], *names: str) -> Draw:
     def drawn(table: pd.DataFrame, details: Mapping[str, Any]) -> Figure:
         if names[0] not in details:
-            raise UsageError("That figure needs more than a table holds. Draw it with --plot when you analyse.")
+            raise UsageError(
+                "That figure needs values that a saved table does not have. Draw it with --plot when you run the "
+                "analysis."
+            )
         return draw(*(details[name] for name in names))
+
+    return drawn
+
+
+def _with_exact_tokens(draw: Callable[[pd.DataFrame], Figure]) -> Draw:
+    """The table has a replacement character where a token is only part of a character. The details have its bytes."""
+
+    def drawn(table: pd.DataFrame, details: Mapping[str, Any]) -> Figure:
+        if "tokens" in details:
+            table = table.assign(query_token=pd.Series(details["tokens"], dtype=object)[table["query"]].to_numpy())
+        return draw(table)
 
     return drawn
 
@@ -46,7 +60,7 @@ FIGURES: dict[str, dict[str, Draw]] = {
         "measures": _of_table(geometry.context_cosines),
     },
     "heads": {"heatmap": _of_table(attention.head_scores)},
-    "attention": {"heatmap": _of_table(attention.heatmap), "lines": _of_table(attention.lines)},
+    "attention": {"heatmap": _with_exact_tokens(attention.heatmap), "lines": _with_exact_tokens(attention.lines)},
     "sweep": {"curves": _of_table(control.sweep)},
     "probe": {"layers": _of_table(control.probe)},
     "classify": {"roc": lambda table, details: control.separation(table, details.get("roc"))},
@@ -80,14 +94,19 @@ def plot(
     output: Location | None = None,
     figure: str | None = None,
 ) -> Figure:
-    """Draw one result, or several of one kind together. Those of several models are set out by relative depth.
+    """Draw one result, or several results of the same kind in one figure.
 
-    In Python it returns a matplotlib figure.
+    If they come from different models, layers are shown by relative depth, from 0 to 1. In Python it returns a
+    matplotlib figure.
 
     Args:
-        results: Files that were saved with -o. In Python also results, or a dict of them by their labels.
-        output: A .png, .svg, .pdf or .html file. The page of a t-SNE map shows the text of each point.
-        figure: Which figure, where a result has several.
+        results: Files that were saved with -o. In Python, also results, or a dict that maps labels to results.
+        output: The .png, .svg, .pdf or .html file to write. For a t-SNE map, .html shows the text of each point.
+        figure: The figure to draw, if this kind of result has several.
+
+    Examples:
+        actstore analyze cosine acts stories -o stories.parquet
+        actstore plot stories.parquet -o cosine.png
     """
     suffix = None if output is None else check_suffix(output, FIGURE_SUFFIXES)
     kind, table, details = _joined(results)

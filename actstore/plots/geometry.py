@@ -44,7 +44,7 @@ def spiral(parts: Parts) -> Figure:
         one.set(title=short(hook), xlim=(x0, x1), ylim=(y0, y1), aspect="equal")
     label_axes(figure, axes, "First component of the position vectors", "Second component")
     figure.colorbar(dots, ax=axes, label="Position", shrink=0.8 if len(axes) < 6 else 0.5)
-    figure.legend([behind], ["rows less mean and position"], loc="outside upper right", markerscale=4)
+    figure.legend([behind], ["rows minus mean and position"], loc="outside upper right", markerscale=4)
     return figure
 
 
@@ -82,9 +82,9 @@ def spectrum(parts: Parts) -> Figure:
     lines = []
     for index, part in enumerate(parts.values()):
         values = np.linalg.svd(part.position, compute_uv=False)[:-1][:_SINGULAR_VALUES]  # centring took one away
-        lines += axes.plot(values, color=ordered_color(index, len(parts)))
-    axes.set(xlabel="Index", ylabel="Singular value of the position vectors", yscale="log")
-    legend(figure, lines, list(map(short, parts)))
+        lines += axes.plot(np.arange(len(values)) + 1, values, color=ordered_color(index, len(parts)))
+    axes.set(xlabel="Rank, from the largest", ylabel="Singular value of the position vectors", yscale="log")
+    legend(figure, lines, list(map(short, parts)), "Hook")
     return figure
 
 
@@ -115,7 +115,7 @@ def context_gram(vectors: Mapping[str, Floats], groups: pd.Series) -> Figure:
         start + (size - 1) / 2: text(names[code], 14) for code, start, size in zip(present, starts, sizes, strict=True)
     }
     figure = _cosines(
-        {hook: rows[order] for hook, rows in vectors.items()}, ticks if few else {}, list(starts[1:]) * few
+        {hook: rows[order] for hook, rows in vectors.items()}, ticks if few else {}, list(starts[1:]) if few else []
     )
     figure.supxlabel(f"Windows, by {text(groups.name)}", fontsize="medium")
     return figure

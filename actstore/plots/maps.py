@@ -31,8 +31,8 @@ def classes(values: pd.Series) -> tuple[list[int], list[str], list[str] | None]:
     named = values.astype(object).where(values.notna(), "(none)").astype(str)
     if named.nunique() > MOST_CLASSES:
         named = named.where(named.isin(named.value_counts().index[: MOST_CLASSES - 1]), "(others)")
-    codes, found = pd.factorize(named)
-    return codes.tolist(), list(found), None
+    codes, distinct = pd.factorize(named)
+    return codes.tolist(), list(distinct), None
 
 
 def _maps(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -42,6 +42,13 @@ def _maps(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
         ", ".join([*map(str, key[:-1]), short(key[-1]).replace(r"\$", "$")]): rows
         for key, rows in table.groupby([*keys, "hook"], sort=False)
     }
+
+
+def color_name(table: pd.DataFrame) -> str:
+    """The column that `color` is a copy of."""
+    if "color" not in table:
+        return "Dataset"
+    return next((str(name) for name in table if name != "color" and table[name].equals(table["color"])), "Colour")
 
 
 def tsne(table: pd.DataFrame) -> Figure:
@@ -58,7 +65,7 @@ def tsne(table: pd.DataFrame) -> Figure:
             )
         one.set(title=text(title), xticks=[], yticks=[])
     label_axes(figure, axes, "t-SNE 1", "t-SNE 2")
-    legend(figure, [dots[code] for code in range(len(names))], names)
+    legend(figure, [dots[code] for code in range(len(names))], names, color_name(table))
     for handle in figure.legends[0].legend_handles:
         handle.set_sizes([30])  # type: ignore[union-attr]
     return figure
@@ -78,7 +85,12 @@ def map_data(table: pd.DataFrame, columns: Sequence[str] = ()) -> dict[str, Any]
 
     def coloring(name: str) -> dict[str, Any]:
         codes, names, colors = classes(points[name])
-        return {"name": name, "codes": codes, "classes": names, "colors": colors or COLORS}
+        return {
+            "name": color_name(table) if name == "color" else name,
+            "codes": codes,
+            "classes": names,
+            "colors": colors or COLORS,
+        }
 
     return {
         "texts": [cut(whole) for whole in points["text"]],

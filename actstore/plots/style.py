@@ -72,7 +72,7 @@ def short(hook: str) -> str:
 def panels(
     count: int, size: tuple[float, float] = (3.0, 2.5), most: int = 4, **shared: Any
 ) -> tuple[Figure, list[Axes]]:
-    """`count` panels of a size in inches, at most `most` abreast."""
+    """`count` panels of a size in inches, at most `most` side by side."""
     most = max(most, math.ceil(math.sqrt(count)))
     rows = math.ceil(count / most)
     columns = math.ceil(count / rows)
@@ -95,14 +95,14 @@ def ordered_color(index: int, count: int) -> Any:
     return mpl.colormaps["viridis"](0.9 * index / max(count - 1, 1))
 
 
-def legend(figure: Figure, handles: Iterable[Any], labels: Sequence[object], title: str | None = None) -> None:
+def legend(figure: Figure, handles: Iterable[Any], labels: Sequence[object], title: str) -> None:
     """To the right of the panels, which keep their size."""
     shown = [text(label) for label in labels[:_MOST_IN_A_LEGEND]]
     if len(labels) > len(shown):
-        title = f"{title or ''} ({len(shown)} of {len(labels):,})"
+        title = f"{title} ({len(shown)} of {len(labels):,})"
     columns = math.ceil(len(shown) * 0.2 / (figure.get_figheight() - 0.5))
     made = figure.legend(
-        list(handles)[: len(shown)], shown, loc="outside right center", title=title and text(title), ncols=columns
+        list(handles)[: len(shown)], shown, loc="outside right center", title=text(title), ncols=columns
     )
     figure.set_figwidth(figure.get_figwidth() + made.get_window_extent().width / figure.dpi)
 

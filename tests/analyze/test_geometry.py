@@ -117,7 +117,7 @@ def test_a_text_that_is_the_whole_corpus_has_no_context_terms(store):
 
 
 @pytest.mark.parametrize(
-    ("heads", "message"), [("2.0", "no head 2.0"), ("0.4", "a head of 0-3"), ("five", "not a head")]
+    ("heads", "message"), [("2.0", "no head 2.0"), ("0.4", "a head from 0 to 3"), ("five", "not a head")]
 )
 def test_a_head_that_does_not_exist_is_refused(tiny, heads, message):
     with pytest.raises(ax.ActstoreError, match=message):

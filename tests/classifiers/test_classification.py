@@ -58,7 +58,7 @@ def test_a_saved_threshold_brings_its_hooks_and_pooling(store, stories, vector, 
     expected = expected_scores(tiny, stories["text"], vector, "last") >= chosen.table["threshold"][0]
     for given_texts in ({"datasets": store["stories"]}, {"text": stories["text"].tolist()}):
         assert ax.classify(vector, **given_texts, threshold=file).table["positive"].tolist() == expected.tolist()
-    with pytest.raises(ax.ActstoreError, match="for pool last, not mean"):
+    with pytest.raises(ax.ActstoreError, match="with pool last, not mean"):
         ax.classify(vector, store["stories"], threshold=file, pool="mean")
     with pytest.raises(ax.ActstoreError, match="another vector"):
         ax.classify(2 * vector, store["stories"], threshold=file)
@@ -69,7 +69,7 @@ def test_a_saved_threshold_brings_its_hooks_and_pooling(store, stories, vector, 
 def test_texts_that_the_vector_saw_are_pointed_out_under_any_name(store, stories, vector):
     held_out = ax.classify(vector, store["stories[split = 'test']"], positive=FANTASY)
     assert held_out.table["seen"].max() == 0
-    assert not any("flatters" in note for note in held_out.notes)
+    assert not any("too optimistic" in note for note in held_out.notes)
     ax.extract_activations(store.location, stories[12:], name="copy")
     leaky = ax.classify(vector, store["copy"], positive=FANTASY)
     assert leaky.table["seen"].min() == 4
@@ -175,3 +175,17 @@ def test_a_missing_label_is_explained(store, stories):
     ax.extract_activations(store, stories.assign(genre=[None, *stories["genre"][1:]]), name="gappy", layers=1)
     with pytest.raises(ax.ActstoreError, match="'genre' is empty in 1 rows"):
         ax.probe(store["gappy"], label="genre")
+
+
+def test_new_texts_are_prepared_as_the_vectors_were(store, stories, tiny):
+    ax.extract_activations(store, stories, name="cut", strip=True, max_tokens=9, template="Q{text}", layers=1)
+    vector = analyze.feature_vector(store["cut"])
+    result = ax.classify(vector, text="  a wizard and a dragon ")
+    np.testing.assert_allclose(result.table["score"], expected_scores(tiny, ["Qa wizar"], vector), rtol=1e-4)
+    assert "template='Q{text}' strip=True max_tokens=9" in result.notes[0]
+
+
+def test_a_source_that_is_gone_is_named_once(store, stories, vector):
+    ax.extract_activations(store, stories[:4], name="few")
+    ax.remove(store, "stories")
+    assert ax.classify(vector, store["few"]).notes[0].endswith("that it was made from (stories).")

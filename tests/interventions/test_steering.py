@@ -97,6 +97,11 @@ def test_sampling_follows_the_seed_and_not_the_neighbours(vector):
     assert ax.steer(vector, PROMPTS, layers=0, max_new_tokens=12, seed=4).records() != together
 
 
+def test_a_prompt_that_starts_with_the_bos_gets_no_second_one(vector, tiny):
+    table = ax.steer(vector, "<|endoftext|>an elf", layers=0, **GREEDY).table
+    assert table["plain"][0] == said(tiny, "an elf", {}) != said(tiny, "<|endoftext|>an elf", {})
+
+
 def test_coefficient_zero_is_no_steering(vector):
     table = ax.steer(vector, "an elf", layers=0, coefficient=0, samples=4).table
     assert table["steered"].tolist() == table["plain"].tolist()
@@ -162,7 +167,7 @@ def test_no_hook_is_left_after_an_error(vector, tiny):
     [
         ({"layers": 5}, "has no layer 5"),
         ({}, "Say where to add it with layers="),
-        ({"layers": 0, "prompts": "x" * 70}, "has 71 tokens.* past the context .* 64. Shorten it."),
+        ({"layers": 0, "prompts": "x" * 70}, "has 71 tokens.* than the 64 that fit .* Shorten it."),
         ({"layers": 0, "prompts": "x" * 40}, "max_new_tokens=23"),
         ({"layers": 0, "prompts": "", "no_bos": True}, "empty prompt"),
         ({"layers": 0, "coefficient": [1, 2]}, "2 coefficients for 1"),
@@ -183,5 +188,5 @@ def test_pythia_is_steered_too(tmp_path, stories, vector, hook, module):
     added = {f"gpt_neox.layers.2{module}": 3 * theirs[f"blocks.2.hook_{hook}"]}
     assert table["steered"].tolist() == [said(name, prompt, added, "prompt") for prompt in PROMPTS]
     assert (table["steered"] != table["plain"]).any()
-    with pytest.raises(ax.ActstoreError, match="2 layers and width 32, and this model has 6 and 512"):
+    with pytest.raises(ax.ActstoreError, match="2 layers and width 32, and this model has 6 layers and width 512"):
         ax.steering(oracles.load(name)[0], vector, layers=0)

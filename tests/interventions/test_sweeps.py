@@ -70,7 +70,7 @@ def test_neither_gibberish_nor_a_loop_is_recommended():
     table = pd.DataFrame({**cells, "repetition": [0, 0, 0, 0.8], "rate_low": 0.4, "site": "resid_post", "layer": 6})
     note = _recommend(table, {"feature_rate": 0, "rate_high": 0.1, "perplexity": 10, "repetition": 0}, 3)
     assert table["recommended"].tolist() == [False, True, False, False]
-    assert note.endswith("Recommended: layers=6 coefficient=2.")
+    assert note.endswith("Recommended: --layers 6 --coefficient 2.")
 
 
 @pytest.mark.ray

@@ -46,6 +46,7 @@ def labels(file):
 def test_every_figure_shows_something_and_nothing_is_cut_off(results, kind, figure):
     drawn = ax.plot(results[kind], figure=figure)
     assert all(axes.has_data() for axes in drawn.axes)
+    assert all(legend.get_title().get_text() for legend in drawn.legends if len(legend.get_texts()) > 1)
     drawn.draw_without_rendering()
     whole = drawn.get_tightbbox()
     assert min(whole.x0, whole.y0, drawn.get_figwidth() - whole.x1, drawn.get_figheight() - whole.y1) > -0.02
@@ -63,7 +64,7 @@ def test_a_curve_holds_the_tables_values(results):
 def test_an_axis_of_aucs_ends_at_one_and_names_the_input(results, kind):
     drawn = ax.plot(ax.Result(results[kind].table.assign(auc=1.0)))
     (axes,) = (axes for axes in drawn.axes if axes.get_ylabel().endswith("AUC"))
-    assert 1 < axes.get_ylim()[1] < 1.01
+    assert 1 < axes.get_ylim()[1] < 1.03
     assert [label.get_text() for label in axes.get_xticklabels()] == ["in", "0", "1"]
 
 
@@ -81,6 +82,27 @@ def test_models_of_different_depths_share_relative_depth(acts, stories, tmp_path
 def test_the_files_name_picks_its_format(results, tmp_path, suffix, start):
     ax.plot(results["cosine"], output=tmp_path / f"figure.{suffix}")
     assert (tmp_path / f"figure.{suffix}").read_bytes().startswith(start)
+
+
+def test_a_probes_figure_has_error_bars_and_chance(results):
+    table, auc = results["probe"].table, ax.plot(results["probe"]).axes[1]
+    bars = [[low, high] for (_, low), (_, high) in auc.collections[0].get_segments()]
+    assert bars == table[["auc_low", "auc_high"]].to_numpy().tolist()
+    assert list(auc.lines[-1].get_ydata()) == [0.5, 0.5]
+    assert auc.get_ylim()[0] < 0.5
+
+
+def test_a_maps_legend_names_its_column_and_a_spectrum_starts_at_one(results):
+    assert ax.plot(results["tsne"]).legends[0].get_title().get_text() == "genre"
+    axes = ax.plot(results["spectrum"]).axes[0]
+    assert (axes.get_xscale(), axes.lines[0].get_xdata()[0]) == ("log", 1)
+
+
+def test_datasets_of_two_models_are_named_by_their_models(acts, other_tiny, tiny, stories, tmp_path):
+    ax.extract_activations(tmp_path / "acts", stories, name="stories", model=other_tiny)
+    result = analyze.cosine([acts["stories"], ax.open_store(tmp_path / "acts")["stories"]])
+    assert list(result.digest)[1:] == [f"stories ({tiny})", f"stories ({other_tiny})"]
+    assert ax.plot(result).legends[0].get_title().get_text() == "Model"
 
 
 def test_a_label_stays_text(acts, tmp_path):
