@@ -1,6 +1,7 @@
 """Running an extraction's unfinished parts, here or on Ray, and marking it complete."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from actstore.extract.parts import Job, write_parts
@@ -23,10 +24,14 @@ class Runner:
     device: Device
     executor: Executor
 
-    def finish(self, dataset: Dataset, extraction: ExtractionRecord) -> tuple[int, float]:
-        """Returns the tokens that were run and the seconds that they took. Call it inside a session."""
+    def finish(self, dataset: Dataset, extraction: ExtractionRecord, redo: Iterable[int] = ()) -> tuple[int, float]:
+        """Returns the tokens that were run and the seconds that they took. Call it inside a session.
+
+        Args:
+            redo: Parts to compute again although they have receipts.
+        """
         record = dataset.record
-        todo = sorted(set(range(record.parts)) - dataset.finished_parts(extraction))
+        todo = sorted((set(range(record.parts)) - dataset.finished_parts(extraction)) | set(redo))
         run = self._on_ray if self.executor.on_ray else self._here
         spent = run(dataset, extraction, todo) if todo else (0, 0.0)
         writing.write_mark(dataset, extraction)
