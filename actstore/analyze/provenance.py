@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from actstore.store.rowset import View
 from actstore.store.selection import Selection, reader_of, with_view
 from actstore.store.store import Store
+from actstore.store.terms import TermView
 
 
 def selection_of(term: dict[str, Any], store: Store) -> Selection | None:
@@ -17,7 +18,8 @@ def selection_of(term: dict[str, Any], store: Store) -> Selection | None:
     whole = store.get(term["dataset"])
     if whole is None or reader_of(whole).record.fingerprint != term["fingerprint"]:
         return None
-    view = View(**{**term["view"], "filters": tuple(term["view"]["filters"])})
+    recorded = {name: term["view"][name] for name in TermView.model_fields}
+    view = dataclasses.replace(View(**recorded), filters=tuple(recorded["filters"]))
     return dataclasses.replace(with_view(whole, view), name=term["selection"])
 
 

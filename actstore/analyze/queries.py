@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from actstore.analyze import scores
+from actstore.analyze.listings import Listing
 from actstore.analyze.subjects import only
 from actstore.errors import UsageError
 from actstore.options import Address, Count, Workers, checked
@@ -14,6 +16,7 @@ from actstore.results import Result, with_columns
 from actstore.runtime.executor import Executor
 from actstore.stats import Integers
 from actstore.store.pieces import Piece
+from actstore.store.reader import Reader
 from actstore.store.selection import Selection, as_list, reader_of
 from actstore.store.vectors import Vector
 
@@ -28,39 +31,43 @@ def query(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """List the selected rows, or those that lie furthest along a vector.
+    """List the selected rows, or rank them by how far they lie along a vector.
 
-    Saved as .npy, it gives the float32 values of the listed rows at one hook.
+    If you save the result as .npy, the file holds the float32 values of the listed rows at one hook. Only the printed
+    rows of a long list are read, until you ask for its whole table.
 
     Args:
-        dataset: The rows to list.
-        along: Score each row by its dot product with this vector. Scores leave position 0 out.
-        top: Only this many rows for each hook: those of the highest scores, each in its context, or without a
-            vector the first.
-        lowest: Rank the lowest scores first.
+        dataset: The dataset whose rows to list.
+        along: Score each row by its dot product with this vector. The rows at position 0 are left out.
+        top: Return only the N rows with the highest scores at each hook, each token with its context. Without
+            --along, return the first N rows.
+        lowest: Return the rows with the lowest scores instead.
+
+    Examples:
+        actstore query acts "stories[genre = 'fantasy']" --sample 5
+        actstore query acts stories --layers 7 --along fantasy --top 5
     """
     if lowest and (along is None or top is None):
         raise UsageError("--lowest ranks rows along a vector. Add --along VECTOR and --top K.")
     if along is None:
-        return _listed(as_list(dataset)[0], top)
+        selection = as_list(dataset)[0]
+        reader_of(selection).require_complete()
+        return _all(selection) if top is None else _first(selection, top)
     selection, notes = scores.along(only(dataset), along)
     if top is None:
-        rows = reader_of(selection).frame(_columns(selection))
-        (found,) = scores.score_rows([selection], along, Executor(workers, address))
-        table = pd.concat([with_columns(rows, hook=hook, score=values) for hook, values in found.items()])
-        return Result(table.reset_index(drop=True), notes=notes, hidden=_hidden(selection), save_values=selection.save)
+        return _all_scored(selection, along, Executor(workers, address), notes)
 
-    sign = -1 if lowest else 1
+    sign, reader = -1 if lowest else 1, reader_of(selection)
     best = scores.highest_rows(selection, sign * along, top, Executor(workers, address))
     tables = [
         with_columns(_table_at(selection, highest.places), hook=hook, score=sign * highest.scores)
         for hook, highest in best.items()
     ]
-    return Result(
+    return Listing.of(
+        selection,
         pd.concat(tables, ignore_index=True),
         notes=notes,
-        hidden=_hidden(selection),
-        save_values=lambda path: _save_at(selection, best[selection.hooks[0]].places, path),
+        save_values=lambda path: _save_at(reader, best[selection.hooks[0]].places, path),
     )
 
 
@@ -69,39 +76,58 @@ def _columns(selection: Selection) -> list[str]:
     return [name for name in selection.columns if name != "text" or not reader_of(selection).per_token]
 
 
-def _hidden(selection: Selection) -> list[str]:
-    hidden = ["token_id", "document"]
-    if not reader_of(selection).has_tokens:
-        hidden += ["position", "token"]
-    if len(selection.hooks) == 1:
-        hidden.append("hook")
-    return hidden
+def _count(reader: Reader) -> int:
+    reader.require_rows()
+    if not len(reader):
+        raise reader.empty_error()
+    return len(reader)
 
 
-def _listed(selection: Selection, top: int | None) -> Result:
-    reader_of(selection).require_complete()
-    if top is None:
-        table = reader_of(selection).frame(_columns(selection))
-        if table.empty:
-            raise reader_of(selection).empty_error()
-        return Result(table, hidden=_hidden(selection), save_values=selection.save)
-    first: list[tuple[int, int]] = []
-    for part in reader_of(selection).parts():
-        first += [(part, index) for index in range(min(len(reader_of(selection).piece(part)), top - len(first)))]
-        if len(first) == top:
+def _all(selection: Selection) -> Result:
+    reader, columns = reader_of(selection), _columns(selection)
+
+    def slices() -> Iterator[pd.DataFrame]:
+        return (reader.frame(columns, [piece]) for piece in reader.pieces(columns))
+
+    return Listing(selection, _count(reader), lambda: reader.frame(columns), slices, save_values=selection.save)
+
+
+def _all_scored(selection: Selection, vector: Vector, executor: Executor, notes: list[str]) -> Result:
+    reader, columns = reader_of(selection), _columns(selection)
+
+    def whole() -> pd.DataFrame:
+        rows, (by_hook,) = reader.frame(columns), scores.score_rows([selection], vector, executor)
+        return pd.concat([with_columns(rows, hook=h, score=values) for h, values in by_hook.items()], ignore_index=True)
+
+    def slices() -> Iterator[pd.DataFrame]:
+        for hook in selection.hooks:
+            for piece in reader.pieces(columns):
+                values = np.concatenate([block.rows @ vector[hook] for block in reader.blocks([hook], [piece])])
+                yield with_columns(reader.frame(columns, [piece]), hook=hook, score=values)
+
+    count = _count(reader) * len(selection.hooks)
+    return Listing(selection, count, whole, slices, notes=notes, save_values=selection.save)
+
+
+def _first(selection: Selection, top: int) -> Result:
+    reader, places, left = reader_of(selection), [], top
+    for piece in reader.pieces():
+        within = np.arange(min(len(piece), left))
+        places.append(np.stack([np.full_like(within, piece.part), within], axis=1))
+        if not (left := left - len(within)):
             break
-    if not first:
-        raise reader_of(selection).empty_error()
-    places = np.array(first)
-    table = _table_at(selection, places)
-    return Result(table, hidden=_hidden(selection), save_values=lambda path: _save_at(selection, places, path))
+    if not places:
+        raise reader.empty_error()
+    first = np.concatenate(places)
+    return Listing.of(selection, _table_at(selection, first), save_values=lambda path: _save_at(reader, first, path))
 
 
-def _pieces_at(selection: Selection, places: Integers, columns: Sequence[str] = ()) -> Iterator[Piece]:
+def _pieces_at(reader: Reader, places: Integers, columns: Sequence[str] = ()) -> Iterator[Piece]:
     """The rows at these (part, index) places, in the order of the dataset."""
-    for part in np.unique(places[:, 0]).tolist():
-        piece = reader_of(selection).piece(part, columns)
-        yield piece.keep(np.isin(np.arange(len(piece)), places[places[:, 0] == part, 1]))
+    ordered = places[np.lexsort(places.T[::-1])]
+    parts, starts = np.unique(ordered[:, 0], return_index=True)
+    for piece, indices in zip(reader.pieces(columns, parts.tolist()), np.split(ordered[:, 1], starts[1:]), strict=True):
+        yield piece.take(indices)
 
 
 def _ranks(places: Integers) -> Integers:
@@ -110,16 +136,19 @@ def _ranks(places: Integers) -> Integers:
 
 
 def _table_at(selection: Selection, places: Integers) -> pd.DataFrame:
-    columns, tables = _columns(selection), []
-    for piece in _pieces_at(selection, places, columns):
-        table = piece.table(columns).to_pandas(integer_object_nulls=True)
-        tables.append(with_columns(table, context=piece.in_context()) if reader_of(selection).per_token else table)
-    return pd.concat(tables).iloc[_ranks(places)].reset_index(drop=True)
+    reader, columns, contexts = reader_of(selection), _columns(selection), list[Any]()
+
+    def pieces() -> Iterator[Piece]:
+        for piece in _pieces_at(reader, places, selection.columns):
+            contexts.extend(piece.in_context() if reader.per_token else ())
+            yield piece
+
+    table = reader.frame(columns, pieces())
+    table = with_columns(table, context=contexts) if reader.per_token else table
+    return table.iloc[_ranks(places)].reset_index(drop=True)
 
 
-def _save_at(selection: Selection, places: Integers, path: Path) -> None:
-    reader = reader_of(selection)
-    reader.only_array()
-    values = [reader.values(piece, selection.hooks[0], np.float32) for piece in _pieces_at(selection, places)]
+def _save_at(reader: Reader, places: Integers, path: Path) -> None:
+    values = reader.values(_pieces_at(reader, places), np.float32)
     with path.open("wb") as file:
-        np.save(file, np.concatenate(values)[_ranks(places)])
+        np.save(file, values[_ranks(places)])

@@ -15,24 +15,14 @@ from dask.delayed import Delayed, delayed
 
 from actstore.runtime.executor import Executor
 from actstore.runtime.schedulers import stretches
-from actstore.stats import Collected, Floats, Integers, Moments, Statistic, Sum, UnitSum
+from actstore.stats import Collected, Moments, Statistic, Sum, UnitSum
+from actstore.store.blocks import Block as Block
 from actstore.store.reader import Reader
 from actstore.store.selection import Selection, reader_of
 
 _HOOKS_A_TASK = 4  # they share the work of the filter; each holds a Gram matrix
 _FEW_TASKS, _MANY_TASKS = 64, 512  # Dask-on-Ray holds the results of all tasks at once
 _PARTS_A_TASK = 16  # before there are more than a few tasks
-
-
-@dataclass(frozen=True)
-class Block:
-    """Some thousands of a selection's rows, in float64."""
-
-    rows: Floats
-    positions: Integers
-    sequences: Integers
-    part: int
-    start: int  # of these rows, among those of the part's piece
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +70,9 @@ def scan(
     for (reader, held, group), statistics in zip(jobs, folded, strict=True):
         if not statistics:
             raise reader.empty_error()
-        for (hook, index), statistic in statistics.items():
-            held[hook, group[hook][index]] = statistic
-            if (facts := group[hook][index].facts) is not None:
-                reader.remember(hook, facts, statistic)
+        taken = {(hook, group[hook][index]): statistic for (hook, index), statistic in statistics.items()}
+        held |= taken
+        reader.remember([(hook, how.facts, value) for (hook, how), value in taken.items() if how.facts is not None])
     return [
         {hook: [held[hook, measure] for measure in some] for hook, some in wanted.items()}
         for wanted, held in zip(asked, known, strict=True)
@@ -92,36 +81,39 @@ def scan(
 
 def is_cached(selection: Selection, measures: Sequence[Measure]) -> bool:
     """Whether `scan` would read no activations."""
-    return all(len(_known(reader_of(selection), {hook: measures})) == len(measures) for hook in selection.hooks)
+    known = _known(reader_of(selection), dict.fromkeys(selection.hooks, measures))
+    return len(known) == len(selection.hooks) * len(measures)
 
 
 def _known(reader: Reader, wanted: _Wanted) -> dict[tuple[str, Measure], Statistic]:
-    known = dict[tuple[str, Measure], Statistic]()
-    for hook, measures in wanted.items():
-        if not reader.record.has_rows and set(measures) <= {SUM, UNIT_SUM, MOMENTS}:
-            summary = reader.summary(hook)
-            if not summary.moments.count:
+    if not reader.record.has_rows and all(set(measures) <= {SUM, UNIT_SUM, MOMENTS} for measures in wanted.values()):
+        known: dict[tuple[str, Measure], Statistic] = {}
+        for hook, measures in wanted.items():
+            if not (summary := reader.summary(hook)).moments.count:
                 raise reader.empty_error()
             kept = summary.statistics(reader.view.center_rows)
             known |= {(hook, measure): kept[measure.kind] for measure in measures}
-            continue
-        reader.require_rows()
-        for measure in measures:
-            if measure.facts is not None and (cached := reader.cached(hook, measure.facts, measure.kind)):
-                known[hook, measure] = cached
-    return known
+        return known
+    reader.require_rows()
+    asked = [(hook, measure) for hook, measures in wanted.items() for measure in measures if measure.facts is not None]
+    cached = reader.cached([(hook, measure.facts or (), measure.kind) for hook, measure in asked])
+    return {key: statistic for key, statistic in zip(asked, cached, strict=True) if statistic is not None}
 
 
 def _missing(reader: Reader, wanted: _Wanted, known: Mapping[tuple[str, Measure], Statistic]) -> _Wanted:
     """What is left to take. The cheap sums come along, so that a later cosine or vector need not read again."""
-    missing = {}
-    for hook, measures in wanted.items():
-        if left := [measure for measure in measures if (hook, measure) not in known]:
-            cheap = [SUM, UNIT_SUM] if any(measure.facts for measure in left) else []
-            missing[hook] = left + [
-                m for m in cheap if m not in measures and not reader.cached(hook, m.facts or (), m.kind)
-            ]
-    return missing
+    left = {hook: [m for m in measures if (hook, m) not in known] for hook, measures in wanted.items()}
+    cheap = {
+        hook: [measure for measure in (SUM, UNIT_SUM) if measure not in wanted[hook]]
+        for hook, measures in left.items()
+        if any(measure.facts for measure in measures)
+    }
+    cached = _known(reader, cheap)
+    return {
+        hook: measures + [measure for measure in cheap.get(hook, ()) if (hook, measure) not in cached]
+        for hook, measures in left.items()
+        if measures
+    }
 
 
 def _groups(wanted: _Wanted) -> Iterator[_Wanted]:
@@ -139,14 +131,9 @@ def _leaves(reader: Reader, wanted: _Wanted, jobs: int) -> list[Delayed]:
 
 def _fold(reader: Reader, wanted: _Wanted, parts: Sequence[int]) -> _Found:
     stacks: dict[tuple[str, int], list[Statistic]] = {}
-    for part in parts:
-        piece = reader.piece(part)
-        sequences = piece.sequence_numbers
-        for hook, measures in wanted.items():
-            for where, rows in reader.blocks(piece, hook):
-                block = Block(rows, piece.positions[where], sequences[where], part, where.start)
-                for index, measure in enumerate(measures):
-                    _push(stacks.setdefault((hook, index), []), measure.take(block))
+    for block in reader.blocks(list(wanted), reader.pieces(parts=parts)):
+        for index, measure in enumerate(wanted[block.hook]):
+            _push(stacks.setdefault((block.hook, index), []), measure.take(block))
     return {key: functools.reduce(lambda one, other: one.merge(other), stack) for key, stack in stacks.items()}
 
 

@@ -77,9 +77,9 @@ def highest_rows(selection: Selection, vector: Vector, most: int, executor: Exec
 
     def measure(direction: Floats) -> Measure:
         def take(block: Block) -> Highest:
-            within = block.start + np.arange(len(block.rows))
-            places = np.stack([np.full_like(within, block.part), within], axis=1)
-            return Highest.among(most, block.rows @ direction, places)
+            scores = block.rows @ direction
+            best = np.argsort(-scores, kind="stable")[:most]
+            return Highest(most, scores[best], block.places(best))
 
         return Measure(Highest, take)
 

@@ -19,7 +19,7 @@ from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
 from actstore.stats import Floats, Integers
-from actstore.store.rowset import free_memory
+from actstore.store.frames import free_memory
 from actstore.store.selection import Selection, Selections, reader_of
 
 _MOST_CLASSES = 1000

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from actstore.errors import DamagedError, NotFoundError
+from actstore.errors import DamagedError, NotFoundError, message_of
 from actstore.options import Address, Device, Location, Workers, checked
 from actstore.results import Result
 from actstore.store.layout import DATASET_FOLDERS, VOCABULARY_KEY, ModelRecord, is_name
@@ -15,7 +15,6 @@ from actstore.store.store import Store, dataset_line, open_store
 if TYPE_CHECKING:
     from actstore.extract.run import Runner
     from actstore.runtime.executor import Executor
-    from actstore.store.dataset import Dataset
     from actstore.store.verify import Problem
 
 
@@ -24,19 +23,28 @@ def info(store: Location, name: str | None = None) -> Result:
     """List a store's datasets, or one dataset's hooks.
 
     Args:
-        store: A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.
-        name: A dataset.
+        store: The store: a folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.
+        name: The dataset whose hooks to list.
+
+    Examples:
+        actstore info acts
+        actstore info acts stories
     """
     return open_store(store).info(name)
 
 
 @checked
 def remove(store: Location, name: str) -> Result:
-    """Delete a dataset, be it whole, unfinished or damaged, with its cached statistics. Vectors made from it stay.
+    """Delete a dataset, whether it is complete, unfinished or damaged.
+
+    Its cached statistics go with it. Vectors that were made from it stay.
 
     Args:
-        store: A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.
-        name: The dataset.
+        store: The store: a folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.
+        name: The dataset to delete.
+
+    Examples:
+        actstore remove acts web
     """
     from actstore.store.writing import remove_dataset
 
@@ -61,12 +69,17 @@ def verify(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """Read all of a store, and list what is missing, damaged or unfinished.
+    """Read every file of a store, and list what is missing, damaged or unfinished.
 
     Args:
-        store: A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.
-        repair: Compute those parts again from the stored tokens. It needs the model, but not the inputs.
-        model: Where the store's model is now, if it has moved.
+        store: The store: a folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.
+        repair: Compute the damaged and unfinished parts again from the stored tokens. This needs the model, but
+            not the input files.
+        model: The folder or the name of the store's model, if the model has moved.
+
+    Examples:
+        actstore verify acts
+        actstore verify acts --repair
     """
     import pandas as pd
 
@@ -91,7 +104,7 @@ def _problems(store: Store, executor: Executor) -> list[Problem]:
     from dask.delayed import delayed
 
     from actstore.runtime.schedulers import stretches
-    from actstore.store.verify import Problem, check_records, check_store
+    from actstore.store.verify import Problem, check_parts, check_records, check_store, second_bos_problem
 
     problems: list[Problem] = []
     datasets = []
@@ -99,26 +112,21 @@ def _problems(store: Store, executor: Executor) -> list[Problem]:
         try:
             datasets.append(store._dataset(name))
         except DamagedError as error:
-            problems.append(Problem(name, None, str(error)))
+            problems.append(Problem(name, None, message_of(error)))
     for dataset in datasets:
-        check = delayed(functools.partial(_check_parts, dataset))
+        check = delayed(functools.partial(check_parts, dataset))
         tasks = [check(parts) for parts in stretches(range(dataset.record.parts), 256)]
-        label = f"Verifying {dataset.name}"
-        found = executor.compute(tasks, tasks, label=label, check=dataset.require_visible)
-        problems += [*check_records(dataset), *(problem for some in found for problem in some)]
+        checked = executor.compute(tasks, tasks, label=f"Verifying {dataset.name}", check=dataset.require_visible)
+        problems += [*check_records(dataset), *(problem for some, _ in checked for problem in some)]
+        if doubled := sum(count for _, count in checked):
+            problems.append(second_bos_problem(dataset, doubled))
     return [*problems, *check_store(store, datasets)]
-
-
-def _check_parts(dataset: Dataset, parts: list[int]) -> list[Problem]:
-    from actstore.store.verify import check_part
-
-    return [problem for part in parts for problem in check_part(dataset, part)]
 
 
 def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner]) -> None:
     from actstore.extract.repair import repair
     from actstore.models.spelling import exact_vocabulary
-    from actstore.store.writing import write_vocabulary
+    from actstore.store.vocabulary import write_vocabulary
 
     for name in dict.fromkeys(problem.dataset for problem in problems if problem.dataset and problem.key):
         repair(store._dataset(name), [problem for problem in problems if problem.dataset == name], runner)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from actstore.extract.run import Runner
 from actstore.store import writing
 from actstore.store.dataset import Dataset
-from actstore.store.layout import ExtractionRecord
 from actstore.store.verify import Problem
 
 
 def repair(dataset: Dataset, problems: Sequence[Problem], runner: Callable[[], Runner]) -> None:
-    """Write again what is at fault, and no more. The parts of an imported array stay undone, for `import` to resume.
+    """Write again what is at fault, and no more. Nothing is deleted, so what could be read before still can be.
 
-    A damaged table of sequences held the tokens, so nothing can be mended until the inputs restore it.
+    A damaged table of sequences held the tokens, so nothing can be mended until the inputs restore it. The values of
+    an imported dataset can be mended only by its import.
     """
     storage, record, keys = dataset.storage, dataset.record, {problem.key for problem in problems}
     parts = sorted({problem.part for problem in problems if problem.part is not None})
@@ -24,17 +24,8 @@ def repair(dataset: Dataset, problems: Sequence[Problem], runner: Callable[[], R
     for extraction in dataset.extractions:
         if keys & writing.zarr_documents(record, extraction).keys():
             writing.write_extraction(storage, record, extraction)
-        stale = _stale_receipts(extraction, keys)
-        if not stale and dataset.is_complete(extraction):
-            continue
-        found = None if record.is_imported else runner()  # without the model, delete nothing
-        for key in [extraction.mark_key, *stale]:  # the mark first: from here on it is an unfinished run
-            storage.delete(key)
-        if found:
-            found.finish(dataset, extraction)
-
-
-def _stale_receipts(extraction: ExtractionRecord, keys: set[str]) -> list[str]:
-    if any(extraction.summary_key(hook) in keys for hook in extraction.hooks):
-        return [extraction.receipts_prefix]  # the merged summaries are all that is left of the parts
-    return sorted(key for key in keys if key.startswith(extraction.receipts_prefix))
+        damaged = [part for part in parts if extraction.receipt_key(part) in keys]
+        if any(extraction.summary_key(hook) in keys for hook in extraction.hooks):
+            damaged = list(range(record.parts))  # the merged statistics were all that was left of the parts
+        if not record.is_imported and (damaged or not dataset.is_complete(extraction)):
+            runner().finish(dataset, extraction, redo=damaged)

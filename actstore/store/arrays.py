@@ -1,32 +1,72 @@
 """One hook's values: a sharded Zarr array whose every read is checked.
 
-tensorstore writes the shards, but they are read here: the format fixes where each chunk lies, so a read needs no
-codec pipeline, and no Zarr library can tell that a valid shard is in the wrong place.
+The format fixes where each chunk lies, so neither a read nor a write needs a codec pipeline. A Zarr library could not
+do the reading: it cannot hold a chunk's CRC against the part's receipt, which shows a valid shard in the wrong place.
 """
 
 import base64
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import google_crc32c
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from actstore.errors import DamagedError
 from actstore.stats import Integers
-from actstore.store.layout import REPAIR, DatasetRecord, ExtractionRecord, Receipt
-from actstore.store.storage import Storage
+from actstore.store.layout import DatasetRecord, ExtractionRecord, Receipt
+from actstore.store.objects import Request, Storage
 
 Values = NDArray[np.floating[Any]]
+T = TypeVar("T")
 
 _SUMMED_COLUMNS = 4
 _SUM_TOLERANCE = 2**-8  # of the summed magnitudes: a retried writer on other hardware rounds differently
 _CRC_BYTES = 4
 _CRC_OF_INTACT = 0x48674BC7  # the CRC-32C of any bytes followed by their own CRC-32C
+_KEPT_CRC_BYTES = 256 << 20  # two billion rows, so that a shuffled epoch reads each receipt once
+
+
+@dataclass(frozen=True)
+class Read(Generic[T]):
+    """Ascending rows of an array. `into` is an array to fill, or the dtype of a new one; `tag` is the caller's own."""
+
+    array: "HookArray"
+    rows: Integers
+    into: Values | DTypeLike
+    tag: T
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring chunks that are fetched together, and the rows of a read that lie in them."""
+
+    part: int
+    first: int
+    count: int
+    start: int
+    stop: int
+    opens: bool  # its shard is new to the array, so the receipt and the shard's index are fetched before it
+
+
+def read_all(storage: Storage, reads: Iterable[Read[T]]) -> Iterator[tuple[T, Values]]:
+    """The values of each read, in order. The requests of later reads overlap with those of earlier ones."""
+    opened: set[tuple[int, int]] = set()
+    plans, ahead = itertools.tee((read, read.array._plan(read.rows, opened)) for read in reads)
+    answers = storage.read_many(request for read, runs in ahead for request in read.array._requests(runs))
+    for read, runs in plans:
+        array, into = read.array, read.into
+        out = into if isinstance(into, np.ndarray) else np.empty((len(read.rows), array.width), into)
+        for run in runs:
+            if run.opens:
+                array._open(run.part, next(answers), next(answers))
+                opened.discard((id(array), run.part))
+            array._fill(run, next(answers) or b"", read.rows, out)
+        yield read.tag, out
 
 
 @dataclass(frozen=True)
@@ -35,13 +75,13 @@ class HookArray:
     dataset: DatasetRecord
     extraction: ExtractionRecord
     hook: str
-    receipt: Callable[[ExtractionRecord, int], Receipt]
+    _crcs: dict[int, bytes] = field(default_factory=dict, compare=False, repr=False)  # from the receipts, by part
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         return self.extraction.hooks[self.hook]
 
-    @property
+    @functools.cached_property
     def chunk_rows(self) -> int:
         return self.extraction.chunk_rows
 
@@ -55,37 +95,59 @@ class HookArray:
 
     def read(self, rows: Integers, out: Values | None = None) -> Values:
         """The given ascending rows, as stored or in the dtype of `out`. Only their chunks are fetched."""
-        if out is None:
-            out = np.empty((len(rows), self.width), self.dtype)
-        if not len(rows):
-            return out
-        parts, inside = np.divmod(rows, self.dataset.shard_rows)
-        chunks, within = np.divmod(inside, self.chunk_rows)
-        groups = chunks // max(self.storage.request_bytes // self._chunk_bytes, 1)
-        breaks = np.flatnonzero((np.diff(parts) != 0) | (np.diff(chunks) > 1) | (np.diff(groups) != 0)) + 1
-        starts, stops = np.append(0, breaks), np.append(breaks, len(rows))
-        firsts, counts = chunks[starts], chunks[stops - 1] - chunks[starts] + 1
-        chunks -= np.repeat(firsts, stops - starts)
-        requests = np.stack([parts[starts], firsts, counts, starts, stops], axis=1).tolist()
+        ((_, values),) = read_all(self.storage, [Read(self, rows, self.dtype if out is None else out, None)])
+        return values
 
-        for part, grouped in itertools.groupby(requests, key=lambda request: request[0]):
-            runs = list(grouped)
-            crcs = self._recorded(part, "crcs", _CRC_BYTES)
-            index = _index(self.dataset.shard_rows // self.chunk_rows, len(crcs) // _CRC_BYTES, self._chunk_bytes)
-            ranges = [(first * self._chunk_bytes, count * self._chunk_bytes) for _, first, count, _, _ in runs]
-            key = self.extraction.shard_key(self.hook, part)
-            contents = self.storage.read_ranges(key, [(-len(index), len(index)), *ranges])
-            if (found := next(contents)) != index:
-                raise self._damaged(part, "cut short or damaged" if found else "missing or empty")
-            for (_, first, count, start, stop), content in zip(runs, contents, strict=True):
-                values, found = self._decode(part, content, count)
-                if found != crcs[first * _CRC_BYTES : (first + count) * _CRC_BYTES]:
-                    self._require_alike(part, first, values)
-                if stop - start == count * self.chunk_rows:
-                    convert(values, out[start:stop].reshape(values.shape))
-                else:
-                    convert(values[chunks[start:stop], within[start:stop]], out[start:stop])
-        return out
+    def _plan(self, rows: Integers, opened: set[tuple[int, int]]) -> list[_Run]:
+        """`opened` has the shards that earlier runs are about to open."""
+        if not len(rows):
+            return []
+        chunks = rows // self.chunk_rows
+        starts = np.append(0, np.flatnonzero(np.diff(chunks)) + 1)  # of each chunk's rows
+        parts, inside = np.divmod(chunks[starts], self.dataset.shard_rows // self.chunk_rows)
+        groups = inside // max(self.storage.request_bytes // self._chunk_bytes, 1)
+        firsts = np.append(
+            0, np.flatnonzero((np.diff(parts) != 0) | (np.diff(inside) > 1) | (np.diff(groups) != 0)) + 1
+        )
+        columns = (parts[firsts], inside[firsts], np.diff(firsts, append=len(starts)), starts[firsts])
+        runs = []
+        for part, *place in np.stack([*columns, np.append(starts[firsts[1:]], len(rows))], axis=1).tolist():
+            opens = part not in self._crcs and (id(self), part) not in opened
+            if opens:
+                opened.add((id(self), part))
+            runs.append(_Run(part, *place, opens))  # type: ignore[call-arg]
+        return runs
+
+    def _requests(self, runs: Iterable[_Run]) -> Iterator[Request]:
+        index_bytes = _index_bytes(self.dataset.shard_rows // self.chunk_rows)
+        for run in runs:
+            key = self.extraction.shard_key(self.hook, run.part)
+            if run.opens:
+                yield Request(self.extraction.receipt_key(run.part))
+                yield Request(key, (-index_bytes, index_bytes))
+            yield Request(key, (run.first * self._chunk_bytes, run.count * self._chunk_bytes))
+
+    def _open(self, part: int, receipt: bytes | None, index: bytes | None) -> None:
+        crcs, slots = self._recorded(part, receipt, "crcs", _CRC_BYTES), self.dataset.shard_rows // self.chunk_rows
+        if not index:
+            raise self._damaged(part, "missing or empty")
+        if len(index) != _index_bytes(slots) or index != _index(slots, len(crcs) // _CRC_BYTES, self._chunk_bytes):
+            raise self._damaged(part, "cut short or damaged")
+        if len(self._crcs) * len(crcs) > _KEPT_CRC_BYTES:
+            del self._crcs[next(iter(self._crcs))]
+        self._crcs[part] = crcs
+
+    def _fill(self, run: _Run, content: bytes, rows: Integers, out: Values) -> None:
+        values, crcs = self._decode(run.part, content, run.count)
+        expected = self._crcs.get(run.part) or self._recorded(run.part, self._receipt(run.part), "crcs", _CRC_BYTES)
+        if crcs != expected[run.first * _CRC_BYTES : (run.first + run.count) * _CRC_BYTES]:
+            self._require_alike(run.part, run.first, values)
+        target = out[run.start : run.stop]
+        if len(target) == run.count * self.chunk_rows:
+            convert(values, target.reshape(values.shape))
+        else:
+            first_row = run.part * self.dataset.shard_rows + run.first * self.chunk_rows
+            convert(values[np.divmod(rows[run.start : run.stop] - first_row, self.chunk_rows)], target)
 
     def _decode(self, part: int, content: bytes, count: int) -> tuple[Values, bytes]:
         """Consecutive chunks as a (count, chunk_rows, width) view that steps over their CRCs, and those CRCs."""
@@ -103,21 +165,30 @@ class HookArray:
         """Intact chunks that are not the receipt's pass only as the same values, computed again by another writer."""
         corner = np.nan_to_num(values[:, :, :_SUMMED_COLUMNS].astype(np.float64))  # the last chunk ends in NaN
         columns = corner.shape[2]
-        sums = np.frombuffer(self._recorded(part, "sums", 4 * columns), "<f4").reshape(-1, columns)
+        sums = np.frombuffer(self._recorded(part, self._receipt(part), "sums", 4 * columns), "<f4").reshape(-1, columns)
         gaps = np.abs(corner.sum(axis=1) - sums[first : first + len(values)])
-        if self.dataset.is_imported or (gaps > _SUM_TOLERANCE * np.abs(corner).sum(axis=1)).any():
+        if self.dataset.is_imported or not (gaps <= _SUM_TOLERANCE * np.abs(corner).sum(axis=1)).all():
             raise self._damaged(part, "not the shard that was written there")
 
-    def _recorded(self, part: int, field: str, bytes_a_chunk: int) -> bytes:
-        recorded = getattr(self.receipt(self.extraction, part), field)
+    def _receipt(self, part: int) -> bytes | None:
+        return self.storage.read(self.extraction.receipt_key(part))
+
+    def _recorded(self, part: int, receipt: bytes | None, field: str, bytes_a_chunk: int) -> bytes:
+        key, advice = self.extraction.receipt_key(part), self.dataset.repair_advice
+        recorded = getattr(Receipt.of_part(self.storage, key, receipt, part, advice), field)
         with contextlib.suppress(KeyError, ValueError):
             content = base64.b64decode(recorded[self.hook])
             if len(content) == -(-len(self.dataset.rows_of(part)) // self.chunk_rows) * bytes_a_chunk:
                 return content
-        raise DamagedError(f"{self.storage.url(self.extraction.receipt_key(part))} is damaged. {REPAIR}")
+        raise DamagedError(f"{self.storage.url(key)} is damaged. {advice}")
 
     def _damaged(self, part: int, how: str) -> DamagedError:
-        return DamagedError(f"{self.storage.url(self.extraction.shard_key(self.hook, part))} is {how}. {REPAIR}")
+        url = self.storage.url(self.extraction.shard_key(self.hook, part))
+        return DamagedError(f"{url} is {how}. {self.dataset.repair_advice}")
+
+
+def _index_bytes(slots: int) -> int:
+    return 16 * slots + _CRC_BYTES
 
 
 @functools.lru_cache(maxsize=64)
@@ -129,12 +200,16 @@ def _index(slots: int, chunks: int, chunk_bytes: int) -> bytes:
     return entries.tobytes() + int(google_crc32c.value(entries.tobytes())).to_bytes(_CRC_BYTES, "little")
 
 
-def chunk_crcs(shard: Values, chunk_rows: int) -> str:
-    """What a receipt holds of a shard: the CRC of each chunk, the last one filled up as it is stored."""
-    chunks = [shard[start : start + chunk_rows] for start in range(0, len(shard), chunk_rows)]
-    chunks[-1] = np.pad(chunks[-1], ((0, -len(shard) % chunk_rows), (0, 0)), constant_values=np.nan)
-    crcs = [google_crc32c.value(chunk.tobytes()) for chunk in chunks]
-    return base64.b64encode(np.array(crcs, "<u4").tobytes()).decode()
+def encode_shard(values: Values, shard_rows: int, chunk_rows: int) -> tuple[bytes, str]:
+    """A shard's bytes, and for its receipt the CRC of each chunk, in base64."""
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
+    chunks = [values[start : start + chunk_rows] for start in range(0, len(values), chunk_rows)]
+    chunks[-1] = np.pad(chunks[-1], ((0, -len(values) % chunk_rows), (0, 0)), constant_values=np.nan)
+    contents = [chunk.reshape(-1).view(np.uint8) for chunk in chunks]
+    crcs = [int(google_crc32c.value(content)).to_bytes(_CRC_BYTES, "little") for content in contents]
+    index = _index(shard_rows // chunk_rows, len(chunks), len(contents[0]) + _CRC_BYTES)
+    pieces: list[Any] = [piece for chunk in zip(contents, crcs, strict=True) for piece in chunk]
+    return b"".join([*pieces, index]), base64.b64encode(b"".join(crcs)).decode()
 
 
 def chunk_sums(shard: Values, chunk_rows: int) -> str:

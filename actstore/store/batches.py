@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 from actstore.errors import UsageError
 from actstore.options import Names, split_names
 from actstore.stats import Integers
-from actstore.store.arrays import Values, convert
+from actstore.store.arrays import Read, Values, convert, read_all
+from actstore.store.objects import map_ahead
 from actstore.store.reader import Reader
 
 _SHUFFLED_BYTES, _ORDERED_BYTES = 128 << 20, 16 << 20  # of a buffer
 _BLOCK_VALUES = 1 << 17  # stays in the processor's cache while it is gathered and converted
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,34 @@ class Epoch:
     world_size: int
     drop_last: bool
     buffer_rows: int | None
+    split_workers: bool
 
     def share(self, rows: int) -> range:
         """This rank's stretch of the epoch."""
         return range(rows * self.rank // self.world_size, rows * (self.rank + 1) // self.world_size)
 
-    def bounds(self, rows: int) -> Integers:
-        """Where each batch starts in this rank's share, and where the last one ends."""
+    def batches(self, rows: int) -> int:
+        """How many batches each rank has."""
         if self.drop_last:
-            return np.arange(rows // self.world_size // self.size + 1) * self.size
+            return rows // self.world_size // self.size
         batches = -(-rows // (self.world_size * self.size))
         if rows // self.world_size < batches:
             raise UsageError(f"{rows} rows cannot give {self.world_size} ranks equal batches. Pass drop_last=True.")
-        bounds = np.minimum(np.arange(batches + 1) * self.size, len(self.share(rows)))
-        if bounds[-2] == bounds[-1]:  # a share one row short of the others would have one batch fewer
-            bounds[-2] -= 1
-        return bounds
+        return batches
+
+    def bound(self, rows: int, batch: int) -> int:
+        """Where a batch starts in this rank's share. The last has a row even in a share that is one row short."""
+        return min(batch * self.size, len(self.share(rows)) - (batch < self.batches(rows)))
+
+    def turns(self, rows: int, worker: int, workers: int) -> tuple[range, range]:
+        """The batches that a DataLoader's worker gives, and the stretch of the share that its buffers divide."""
+        # A DataLoader takes from its workers in turn, so `start` and the worker's number say whose turn comes next.
+        batches, turn = self.batches(rows), self.start + worker
+        if not self.split_workers or workers == 1:
+            return range(turn, batches, workers), range(len(self.share(rows)))
+        (done, stretch), (each, more) = divmod(turn, workers), divmod(batches, workers)
+        first, stop = (each * number + min(number, more) for number in (stretch, stretch + 1))
+        return range(first + done, stop), range(self.bound(rows, first), self.bound(rows, stop))
 
 
 class Batches(IterableDataset[Any]):
@@ -64,89 +76,92 @@ class Batches(IterableDataset[Any]):
         self._labels = None if columns is None else reader.frame(split_names(columns))
         self._center_rows = reader.view.center_rows
         self._means = reader.all_values() if reader.is_averaged else None
-        self._chosen = self._mark(reader)
-        self._counts = np.bitwise_count(self._chosen).sum(axis=1, dtype=np.int64)
-        self._firsts = np.cumsum(self._counts) - self._counts  # each chunk's first row, by its number in `rows`
+        # The selected rows, as a bit for each stored row. Means are held instead, and each counts as a chunk.
+        self._bits = reader.stored_bits() if self._means is None else np.packbits(np.ones(len(self._means), bool))
+        self._chunk_rows = self._array.chunk_rows if self._means is None else 1
+        self._counts = _count_by_chunk(self._bits, self._chunk_rows)
         self._rows = int(self._counts.sum())
         if not self._rows:
             raise reader.empty_error()
-        self._bounds = epoch.bounds(self._rows)
-
-    def _mark(self, reader: Reader) -> np.ndarray[Any, np.dtype[np.uint8]]:
-        """A bit for each stored row, set if it is selected, in a line for each chunk. Means are each a chunk."""
-        if self._means is not None:
-            return np.ones((len(self._means), 1), np.uint8)
-        step = self._array.chunk_rows
-        chosen = np.zeros((-(-self._array.dataset.rows // step), -(-step // 8)), np.uint8)
-        for piece in reader.pieces():
-            first, last = piece.stored[0] // step, piece.stored[-1] // step
-            bits = np.zeros((last - first + 1, step), bool)
-            bits.ravel()[piece.stored - first * step] = True
-            chosen[first : last + 1] |= np.packbits(bits, axis=1)
-        return chosen
+        self._batches = epoch.batches(self._rows)
 
     def __len__(self) -> int:
-        return max(len(self._bounds) - 1 - self._epoch.start, 0)
+        return max(self._batches - self._epoch.start, 0)
 
     def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        first, step = (worker.id, worker.num_workers) if worker else (0, 1)
-        # A DataLoader takes from its workers in turn, so this keeps the order of a single process.
-        wanted = range(self._epoch.start + first, len(self._bounds) - 1, step)
+        worker, epoch = get_worker_info(), self._epoch
+        wanted, stretch = epoch.turns(self._rows, *((worker.id, worker.num_workers) if worker else (0, 1)))
         if not wanted:
             return
         centred = self._center_rows and self._means is None
         kind = "float64" if centred else numpy_dtype(self._dtype)
         block = max(_BLOCK_VALUES // self._array.width, 1)
-        buffers = _ahead(self._load, self._buffers(int(self._bounds[wanted[0]])))
-        begin, values, numbers, order = next(buffers)
+        buffers = _in_background(self._loaded(self._buffers(stretch, epoch.bound(self._rows, wanted[0]))))
+        begin, values, stored, order = next(buffers)
+        # Each chunk's first selected row, by its number among the selected rows
+        firsts = None if self._labels is None else np.cumsum(self._counts, dtype=np.int64) - self._counts
         for batch in wanted:
-            start, stop = self._bounds[batch : batch + 2].tolist()
-            out, out_numbers = np.empty((stop - start, self._array.width), kind), np.empty(stop - start, np.int64)
+            start, stop = epoch.bound(self._rows, batch), epoch.bound(self._rows, batch + 1)
+            out, out_stored = np.empty((stop - start, self._array.width), kind), np.empty(stop - start, np.int64)
             at = start
             while at < stop:
                 while at >= begin + len(order):
-                    begin, values, numbers, order = next(buffers)
+                    begin, values, stored, order = next(buffers)
                 rows = order[at - begin : min(stop, at + block) - begin]
                 where = slice(at - start, at - start + len(rows))
                 _take(values, rows, out[where])
-                out_numbers[where] = numbers[rows]
+                out_stored[where] = stored[rows]
                 at += len(rows)
             if centred:
                 out -= out.mean(axis=1, keepdims=True)
             tensor = torch.from_numpy(out).to(self._dtype)
-            yield tensor if self._labels is None else (tensor, self._labels.take(out_numbers))
+            if self._labels is None or firsts is None:
+                yield tensor
+                continue
+            chunks, within = np.divmod(out_stored, self._chunk_rows)
+            earlier = (self._selected_in(chunks) & (np.arange(self._chunk_rows) < within[:, None])).sum(axis=1)
+            yield tensor, self._labels.take(firsts[chunks] + earlier)
 
-    def _buffers(self, resume_at: int) -> Iterator[tuple[int, Integers, int, int]]:
-        """For each buffer: where it starts in the share, its chunks, and the rows of them that it holds."""
+    def _selected_in(self, chunks: Integers) -> NDArray[np.bool_]:
+        """(chunks, rows in a chunk): which rows are selected."""
+        rows = chunks[:, None] * self._chunk_rows + np.arange(self._chunk_rows)
+        inside = rows < 8 * len(self._bits)
+        return np.asarray(inside & (self._bits.take(rows >> 3, mode="clip") & (0x80 >> (rows & 7)) > 0))
+
+    def _buffers(self, stretch: range, resume_at: int) -> Iterator[tuple[int, Integers]]:
+        """For each buffer: where it starts in the share, and its stored rows, ascending."""
         epoch, chunks = self._epoch, np.flatnonzero(self._counts)
         if epoch.shuffle:
             np.random.default_rng([epoch.seed, epoch.epoch]).shuffle(chunks)
-        ends = np.cumsum(self._counts[chunks])
-        share = epoch.share(self._rows)
+        ends, offset = np.cumsum(self._counts[chunks], dtype=np.int64), epoch.share(self._rows).start
         size = _SHUFFLED_BYTES if epoch.shuffle else _ORDERED_BYTES
-        step = epoch.buffer_rows or max(size // (self._array.width * self._array.dtype.itemsize), 1)
-        for start in share[resume_at - resume_at % step :: step]:
-            stop = min(start + step, share.stop)
+        step = min(epoch.buffer_rows or max(size // (self._array.width * self._array.dtype.itemsize), 1), self._rows)
+        for begin in range(resume_at - (resume_at - stretch.start) % step, stretch.stop, step):
+            start, stop = offset + begin, offset + min(begin + step, stretch.stop)
             first, last = np.searchsorted(ends, [start, stop - 1], side="right")
-            skipped = start - (ends[first] - self._counts[chunks[first]])
-            yield start - share.start, chunks[first : last + 1], skipped, stop - start
+            some, skipped = chunks[first : last + 1], start - (ends[first] - self._counts[chunks[first]])
+            which, within = (axis[skipped : skipped + stop - start] for axis in np.nonzero(self._selected_in(some)))
+            yield begin, np.sort(some[which] * self._chunk_rows + within)
 
-    def _load(self, buffer: tuple[int, Integers, int, int]) -> tuple[int, Values, Integers, Integers]:
-        """A buffer's start, its values, their numbers in the selection, and the order to give them in."""
-        begin, chunks, skipped, count = buffer
-        which, within = (a[skipped : skipped + count] for a in np.nonzero(np.unpackbits(self._chosen[chunks], axis=1)))
-        counts = self._counts[chunks]
-        earlier_in_chunk = np.arange(skipped, skipped + count) - (np.cumsum(counts) - counts)[which]
-        numbers = np.sort(self._firsts[chunks][which] + earlier_in_chunk)
+    def _loaded(self, buffers: Iterator[tuple[int, Integers]]) -> Iterator[tuple[int, Values, Integers, Integers]]:
+        """Each buffer's start, its values, their stored rows, and the order to give them in."""
+        array, epoch = self._array, self._epoch
         if self._means is None:
-            values = self._array.read(np.sort(chunks[which] * self._array.chunk_rows + within))
+            loaded = read_all(array.storage, (Read(array, rows, array.dtype, (begin, rows)) for begin, rows in buffers))
         else:
-            values = self._means[numbers]
-        epoch, order = self._epoch, np.arange(count)
-        if epoch.shuffle:
-            np.random.default_rng([epoch.seed, epoch.epoch, epoch.rank + 1, begin]).shuffle(order)
-        return begin, values, numbers, order
+            loaded = (((begin, rows), self._means[rows]) for begin, rows in buffers)
+        for (begin, rows), values in loaded:
+            order = np.arange(len(rows))
+            if epoch.shuffle:
+                np.random.default_rng([epoch.seed, epoch.epoch, epoch.rank + 1, begin]).shuffle(order)
+            yield begin, values, rows, order
+
+
+def _count_by_chunk(bits: NDArray[np.uint8], chunk_rows: int) -> NDArray[np.unsignedinteger[Any]]:
+    if chunk_rows in (8, 16, 32):
+        return np.asarray(np.bitwise_count(bits.view(f"u{chunk_rows // 8}")))
+    marks = np.unpackbits(bits, count=-(-8 * len(bits) // chunk_rows) * chunk_rows).reshape(-1, chunk_rows)
+    return np.asarray(marks.sum(axis=1, dtype=np.min_scalar_type(chunk_rows)))
 
 
 def _take(values: Values, rows: Integers, out: Values) -> None:
@@ -157,13 +172,12 @@ def _take(values: Values, rows: Integers, out: Values) -> None:
         convert(values.take(rows, axis=0), out)
 
 
-def _ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """`map`, with the next result being made in the background."""
-    with ThreadPoolExecutor(1) as pool:
-        futures = (pool.submit(function, item) for item in items)
-        for current, _ in itertools.pairwise(itertools.chain(futures, [None])):
-            assert current is not None
-            yield current.result()
+def _in_background(items: Iterator[T]) -> Iterator[T]:
+    """The items, with the next one being made on another thread."""
+    for item in map_ahead(lambda _: next(items, None), itertools.count(), threads=1):
+        if item is None:
+            return
+        yield item
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:

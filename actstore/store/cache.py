@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import io
-import zipfile
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -23,6 +22,8 @@ def _key(rowset: RowSet, hook: str, facts: Sequence[object]) -> str:
     """A name made of all that the statistic depends on. The fingerprints cover the model, texts and settings."""
     extraction, name = rowset.dataset.source(hook)
     view = dataclasses.asdict(rowset.view)
+    if rowset.view.filters:
+        view["time_zone"] = "UTC"  # 1.0.0 filtered in the machine's own, so what it cached is not to be trusted
     digest = fingerprint(VERSION, extraction.fingerprint, name, view, *facts)
     return f"cache/{extraction.dataset}/{digest}.npz"
 
@@ -37,8 +38,8 @@ def load(rowset: RowSet, hook: str, facts: Sequence[object], kind: type[S]) -> S
         with np.load(io.BytesIO(content), allow_pickle=False) as file:
             fields = {name: array if array.ndim else array.item() for name, array in file.items()}
         return kind(**fields) if fields.pop("_key") == key else None
-    except (zipfile.BadZipFile, OSError, ValueError, TypeError, KeyError, EOFError):
-        return None  # the scan takes it again
+    except Exception:  # a damaged zip file fails in a dozen ways; the scan takes it again
+        return None
 
 
 def save(rowset: RowSet, hook: str, facts: Sequence[object], statistic: Statistic) -> None:

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from actstore.errors import ClusterError, DamagedError, IncompleteError
 from actstore.hooks import HookMenu, canonical, depth_of, in_order, layer_of, site_of
 from actstore.store.arrays import HookArray
-from actstore.store.layout import REPAIR, DatasetRecord, ExtractionRecord, ModelRecord, Receipt, dataset_key
+from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord, Receipt, dataset_key
+from actstore.store.objects import Request
 from actstore.store.storage import Storage
-from actstore.store.tables import read_table
+from actstore.store.tables import decode_table, has_fields
 
-_KEPT_RECEIPT_BYTES = 32 << 20
+SEQUENCE_FIELDS = pa.schema(
+    {
+        "sequence": pa.int64(),
+        "document": pa.int64(),
+        "token_offset": pa.int64(),
+        "first_row": pa.int64(),
+        "token_count": pa.int32(),
+        "text": pa.large_string(),
+        "token_ids": pa.large_list(pa.int32()),
+    }
+)
+
+_REWRITE_TABLES = "Run the command that made the dataset again: it rewrites the tables from the inputs."
 
 
 @dataclass(frozen=True)
@@ -25,7 +40,7 @@ class Dataset:
     record: DatasetRecord
     extractions: tuple[ExtractionRecord, ...]
     marked: frozenset[str]  # the fingerprints of the extractions that are complete
-    _receipts: dict[str, Receipt] = field(default_factory=dict, compare=False, repr=False)
+    index: dict[str, pa.Table] = field(default_factory=dict, compare=False, repr=False)  # as much as has been read
 
     @classmethod
     def load(cls, storage: Storage, model: ModelRecord, name: str) -> Dataset | None:
@@ -37,12 +52,13 @@ class Dataset:
             raise DamagedError(f"{storage.url(dataset_key(name))} describes {record.name!r}. Use that name.")
         folder = f"catalog/{record.folder}/"
         keys = storage.keys(folder)
-        extractions = tuple(_read_extraction(storage, folder + key) for key in keys if key.endswith(".json"))
+        names = [folder + key for key in keys if key.endswith(".json")]
+        extractions = tuple(storage.map(functools.partial(_read_extraction, storage, record), names))
         marked = frozenset(key.removesuffix(".complete") for key in keys if key.endswith(".complete"))
         return cls(storage, model, record, extractions, marked)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_receipts": {}}
+        return {**self.__dict__, "index": {}}
 
     @property
     def name(self) -> str:
@@ -51,6 +67,10 @@ class Dataset:
     @property
     def complete(self) -> bool:
         return bool(self.extractions) and all(self.is_complete(self.source(hook)[0]) for hook in self.hooks)
+
+    @property
+    def resume_advice(self) -> str:
+        return "Run the command that made it again to resume."
 
     def is_complete(self, extraction: ExtractionRecord) -> bool:
         return extraction.fingerprint in self.marked
@@ -96,7 +116,7 @@ class Dataset:
             if not self.is_complete(extraction):
                 raise IncompleteError(
                     f"{self.name!r} is incomplete: {len(self.finished_parts(extraction))} of {self.record.parts} "
-                    f"parts of {hook} are done. Run the command that made it again to resume."
+                    f"parts of {hook} are done. {self.resume_advice}"
                 )
 
     def require_visible(self) -> None:
@@ -109,26 +129,42 @@ class Dataset:
 
     def array(self, hook: str) -> HookArray:
         self.require([hook])
-        return HookArray(self.storage, self.record, *self.source(hook), self.receipt)
+        return HookArray(self.storage, self.record, *self.source(hook))
 
     def receipt(self, extraction: ExtractionRecord, part: int) -> Receipt:
         key = extraction.receipt_key(part)
-        if (receipt := self._receipts.get(key)) is None:
-            content = self.storage.read(key)
-            if content is None:
-                raise DamagedError(f"{self.storage.url(key)} is missing. {REPAIR}")
-            receipt = Receipt.decode(self.storage, key, content)
-            if receipt.part != part:
-                raise DamagedError(f"{self.storage.url(key)} is a copy of another file. {REPAIR}")
-            if len(self._receipts) * len(content) > _KEPT_RECEIPT_BYTES:
-                self._receipts.clear()
-            self._receipts[key] = receipt
-        return receipt
+        return Receipt.of_part(self.storage, key, self.storage.read(key), part, self.record.repair_advice)
 
     def sequences(self, part: int, columns: Sequence[str] | None = None) -> pa.Table:
         """The sequences whose first row is in a part."""
-        advice = "Run the command that made the dataset again: it rewrites the tables from the inputs."
-        return read_table(self.storage, self.record.table_key("sequences", part), columns, advice=advice)
+        return next(self.tables([part], columns))
+
+    def tables(self, parts: Sequence[int], columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """`sequences` of each part, with their reads overlapped."""
+        named = [*SEQUENCE_FIELDS.names, *self.record.columns] if columns is None else columns
+        wanted = list(dict.fromkeys([*named, "sequence", "first_row", "token_count"]))
+        contents = self.storage.read_many(Request(self.record.table_key("sequences", part)) for part in parts)
+        for part, content in zip(parts, contents, strict=True):
+            key, check = self.record.table_key("sequences", part), functools.partial(self._fits_part, part)
+            yield decode_table(self.storage, key, content, wanted, advice=_REWRITE_TABLES, check=check)
+
+    def _fits_part(self, part: int, table: pa.Table) -> bool:
+        """Whether these sequences follow each other, and fill the part from their first to its end."""
+        numbers = [table[name] for name in ("sequence", "first_row", "token_count")]
+        if not has_fields(table, SEQUENCE_FIELDS) or any(column.null_count for column in numbers):
+            return False
+        (sequences, first_rows, counts), rows = map(np.asarray, numbers), self.record.rows_of(part)
+        if not len(table):
+            return self.record.per_token
+        ends = first_rows + (counts if self.record.per_token else 1)
+        if "token_ids" in table.column_names and not self.record.is_imported:
+            lists = table["token_ids"].combine_chunks()
+            if lists.values.null_count or not np.array_equal(lists.value_lengths(), counts):
+                return False
+        in_order = (np.diff(sequences) == 1).all() and (first_rows[1:] == ends[:-1]).all() and counts.min() > 0
+        return bool(
+            in_order and rows.start <= first_rows[0] and first_rows[-1] < rows.stop <= ends[-1] <= self.record.rows
+        )
 
     def sequences_touching(self, part: int) -> pa.Table:
         """The sequences with a row in a part: those that start in it, and one that may reach into it."""
@@ -137,11 +173,16 @@ class Dataset:
         if len(table) and table["first_row"][0].as_py() == self.record.rows_of(part).start:
             return table
         earlier = (self.sequences(before, columns) for before in reversed(range(part)))
-        return pa.concat_tables([next(found[-1:] for found in earlier if len(found)), table])
+        if (reaching := next((before[-1:] for before in earlier if len(before)), None)) is None:
+            url = self.storage.url(self.record.table_key("sequences", 0))
+            raise DamagedError(f"{url} is damaged. {_REWRITE_TABLES}")
+        return pa.concat_tables([reaching, table])
 
 
-def _read_extraction(storage: Storage, key: str) -> ExtractionRecord:
+def _read_extraction(storage: Storage, record: DatasetRecord, key: str) -> ExtractionRecord:
     extraction = ExtractionRecord.decode(storage, key, storage.read(key) or b"")
     if extraction.key != key:
         raise DamagedError(f"{storage.url(key)} is a copy of another file. {extraction.advice}")
+    if record.shard_rows % extraction.chunk_rows:
+        raise DamagedError(f"{storage.url(key)} is damaged: its chunks do not fit the shards. {extraction.advice}")
     return extraction

@@ -5,8 +5,9 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import duckdb
 import numpy as np
@@ -17,6 +18,8 @@ from actstore.errors import UsageError, listing, suggestion
 
 MAX_FILTER_CHARACTERS = 100_000
 
+T = TypeVar("T")
+
 _SEALED: dict[str, Any] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
@@ -24,8 +27,9 @@ _SEALED: dict[str, Any] = {
     "python_enable_replacements": False,
     "memory_limit": "1GB",
     "threads": 1,
-    "lock_configuration": True,
 }
+# By default these follow the machine's TZ and locale, and a filter's cached answer is shared between machines.
+_SETTINGS = "SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SET lock_configuration = true"
 _BEYOND_THE_ROW = {
     "SUBQUERY": "a subquery",
     "WINDOW": "a window function",
@@ -61,7 +65,7 @@ def columns_of(predicate: str, known: Sequence[str]) -> list[str]:
 def evaluate(predicate: str, table: pa.Table) -> NDArray[np.bool_]:
     """Which rows of the table pass. As in SQL, one for which the filter is NULL does not."""
     try:
-        answers = _connection().from_arrow(table).select(duckdb.SQLExpression(predicate)).to_arrow_table()
+        answers = _run(lambda sql: sql.from_arrow(table).select(duckdb.SQLExpression(predicate)).to_arrow_table())
     except duckdb.Error as error:
         raise _refusal(predicate, _first_line(error)) from None
     if answers.schema.types != [pa.bool_()] or len(answers) != len(table):
@@ -69,12 +73,43 @@ def evaluate(predicate: str, table: pa.Table) -> NDArray[np.bool_]:
     return np.asarray(answers[0].fill_null(False), dtype=bool)
 
 
+def query(table: pa.Table, name: str, statement: str) -> pa.Table:
+    """The answer to a statement of our own about one table."""
+
+    def answer(sql: duckdb.DuckDBPyConnection) -> pa.Table:
+        try:
+            return sql.register(name, table).execute(statement).to_arrow_table()
+        finally:
+            sql.unregister(name)
+
+    return _run(answer)
+
+
+def syntax_tree(predicate: str) -> dict[str, Any]:
+    """DuckDB's reading of a filter that `columns_of` has accepted."""
+    tree: dict[str, Any] = _parsed(predicate)["statements"][0]["node"]["select_list"][0]
+    return tree
+
+
+def as_sql(nodes: Sequence[dict[str, Any]]) -> str:
+    """Nodes of a syntax tree as SQL again, with commas between them."""
+    statement = _parsed("1")["statements"][0]
+    tree = {**_parsed("1"), "statements": [{**statement, "node": {**statement["node"], "select_list": nodes}}]}
+    rows = _run(lambda sql: sql.execute("SELECT json_deserialize_sql(?::JSON)", [json.dumps(tree)]).fetchall())
+    return str(rows[0][0]).removeprefix("SELECT ")
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(predicate: str) -> Any:
+    duckdb.SQLExpression(predicate)  # exactly one expression, so the statement below is only that
+    rows = _run(lambda sql: sql.execute("SELECT json_serialize_sql(?)", [f"SELECT {predicate}"]).fetchall())
+    return json.loads(rows[0][0])
+
+
 @functools.lru_cache(maxsize=64)
 def _names_in(predicate: str) -> tuple[str, ...]:
     try:
-        duckdb.SQLExpression(predicate)  # exactly one expression, so the statement below is only that
-        parsed = _connection().execute("SELECT json_serialize_sql(?)", [f"SELECT {predicate}"]).fetchall()
-        nodes = list(_nodes(json.loads(parsed[0][0])["statements"]))
+        nodes = list(_nodes(_parsed(predicate)["statements"]))
     except (duckdb.Error, RecursionError, KeyError, UnicodeError, TypeError) as error:
         raise _refusal(predicate, f"{_first_line(error)}. Write one SQL condition: genre = 'fantasy'.") from None
     for node in nodes:
@@ -113,9 +148,9 @@ def _references(nodes: Iterator[dict[str, Any]]) -> Iterator[str]:
 
 @functools.cache
 def _all_functions() -> dict[str, tuple[str, bool]]:
-    query = "SELECT function_name, min(function_type), bool_or(stability = 'VOLATILE') FROM duckdb_functions()"
-    found = _connection().execute(f"{query} WHERE function_type IN ('scalar', 'macro') GROUP BY 1").fetchall()
-    return {name: (kind, bool(volatile)) for name, kind, volatile in found}
+    listed = "SELECT function_name, min(function_type), bool_or(stability = 'VOLATILE') FROM duckdb_functions()"
+    rows = _run(lambda sql: sql.execute(f"{listed} WHERE function_type IN ('scalar', 'macro') GROUP BY 1").fetchall())
+    return {name: (kind, bool(volatile)) for name, kind, volatile in rows}
 
 
 @functools.cache
@@ -127,16 +162,38 @@ def _pure_functions() -> frozenset[str]:
     )
 
 
-# Not a threading.local: a fork frees those of the other threads, and closing their connections crashes the child.
-_connections: dict[tuple[int, int], duckdb.DuckDBPyConnection] = {}
+# Connections that are not in use, by process: neither threads nor forks can share one. A fork must not close those
+# of its parent either, which would crash it.
+_idle: dict[int, list[duckdb.DuckDBPyConnection]] = {}
 
 
-def _connection() -> duckdb.DuckDBPyConnection:
-    """This thread's own connection, in this process: neither threads nor forks can share one."""
-    owner = os.getpid(), threading.get_ident()
-    if owner not in _connections:
-        _connections[owner] = duckdb.connect(config=_SEALED)
-    return _connections[owner]
+def _run(work: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
+    """Work on a connection. DuckDB cannot stop within a costly function, so the main thread only waits for it."""
+    idle = _idle.setdefault(os.getpid(), [])
+    try:
+        connection = idle.pop()
+    except IndexError:
+        connection = duckdb.connect(config=_SEALED)
+        connection.execute(_SETTINGS)
+    answer: Future[T] = Future()
+
+    def finish() -> None:
+        try:
+            answer.set_result(work(connection))
+        except BaseException as error:
+            answer.set_exception(error)
+
+    if threading.current_thread() is threading.main_thread():
+        threading.Thread(target=finish, daemon=True).start()
+    else:
+        finish()
+    try:
+        return answer.result()
+    finally:
+        if answer.done():
+            idle.append(connection)
+        else:
+            connection.interrupt()
 
 
 def _first_line(error: Exception) -> str:

@@ -5,10 +5,10 @@ import json
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from actstore.errors import DamagedError, UsageError, listing
-from actstore.store.storage import Storage
+from actstore.store.objects import Storage
 
 FORMAT = 1
 STORE_KEY = "actstore.json"
@@ -24,7 +24,8 @@ _NAME = re.compile(r"\w[\w.\-]{0,79}")
 
 # Keys are made of these, so a record from elsewhere cannot lead out of its folder.
 _Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
-_Hook = Annotated[str, Field(pattern=r"^\w[^/\\]*$")]
+_Hook = Annotated[str, Field(pattern=r"^\w[^/\\\x00]*$")]
+_Size = Annotated[int, Field(gt=0, lt=1 << 48)]
 
 
 class Record(BaseModel):
@@ -35,11 +36,28 @@ class Record(BaseModel):
         return self.model_dump_json(indent=1).encode() + b"\n"
 
     @classmethod
-    def decode(cls, storage: Storage, key: str, content: bytes) -> Self:
+    def decode(cls, storage: Storage, key: str, content: bytes, advice: str | None = None) -> Self:
         try:
             return cls.model_validate_json(content)
         except ValidationError as error:
-            raise DamagedError(f"{storage.url(key)} is damaged ({error.errors()[0]['msg']}). {cls.advice}") from None
+            problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "literal_error" and isinstance(problem["input"], str):
+            raise DamagedError(
+                f"{storage.url(key)} seems to be from a newer release: this one does not know the {field} "
+                f"{problem['input']!r:.80}. Upgrade actstore."
+            )
+        cause = f"{field:.80}: {problem['msg']}" if field else problem["msg"]
+        if problem["type"] != "json_invalid" and cls._has_other_fields(content):
+            raise DamagedError(f"{storage.url(key)} seems to be from a newer release ({cause}). Upgrade actstore.")
+        raise DamagedError(f"{storage.url(key)} is damaged ({cause}). {advice or cls.advice}")
+
+    @classmethod
+    def _has_other_fields(cls, content: bytes) -> bool:
+        """Besides all that are required: a name with a flipped bit would stand in the place of one."""
+        fields = json.loads(content)
+        required = {name for name, field in cls.model_fields.items() if field.is_required()}
+        return isinstance(fields, dict) and required <= fields.keys() and not fields.keys() <= cls.model_fields.keys()
 
 
 class ModelRecord(Record):
@@ -86,14 +104,23 @@ class DatasetRecord(Record):
     mean_has_first: bool
     dtype: Dtype
     precision: Precision | Literal["imported"]
-    documents: int
-    sequences: int
-    tokens: int
-    rows: PositiveInt
-    shard_rows: PositiveInt
+    documents: _Size
+    sequences: _Size
+    tokens: _Size
+    rows: _Size
+    shard_rows: _Size
     columns: list[str]
     digests: dict[str, str]
     settings: dict[str, Any]
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        first = self.settings.get("first_position", 0)
+        if self.rows != (self.tokens if self.per_token else self.sequences) or self.tokens < self.sequences:
+            raise ValueError("its counts of rows, tokens and sequences disagree")
+        if not isinstance(first, int) or not 0 <= first < 1 << 30:
+            raise ValueError("its first position is not a position")
+        return self
 
     @property
     def parts(self) -> int:
@@ -117,6 +144,19 @@ class DatasetRecord(Record):
     def is_imported(self) -> bool:
         return self.precision == "imported"
 
+    @property
+    def first_position(self) -> int:
+        """Of each sequence's first stored row. An imported array may have been saved without position 0."""
+        return int(self.settings.get("first_position", 0))
+
+    @property
+    def has_position_zero(self) -> bool:
+        return self.pooling in (None, "last") and not self.first_position
+
+    @property
+    def repair_advice(self) -> str:
+        return "Run the import that made it again: it writes the damaged parts anew." if self.is_imported else REPAIR
+
     def rows_of(self, part: int) -> range:
         return range(part * self.shard_rows, min((part + 1) * self.shard_rows, self.rows))
 
@@ -133,14 +173,17 @@ class DatasetRecord(Record):
     def table_key(self, table: Literal["rows", "sequences"], part: int) -> str:
         return f"data/{self.folder}/{table}/{part:08}.parquet"
 
+    def index_key(self, name: str) -> str:
+        return f"data/{self.folder}/index/{name}.parquet"
+
 
 class ExtractionRecord(Record):
     """A set of hooks that are computed and committed together."""
 
     dataset: str  # NAME/FINGERPRINT
     fingerprint: _Digest
-    hooks: dict[_Hook, PositiveInt]  # their widths
-    chunk_rows: PositiveInt
+    hooks: dict[_Hook, Annotated[int, Field(gt=0, lt=1 << 31)]]  # their widths
+    chunk_rows: Annotated[int, Field(gt=0, lt=1 << 31)]
     source: str | None = None  # a digest of the values, if they were imported
 
     @property
@@ -184,11 +227,18 @@ class ExtractionRecord(Record):
 class Receipt(Record):
     """Written once every shard of a part is. For each hook, `crcs` and `sums` tie each chunk to its place."""
 
-    advice = REPAIR
-
     part: int
     crcs: dict[str, str]
     sums: dict[str, str]
+
+    @classmethod
+    def of_part(cls, storage: Storage, key: str, content: bytes | None, part: int, advice: str) -> Self:
+        if content is None:
+            raise DamagedError(f"{storage.url(key)} is missing. {advice}")
+        receipt = cls.decode(storage, key, content, advice)
+        if receipt.part != part:
+            raise DamagedError(f"{storage.url(key)} is a copy of another file. {advice}")
+        return receipt
 
 
 def dataset_key(name: str) -> str:

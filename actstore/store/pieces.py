@@ -6,8 +6,7 @@ Cutting at sequences, not at shards, means that no sequence is split between two
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,20 +16,23 @@ from numpy.typing import NDArray
 
 from actstore.stats import Integers
 from actstore.store.dataset import Dataset
-from actstore.store.layout import REPAIR, VOCABULARY_KEY, ModelRecord
-from actstore.store.storage import Storage
-from actstore.store.tables import read_table
+from actstore.store.vocabulary import vocabulary
 
 TOKEN_COLUMNS = ("position", "token", "token_id")
 OWN_COLUMNS = ("sequence", *TOKEN_COLUMNS, "document", "text")
 NO_POSITION = -1  # of a row that stands for a whole sequence
 
-_BEFORE, _AFTER = 8, 4  # tokens of context; a causal model has seen only those before
+
+def stored_columns(columns: Sequence[str]) -> list[str]:
+    """The columns of a table of sequences that a piece needs, to give these columns of its rows."""
+    needed = {"token_ids" if name in ("token", "token_id") else name for name in columns}
+    return sorted(needed - {"position", "dataset"} | {"sequence", "first_row", "token_count"})
 
 
 @dataclass(frozen=True)
 class Piece:
     dataset: Dataset
+    part: int
     sequences: pa.Table  # every sequence that starts in the part
     stored: Integers  # the stored rows to read, ascending
     owners: Integers  # for each row of the piece, its sequence's index in `sequences`
@@ -38,24 +40,22 @@ class Piece:
     sizes: Integers | None = None  # if the rows are means: how many of `stored` go into each
 
     @classmethod
-    def load(cls, dataset: Dataset, part: int, columns: Sequence[str] = ()) -> Piece:
-        """Every row of the sequences that start in `part`, able to give the named columns."""
-        needed = {"token_ids" if name in ("token", "token_id") else name for name in columns}
-        table = dataset.sequences(
-            part, sorted(needed - {"position", "dataset"} | {"sequence", "first_row", "token_count"})
-        )
-        return cls.of(dataset, table)
-
-    @classmethod
-    def of(cls, dataset: Dataset, table: pa.Table) -> Piece:
-        first_rows, counts = _numbers(table, "first_row"), _numbers(table, "token_count")
-        owners = np.arange(len(table))
-        if not dataset.record.per_token:
-            positions = counts - 1 if dataset.record.pooling == "last" else np.full(len(table), NO_POSITION)
-            return cls(dataset, table, first_rows, owners, positions)
-        owners = np.repeat(owners, counts)
-        positions = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-        return cls(dataset, table, first_rows[owners] + positions, owners, positions)
+    def of(cls, dataset: Dataset, part: int, table: pa.Table, skip: int = 0, picks: Integers | None = None) -> Piece:
+        """The rows of these sequences, without the first `skip` tokens of each. `picks` takes only some of those."""
+        first_rows, counts, record = _numbers(table, "first_row"), _numbers(table, "token_count"), dataset.record
+        if not record.per_token:
+            positions = counts - 1 if record.pooling == "last" else np.full(len(table), NO_POSITION)
+            owners = np.flatnonzero(positions != 0) if skip else np.arange(len(table))
+            owners = owners if picks is None else owners[picks]
+            return cls(dataset, part, table, first_rows[owners], owners, positions[owners])
+        ends = np.cumsum(counts - skip)
+        if picks is None:
+            owners = np.repeat(np.arange(len(table)), counts - skip)
+            picks = np.arange(len(owners))
+        else:
+            owners = np.searchsorted(ends, picks, side="right")
+        places = picks - (ends - counts)[owners]
+        return cls(dataset, part, table, first_rows[owners] + places, owners, places + record.first_position)
 
     def __len__(self) -> int:
         return len(self.owners)
@@ -64,24 +64,18 @@ class Piece:
     def sequence_numbers(self) -> Integers:
         return _numbers(self.sequences, "sequence")[self.owners]
 
-    def in_context(self) -> list[str | None]:
-        """Each row's token among its neighbours: 'the old [[wizard]] smiled'. The piece must have its tokens."""
-        if self.sequences["token_ids"].null_count:
-            return [None] * len(self)
-        words = vocabulary(self.dataset.storage, self.dataset.model)
-
-        def around(owner: int, position: int) -> str:
-            start = max(position - _BEFORE, 0)
-            tokens = words.take(self.sequences["token_ids"][owner].values[start : position + _AFTER + 1]).to_pylist()
-            tokens[position - start] = f"[[{tokens[position - start]}]]"
-            return "".join(tokens)
-
-        return list(map(around, self.owners.tolist(), self.positions.tolist()))
-
     def keep(self, mask: NDArray[np.bool_]) -> Piece:
         stored = self.stored[mask if self.sizes is None else np.repeat(mask, self.sizes)]
         sizes = None if self.sizes is None else self.sizes[mask]
-        return Piece(self.dataset, self.sequences, stored, self.owners[mask], self.positions[mask], sizes)
+        return dataclasses.replace(
+            self, stored=stored, owners=self.owners[mask], positions=self.positions[mask], sizes=sizes
+        )
+
+    def take(self, indices: Integers | slice) -> Piece:
+        """Some of its rows, in the order that they have."""
+        mask = np.zeros(len(self), bool)
+        mask[indices] = True
+        return self.keep(mask)
 
     def pooled(self, how: str) -> Piece:
         """One row a sequence: the last of its rows, or their mean."""
@@ -97,21 +91,42 @@ class Piece:
         if not len(self):
             return self
         if set(columns) & set(TOKEN_COLUMNS):
-            return self.keep(evaluate(predicate, self.table(columns)))
-        # Judging each sequence once spares a copy of its text for every token.
+            return self.keep(evaluate(predicate, self.table(columns, shared=self.texts_among(columns))))
+        # Judging each sequence once spares judging it again for every token.
         owners = np.arange(len(self.sequences))
         whole = dataclasses.replace(self, owners=owners, positions=np.full(len(owners), NO_POSITION))
         return self.keep(evaluate(predicate, whole.table(columns or ["sequence"]))[self.owners])
 
-    def table(self, columns: Sequence[str], share_texts: bool = False) -> pa.Table:
-        """The named columns, a value for each row. `share_texts` holds each text once, in a dictionary."""
-        return pa.table(
-            {name: self._texts() if name == "text" and share_texts else self._column(name) for name in columns}
-        )
+    def texts_among(self, columns: Sequence[str]) -> list[str]:
+        """Those of the columns that hold a text for each sequence."""
+        fields = (field for field in self.sequences.schema if field.name in columns)
+        return [field.name for field in fields if field.type in (pa.string(), pa.large_string())]
 
-    def _texts(self) -> pa.Array:
-        present, owners = np.unique(self.owners, return_inverse=True)
-        return self.sequences["text"].take(present).combine_chunks().dictionary_encode().take(owners)
+    def table(self, columns: Sequence[str], shared: Collection[str] = ()) -> pa.Table:
+        """The named columns of each row. The `shared` ones hold each sequence's value once, in a dictionary."""
+        return pa.table({name: self._shared(name) if name in shared else self._column(name) for name in columns})
+
+    def in_context(self) -> list[str | None]:
+        """Each row's token among its neighbours: 'the old [[wizard]] smiled'. The piece needs `token` and `text`."""
+        if self.sequences["token_ids"].null_count:
+            return [None] * len(self)
+        words = vocabulary(self.dataset.storage, self.dataset.model)
+        return [words.in_context(ids, text, position) for ids, text, position in self._tokens()]
+
+    def token_bytes(self) -> list[bytes]:
+        """Each row's token exactly, even if it is only part of a character. The piece needs `token` and `text`."""
+        words = vocabulary(self.dataset.storage, self.dataset.model)
+        return [words.spell(ids, text, position, position + 1)[0] for ids, text, position in self._tokens()]
+
+    def _tokens(self) -> Iterator[tuple[pa.Array, pa.Scalar | None, int]]:
+        for owner, position in zip(self.owners.tolist(), self.positions.tolist(), strict=True):
+            text = self.sequences["text"][owner] if "text" in self.sequences.column_names else None
+            yield self.sequences["token_ids"][owner].values, text, position
+
+    def _shared(self, name: str) -> pa.Array:
+        is_new = np.diff(self.owners, prepend=-1) != 0
+        values = self.sequences[name].take(self.owners[is_new]).combine_chunks()
+        return values.dictionary_encode().take(np.cumsum(is_new) - 1)
 
     def _column(self, name: str) -> Any:
         if name == "position":
@@ -124,17 +139,11 @@ class Piece:
             ids = self._column("token_id")
             if ids.null_count == len(ids):
                 return pa.nulls(len(ids), pa.string())
-            return vocabulary(self.dataset.storage, self.dataset.model).take(ids)
+            return vocabulary(self.dataset.storage, self.dataset.model).tokens.take(ids)
         if name == "dataset":
             return pa.repeat(self.dataset.name, len(self))
         return self.sequences[name].take(self.owners)
 
 
 def _numbers(table: pa.Table, name: str) -> Integers:
-    return np.asarray(table[name], dtype=np.int64)
-
-
-@functools.lru_cache(maxsize=4)
-def vocabulary(storage: Storage, model: ModelRecord) -> pa.Array:
-    """Each token as text, by id. `model` is there for the cache: a folder may be reused for another."""
-    return read_table(storage, VOCABULARY_KEY, ["token"], advice=REPAIR)["token"].combine_chunks()
+    return np.asarray(table[name].to_numpy(), dtype=np.int64)

@@ -6,26 +6,31 @@ found, and how many datasets they come from, is this package's own business.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from actstore.errors import UsageError, listing, suggestion
 from actstore.hooks import describe_hooks
-from actstore.stats import Floats, Statistic, Summary
-from actstore.store import cache
-from actstore.store.arrays import HookArray, Values
+from actstore.stats import Integers, Statistic, Summary
+from actstore.store import cache, index
+from actstore.store.arrays import HookArray, Read, Values, read_all
+from actstore.store.bits import selected_bits
+from actstore.store.blocks import Block, read_blocks, stretches
+from actstore.store.frames import free_memory, to_frame
 from actstore.store.layout import DatasetRecord, ModelRecord
 from actstore.store.pieces import Piece
-from actstore.store.rowset import RowSet, View, free_memory
+from actstore.store.rowset import RowSet, View
 from actstore.store.summaries import stored_summary
+from actstore.store.terms import TermView
 
 if TYPE_CHECKING:
     import pandas as pd
-
-S = TypeVar("S", bound=Statistic)
 
 
 @dataclass(frozen=True)
@@ -113,33 +118,63 @@ class Reader:
 
     # Columns
 
+    def __len__(self) -> int:
+        return len(self._rowset)
+
     def parts(self) -> list[int]:
         """The numbers of the pieces that may hold rows, in the order of the rows."""
+        self.require_rows()
         return self._rowset.parts()
 
+    def counts(self) -> Integers:
+        """The rows in each piece, by its number."""
+        return self._rowset.counts()
+
     def piece(self, part: int, columns: Sequence[str] = ()) -> Piece:
-        return self._rowset.piece(part, columns)
+        return next(self._rowset.located(columns, [part]))
 
-    def pieces(self, columns: Sequence[str] = ()) -> Iterator[Piece]:
-        """The pieces that hold rows, in order."""
-        return self._rowset.pieces(columns)
+    def pieces(self, columns: Sequence[str] = (), parts: Sequence[int] | None = None) -> Iterator[Piece]:
+        """The pieces that hold rows, in order, able to give the named columns. Their reads overlap."""
+        return self._rowset.pieces(columns, parts)
 
-    def frame(self, columns: Sequence[str]) -> pd.DataFrame:
-        """The named columns of every row."""
+    def frame(self, columns: Sequence[str], pieces: Iterable[Piece] | None = None) -> pd.DataFrame:
+        """The named columns of every row, or of the rows of some pieces."""
         self.require_complete()
         known = self._rowset.columns
         for name in columns:
             if name not in (*known, "dataset"):
                 step = suggestion(name, known) or " Choose one of those."
                 raise UsageError(f"{self.name} has no column {name!r}: it has {listing(known, 30)}.{step}")
-        frame: pd.DataFrame = self._rowset.table(columns).to_pandas(integer_object_nulls=True)
-        return frame
+        pieces, count = (self.pieces(columns), self.__len__) if pieces is None else (iter(pieces), lambda: 0)
+        if (first := next(pieces, None)) is None:
+            first = self.piece(0, columns).take(slice(0))
+        return to_frame(itertools.chain([first], pieces), columns, self.per_token, count)
+
+    def may_be_null(self, column: str) -> bool:
+        if column not in self.record.columns:
+            return False
+        facts = index.part_facts(self._rowset.dataset)
+        return f"nulls.{column}" not in facts.column_names or bool(np.any(facts[f"nulls.{column}"]))
 
     def texts(self) -> Iterator[pd.DataFrame]:
         """`sequence` and `text` of each sequence with a selected row, a part at a time. Statistics keep them too."""
-        for part in range(self.record.parts):
-            piece = self.piece(part, ["text"])
+        for piece in self._rowset.located(["text"], self._rowset.parts() or [0]):
             yield piece.sequences.select(["sequence", "text"]).take(np.unique(piece.owners)).to_pandas()
+
+    def token_bytes(self, tokens: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The bytes of a few tokens, each given by its sequence and its position."""
+        if not tokens:
+            return []
+        where = " OR ".join(f"sequence = {sequence} AND position = {position}" for sequence, position in tokens)
+        spelled: dict[tuple[int, int], bytes] = {}
+        for piece in RowSet(self._rowset.dataset, View(filters=(where,))).pieces(["token", "text"]):
+            places = zip(piece.sequence_numbers.tolist(), piece.positions.tolist(), strict=True)
+            spelled |= zip(places, piece.token_bytes(), strict=True)
+        return [spelled[token] for token in tokens]
+
+    def stored_bits(self) -> NDArray[np.uint8]:
+        """A bit for each stored row, set if it is selected, packed as by `numpy.packbits`."""
+        return selected_bits(self._rowset)
 
     # Values
 
@@ -154,12 +189,32 @@ class Reader:
             )
         return self._rowset.dataset.array(self.hooks[0])
 
-    def blocks(self, piece: Piece, hook: str) -> Iterator[tuple[slice, Floats]]:
-        """A piece's values in float64, some thousands of rows at a time: which rows, and their values."""
-        return self._rowset.blocks(piece, hook)
+    def blocks(self, hooks: Sequence[str], pieces: Iterable[Piece]) -> Iterator[Block]:
+        """The values of these pieces at each hook, some thousands of rows at a time. Their reads overlap."""
+        arrays = [(hook, self._rowset.dataset.array(hook)) for hook in hooks]
+        return read_blocks(pieces, arrays, self.view.center_rows)
 
-    def values(self, piece: Piece, hook: str, dtype: Any) -> Values:
-        return self._rowset.read_piece(piece, hook, np.empty((len(piece), self.width(hook)), dtype))
+    def stream(self, pieces: Iterable[Piece], dtype: Any, out: Values | None = None) -> Iterator[Values]:
+        """The values of these pieces at the one selected hook, in order. With `out`, they fill it."""
+        array, done = self.only_array(), 0
+
+        def next_rows(count: int) -> Values:
+            nonlocal done
+            done += count
+            return np.empty((count, array.width), dtype) if out is None else out[done - count : done]
+
+        if self.is_averaged or self.view.center_rows:
+            for block in self.blocks(self.hooks, pieces):
+                (values := next_rows(len(block.rows)))[...] = block.rows
+                yield values
+        else:
+            rows = (stretch.stored for stretch in stretches(pieces))
+            reads = (Read(array, some, dtype if out is None else next_rows(len(some)), None) for some in rows)
+            yield from (values for _, values in read_all(array.storage, reads))
+
+    def values(self, pieces: Iterable[Piece], dtype: Any) -> Values:
+        chunks = list(self.stream(pieces, dtype))
+        return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
     def shape(self) -> tuple[int, int]:
         """The rows and the width of the one selected hook."""
@@ -176,7 +231,11 @@ class Reader:
                 f"{shape[0]:,} rows of {self.name} take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is "
                 "free. Stream them with .batches() or .to_dask(), or narrow them with where= or sample=."
             )
-        return self._rowset.read(self.hooks[0], np.empty(shape, dtype))
+        out = np.empty(shape, dtype)
+        if (rows := self._rowset.stored_sample()) is not None:
+            return self.only_array().read(rows, out)
+        collections.deque(self.stream(self.pieces(), dtype, out), maxlen=0)
+        return out
 
     # Statistics
 
@@ -184,16 +243,16 @@ class Reader:
         """What a dataset without rows holds instead."""
         return stored_summary(self._rowset.dataset, hook, self.view.keep_first)
 
-    def cached(self, hook: str, facts: Sequence[object], kind: type[S]) -> S | None:
-        """A statistic of these rows from an earlier scan. `facts` name it, and give all else that it depends on."""
-        return cache.load(self._rowset, hook, facts, kind)
+    def cached(self, wanted: Sequence[tuple[str, Sequence[object], type[Statistic]]]) -> list[Statistic | None]:
+        """Statistics from earlier scans, each by its hook, its kind, and facts that name it and all it depends on."""
+        return list(self._rowset.dataset.storage.map(lambda asked: cache.load(self._rowset, *asked), wanted))
 
-    def remember(self, hook: str, facts: Sequence[object], statistic: Statistic) -> None:
-        cache.save(self._rowset, hook, facts, statistic)
+    def remember(self, statistics: Sequence[tuple[str, Sequence[object], Statistic]]) -> None:
+        list(self._rowset.dataset.storage.map(lambda taken: cache.save(self._rowset, *taken), statistics))
 
     def origin(self) -> Mapping[str, Any]:
         """What a vector records of the rows that it was made from."""
-        view = {**vars(self.view), "filters": list(self.view.filters)}
+        view = {name: getattr(self.view, name) for name in TermView.model_fields}
         return {
             "selection": self.name,
             "dataset": self.record.name,

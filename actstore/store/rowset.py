@@ -1,29 +1,25 @@
-"""The rows that a view picks from a dataset, and their values for any hook, a bounded block at a time."""
+"""The rows that a view picks from a dataset, a piece at a time. The index says which parts to look at."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import psutil
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from actstore.errors import UsageError
-from actstore.stats import Floats, Integers
-from actstore.store.arrays import Values
+from actstore.errors import UsageError, message_of
+from actstore.stats import Integers
+from actstore.store import index
 from actstore.store.dataset import Dataset
-from actstore.store.pieces import OWN_COLUMNS, Piece
+from actstore.store.pieces import OWN_COLUMNS, Piece, stored_columns
 
 Pool = Literal["last", "mean"]
-
-BLOCK_VALUES = 3 << 20  # 4,096 rows of width 768: enough for a fast Gram product, and 24 MB in float64
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class RowSet:
     view: View = dataclasses.field(default_factory=View)
 
     def __post_init__(self) -> None:
-        record, view, name = self.dataset.record, self.view, repr(self.dataset.name)
+        dataset, record, view, name = self.dataset, self.dataset.record, self.view, repr(self.dataset.name)
         if not record.has_rows and (view.filters or view.pool or view.sample):
             self.require_rows()
         if view.pool and record.pooling not in (None, "pooled", view.pool):
@@ -64,9 +60,9 @@ class RowSet:
             )
         if view.filters:
             try:
-                self._locate(0, ())  # a mistake in a filter shows now, and not in the middle of a scan
+                self._filtered(self._whole(0, dataset.sequences(0, self._needed(()))))  # so that a mistake shows now
             except UsageError as error:
-                raise UsageError(f"{record.name}: {error}") from None
+                raise UsageError(f"{record.name}: {message_of(error)}") from None
 
     def require_rows(self) -> None:
         if not self.dataset.record.has_rows:
@@ -96,24 +92,57 @@ class RowSet:
 
         return {predicate: columns_of(predicate, [*self.columns, "dataset"]) for predicate in self.view.filters}
 
-    def _locate(self, part: int, columns: Sequence[str]) -> Piece:
-        """A piece, before sampling."""
-        filtered = [name for names in self._filter_columns.values() for name in names]
-        piece = Piece.load(self.dataset, part, [*columns, *filtered])
+    def _needed(self, columns: Sequence[str]) -> list[str]:
+        return stored_columns([*columns, *(name for names in self._filter_columns.values() for name in names)])
+
+    @functools.cached_property
+    def _outlook(self) -> tuple[Flags, Flags]:
+        """For each part, whether some of its rows may pass the filters, and whether all of them do."""
+        some, every = np.ones((2, self.dataset.record.parts), bool)
+        if self.dataset.record.parts == 1:
+            return some, every & (not self.view.filters)
+        for predicate in self.view.filters:
+            from actstore.store.pruning import outcomes
+
+            judged = outcomes(predicate, index.part_facts(self.dataset))
+            some, every = some & judged.true, every & judged.true & judged.certain
+        return some, every
+
+    def passes_whole(self) -> Flags:
+        """The parts whose pieces no filter takes a row from."""
+        return self._outlook[1]
+
+    def in_doubt(self) -> list[int]:
+        """The parts whose tables must be read to know which of their rows pass."""
+        return [int(part) for part in np.flatnonzero(self._outlook[0] & ~self._outlook[1])]
+
+    def _whole(self, part: int, table: pa.Table, picks: Integers | None = None) -> Piece:
+        skip = self.view.drops_first and self.dataset.record.has_position_zero
+        return Piece.of(self.dataset, part, table, int(skip), picks)
+
+    def _filtered(self, piece: Piece) -> Piece:
         for predicate, names in self._filter_columns.items():
             piece = piece.where(predicate, names)
-        if self.view.drops_first:
-            piece = piece.keep(piece.positions != 0)
+        return piece
+
+    def _unsampled_piece(self, part: int, table: pa.Table) -> Piece:
+        piece = self._whole(part, table)
+        piece = piece if self._outlook[1][part] else self._filtered(piece)
         return piece.pooled(self.view.pool) if self.view.pool and self.dataset.record.per_token else piece
 
     @functools.cached_property
     def _starts(self) -> Integers:
-        """Where each piece starts among the rows before sampling, and then their number. Reads every table."""
-        return np.cumsum([0, *(len(self._locate(part, ())) for part in range(self.dataset.record.parts))])
+        """Where each piece starts among the rows before sampling, and then their number."""
+        counts, doubtful = np.zeros(self.dataset.record.parts, np.int64), self.in_doubt()
+        if self.passes_whole().any():
+            counts += self.passes_whole() * index.row_counts(self.dataset, self.view.drops_first, bool(self.view.pool))
+        for part, table in zip(doubtful, self.dataset.tables(doubtful, self._needed(())), strict=True):
+            counts[part] = len(self._unsampled_piece(part, table))
+        return np.append(0, np.cumsum(counts))
 
     @property
     def _is_everything(self) -> bool:
-        """Whether, before sampling, these are just the stored rows, so that no table need be read."""
+        """Whether, before sampling, these are just the stored rows, so that not even the index need be read."""
         return not (self.view.filters or self.view.drops_first or self.view.pool)
 
     @property
@@ -127,6 +156,10 @@ class RowSet:
         random = np.random.default_rng(self.view.seed)
         return np.sort(random.choice(self._unsampled, self.view.sample, replace=False, shuffle=False))
 
+    @property
+    def is_sampled(self) -> bool:
+        return self._sampled is not None
+
     def __len__(self) -> int:
         return self._unsampled if self._sampled is None else len(self._sampled)
 
@@ -136,77 +169,28 @@ class RowSet:
 
     def parts(self) -> list[int]:
         """The parts whose pieces may hold rows. It reads no table unless it must, or already has."""
+        is_counted = self._sampled is not None or "_starts" in self.__dict__
+        parts: list[int] = np.flatnonzero(self.counts() if is_counted else self._outlook[0]).tolist()
+        return parts
+
+    def located(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
+        """The piece of each of these parts, empty or not, able to give the named columns."""
+        for part, table in zip(parts, self.dataset.tables(parts, self._needed(columns)), strict=True):
+            if self._sampled is None:
+                yield self._unsampled_piece(part, table)
+                continue
+            first, last = np.searchsorted(self._sampled, self._starts[part : part + 2])
+            picks = self._sampled[first:last] - self._starts[part]
+            if self._outlook[1][part] and not self.view.pool:  # the other rows need not even be listed
+                yield self._whole(part, table, picks)
+            else:
+                yield self._unsampled_piece(part, table).take(picks)
+
+    def pieces(self, columns: Sequence[str] = (), parts: Sequence[int] | None = None) -> Iterator[Piece]:
+        """The pieces that hold rows, in order."""
         self.require_rows()
-        if self._sampled is None and "_starts" not in self.__dict__:
-            return list(range(self.dataset.record.parts))
-        return [int(part) for part in np.flatnonzero(self.counts())]
+        return filter(len, self.located(columns, self.parts() if parts is None else parts))
 
-    def piece(self, part: int, columns: Sequence[str] = ()) -> Piece:
-        piece = self._locate(part, columns)
-        if self._sampled is None:
-            return piece
-        first, last = np.searchsorted(self._sampled, self._starts[part : part + 2])
-        chosen = np.zeros(len(piece), bool)
-        chosen[self._sampled[first:last] - self._starts[part]] = True
-        return piece.keep(chosen)
-
-    def pieces(self, columns: Sequence[str] = ()) -> Iterator[Piece]:
-        return (piece for part in self.parts() if len(piece := self.piece(part, columns)))
-
-    def table(self, columns: Sequence[str]) -> pa.Table:
-        """Columns for every row."""
-        tables, size, free = [], 0, free_memory()
-        for piece in self.pieces(columns):
-            tables.append(piece.table(columns, share_texts=self.per_token))
-            size += tables[-1].nbytes
-            if 2 * size > free:
-                raise UsageError(
-                    f"The table of these rows of {self.dataset.name!r} would not fit in memory. Narrow it with "
-                    "--where or --sample, or read the store's Parquet files with DuckDB."
-                )
-        return pa.concat_tables(tables or [self.piece(0, columns).table(columns)])
-
-    def blocks(self, piece: Piece, hook: str) -> Iterator[tuple[slice, Floats]]:
-        """A piece's values in float64, pooled and centred: which of its rows each block holds, and the block."""
-        array = self.dataset.array(hook)
-        step = max(BLOCK_VALUES // array.width, 1)
-        ends = np.arange(1, len(piece) + 1) if piece.sizes is None else np.cumsum(piece.sizes)
-        start = 0
-        while start < len(piece):
-            offset = ends[start - 1] if start else 0
-            stop = max(int(np.searchsorted(ends, offset + step, side="right")), start + 1)
-            stored = piece.stored[offset : ends[stop - 1]]
-            values = np.empty((len(stored), array.width))
-            array.read(stored, values)
-            if piece.sizes is not None:
-                groups = np.split(values, ends[start : stop - 1] - offset)
-                values = np.stack([group.mean(axis=0) for group in groups])
-            if self.view.center_rows:
-                values -= values.mean(axis=1, keepdims=True)
-            yield slice(start, stop), values
-            start = stop
-
-    def read_piece(self, piece: Piece, hook: str, out: Values) -> Values:
-        if piece.sizes is None and not self.view.center_rows:
-            return self.dataset.array(hook).read(piece.stored, out)
-        for where, values in self.blocks(piece, hook):
-            out[where] = values
-        return out
-
-    def read(self, hook: str, out: Values) -> Values:
-        """Every row, into an array of the right shape."""
-        if self._is_everything and self._sampled is not None and not self.view.center_rows:
-            return self.dataset.array(hook).read(self._sampled, out)
-        done = 0
-        for piece in self.pieces():
-            self.read_piece(piece, hook, out[done : done + len(piece)])
-            done += len(piece)
-        return out
-
-
-def free_memory() -> int:
-    """The machine's or, in a container, what its limit leaves this process, if that is less."""
-    free = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
-        free = min(free, int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
-    return max(free, 0)
+    def stored_sample(self) -> Integers | None:
+        """The stored rows themselves, if they are known without a table: those of a sample of everything."""
+        return self._sampled if self._is_everything and not self.view.center_rows else None

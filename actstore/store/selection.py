@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import html
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, spelled
 from actstore.hooks import describe_hooks
 from actstore.options import Count, Layers, Names, Seed, checked
 from actstore.results import Result, check_suffix, replacing
@@ -61,18 +62,19 @@ class Selection:
         seed: Seed | None = None,
         name: str | None = None,
     ) -> Selection:
-        """A narrower view. Whatever the order of the calls, rows are filtered, pooled, sampled, then centred.
+        """Return a narrower selection. In whatever order you ask, rows are filtered, pooled, sampled, then centred.
 
         Args:
-            hooks: Full names, globs, sites such as resid_post, or resid. Default: all that is stored.
-            layers: Only these layers, as in 0-3,7.
-            where: A DuckDB condition on position, token, token_id, sequence, document, text, dataset and
-                your own columns.
-            pool: One row a sequence: its last, or its mean.
-            keep_first: Keep position 0, which analyses, pooling, scores and batches leave out.
+            hooks: Use only these hooks: full names, globs, sites such as resid_post, or resid. Default: all that
+                are stored.
+            layers: Use only these layers, as in 0-3,7.
+            where: Use only the rows that pass this DuckDB condition. It can name position, token, token_id,
+                sequence, document, text, dataset and your own columns.
+            pool: Reduce each sequence to one vector: its last token, or the mean over its tokens.
+            keep_first: Keep the rows at position 0, which analyses, pooling, scores and batches otherwise leave out.
             center_rows: Subtract from each row the mean of its own coordinates, as TransformerLens does.
-            sample: At most this many rows of each dataset, drawn at random and kept in order.
-            name: What results call the selection. Default: the dataset's name, with the filters.
+            sample: Draw at most this many rows of each dataset at random. They keep their order.
+            name: The name that results give the selection. Default: the dataset's name, with the filters.
         """
         view = self._rowset.view
         changes: dict[str, Any] = {
@@ -98,15 +100,18 @@ class Selection:
 
     @functools.cached_property
     def rows(self) -> pd.DataFrame:
-        """A line for each row of the values, in their order. With a row a token, `text` is categorical."""
+        """A DataFrame that describes each row of the values, in order. For tokens, `text` is categorical."""
         return reader_of(self).frame(self.columns)
 
     def to_numpy(self, dtype: DTypeLike = "float32") -> Values:
-        """The values of the one selected hook, as (rows, width). Refused if they would not fit in memory."""
+        """The values of the one selected hook, as (rows, width). It refuses if they would not fit in memory.
+
+        Unlike analyses and batches, it includes position 0. To leave that out, select `where="position > 0"`.
+        """
         return reader_of(self).all_values(_float_dtype(dtype))
 
     def to_torch(self, dtype: DTypeLike | torch.dtype = "float32") -> torch.Tensor:
-        """As `to_numpy`, in a tensor on the CPU."""
+        """Like `to_numpy`, but as a tensor on the CPU."""
         import torch
 
         from actstore.store.batches import numpy_dtype, torch_dtype
@@ -115,37 +120,29 @@ class Selection:
         return torch.from_numpy(self.to_numpy(numpy_dtype(kind))).to(kind)
 
     def to_dask(self, dtype: DTypeLike = "float32") -> dask.array.Array:
-        """As `to_numpy`, but lazy, with a chunk for each part of the dataset."""
-        import dask.array
-        from dask.delayed import delayed
+        """Like `to_numpy`, but as a lazy Dask array with a chunk for each part of the dataset."""
+        from actstore.store.lazy import dask_array
 
-        width, kind, rowset = reader_of(self).shape()[1], _float_dtype(dtype), delayed(self._rowset, traverse=False)
-        chunks = [
-            dask.array.from_delayed(delayed(_read_part)(rowset, part, self.hooks[0], kind), (count, width), kind)
-            for part, count in enumerate(self._rowset.counts().tolist())
-            if count
-        ]
-        joined: dask.array.Array = dask.array.concatenate(chunks)
-        return joined
+        return dask_array(reader_of(self), _float_dtype(dtype))
 
     def to_xarray(self, dtype: DTypeLike = "float32") -> xr.DataArray:
-        """As `to_dask`, with dimensions `row` and `feature`, and the columns of `rows` as coordinates."""
-        import xarray as xr
+        """Like `to_dask`, with the dimensions `row` and `feature`, and the columns of `rows` as coordinates.
 
-        values = self.to_dask(dtype)
-        names = {name: f"input_{name}" if name == "feature" else name for name in self.columns}
-        coordinates = {names[name]: ("row", column.to_numpy()) for name, column in self.rows.items()}
-        about = {key: value for key, value in self._dataset.describe(self.hooks[0]).items() if value is not None}
-        return xr.DataArray(values, coordinates, ("row", "feature"), self.hooks[0], about)
+        Above a million rows, a coordinate is read only when it is used.
+        """
+        from actstore.store.labelled import labelled_array
+
+        return labelled_array(reader_of(self), self.columns, _float_dtype(dtype))
 
     def save(self, path: str | Path, dtype: DTypeLike = "float32") -> None:
         """Write what `to_numpy` gives to a .npy file, a part at a time."""
         check_suffix(path, [".npy"])
-        shape, kind = reader_of(self).shape(), _float_dtype(dtype)
+        reader = reader_of(self)
+        shape, kind = reader.shape(), _float_dtype(dtype)
         with replacing(path) as draft, draft.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, {"descr": kind.str, "fortran_order": False, "shape": shape})
-            for part in self._rowset.parts():
-                _read_part(self._rowset, part, self.hooks[0], kind).tofile(file)
+            for values in reader.stream(reader.pieces(), kind):
+                values.tofile(file)
 
     @checked
     def batches(
@@ -162,32 +159,43 @@ class Selection:
         columns: Names | None = None,
         drop_last: bool = False,
         buffer_rows: Count | None = None,
+        split_workers: bool = False,
     ) -> Batches:
-        """One epoch of (size, width) tensors of the one selected hook, read ahead in the background.
+        """One epoch of (size, width) tensors of the one selected hook, without position 0 unless that is kept.
 
-        The result is a torch IterableDataset with a length. Memory is three buffers and a bit for each stored row.
+        The result is a torch IterableDataset with a length. It reads ahead in the background, and its memory holds
+        three buffers and about five bits for each stored row.
 
         Args:
-            size: Rows in a batch.
-            shuffle: Draw chunks from all over the dataset into a buffer, and shuffle the rows in it.
-            epoch: With `seed`, fixes the order.
-            start: Resume at this batch of this rank, without reading the earlier ones.
-            rank: Which of `world_size` shares to give. Each row is in one, and all have as many batches.
+            size: The number of rows in a batch.
+            shuffle: Draw chunks from all over the dataset into a buffer, and shuffle the rows in the buffer.
+            epoch: The epoch's number. Together with `seed`, it fixes the order.
+            start: Resume at this batch of this rank, without reading the earlier batches.
+            rank: Which of the `world_size` shares to give. Each row is in one share, and all have as many batches.
             dtype: A torch or NumPy float type, or its name.
             columns: Yield (tensor, DataFrame) pairs with these columns of `rows`, which are held in memory.
             drop_last: Give full batches only.
-            buffer_rows: Rows shuffled together. Default: 128 MB of them.
+            buffer_rows: The number of rows that are shuffled together. Default: 128 MB of rows.
+            split_workers: Let each DataLoader worker read only its share of the epoch. Each row still comes once,
+                but the order then depends on the number of workers.
         """
         from actstore.store.batches import Batches, Epoch
 
         if rank >= world_size:
             raise UsageError(f"There is no rank {rank} among {world_size}. Ranks count from 0.")
-        order = Epoch(size, shuffle, seed, epoch, start, rank, world_size, drop_last, buffer_rows)
+        order = Epoch(size, shuffle, seed, epoch, start, rank, world_size, drop_last, buffer_rows, split_workers)
         return Batches(reader_of(as_analysed(self)), order, dtype, columns)
 
     def __repr__(self) -> str:
         view = dataclasses.asdict(self._rowset.view)
         steps = [f"{key}={value!r}" for key, value in view.items() if value and key != "filters"]
+        reader = reader_of(self)
+        if (
+            reader.per_token
+            and reader.record.has_position_zero
+            and not (reader.view.keep_first or reader.view.drop_first)
+        ):
+            steps.append("position 0 is in arrays and rows, but not in analyses and batches")
         return f"<Selection {'; '.join([self.name, describe_hooks(self.hooks), *steps])}>"
 
     def _repr_html_(self) -> str:
@@ -197,7 +205,7 @@ class Selection:
         piece = next(self._rowset.pieces(self.columns), None)
         if piece is None:
             return f"{heading}<p>No rows.</p>"
-        first = piece.keep(np.arange(len(piece)) < 5).table(self.columns).to_pandas()
+        first = piece.take(slice(5)).table(self.columns).to_pandas()
         return heading + Result(first, notes=["The first rows."])._repr_html_()
 
     @property
@@ -217,8 +225,22 @@ def as_analysed(selection: Selection) -> Selection:
     """The selection as analyses see it: known to be complete, and without position 0 unless that is to be kept."""
     reader = reader_of(selection)
     reader.require_complete()
+    record = reader.record
+    if record.is_imported and record.has_position_zero and not reader.view.keep_first:
+        _note_first_rows(selection._dataset.storage.url(record.folder), record.name, record.sequences)
     return (
         selection if reader.view.drop_first else with_view(selection, dataclasses.replace(reader.view, drop_first=True))
+    )
+
+
+@functools.cache
+def _note_first_rows(url: str, name: str, count: int) -> None:
+    """Once for each dataset: nothing shows whether an imported array began with a BOS."""
+    logging.getLogger("actstore").warning(
+        spelled(
+            f"The first row of each of the {count:,} sequences of {name!r} is left out, as position 0. If the array "
+            "was saved without position 0, use --keep-first, or import it again with --first-position 1."
+        )
     )
 
 
@@ -232,11 +254,6 @@ def as_list(selections: Selections) -> list[Selection]:
     if not found or not all(isinstance(selection, Selection) for selection in found):
         raise UsageError(f"Expected a selection or a list of them, not {selections!r:.80}. Pass store['NAME'].")
     return found
-
-
-def _read_part(rowset: RowSet, part: int, hook: str, dtype: np.dtype[Any]) -> Values:
-    piece = rowset.piece(part)
-    return rowset.read_piece(piece, hook, np.empty((len(piece), rowset.dataset.array(hook).width), dtype))
 
 
 def _float_dtype(dtype: DTypeLike) -> np.dtype[Any]:

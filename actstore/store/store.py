@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from actstore.errors import DamagedError, NotFoundError, UsageError, listing, suggestion
+from actstore.errors import DamagedError, NotFoundError, UsageError, listing, message_of, suggestion
 from actstore.hooks import describe_hooks
 from actstore.results import Result
 from actstore.store.dataset import Dataset
@@ -19,6 +19,7 @@ from actstore.store.selection import Selection
 from actstore.store.storage import Storage, open_storage
 from actstore.store.vectors import Vectors
 
+_INFO_COLUMNS = ("dataset", "documents", "sequences", "rows", "keep", "hooks", "bytes", "parts", "parts_done")
 _NAME_AND_FILTER = re.compile(r"\s*([^\[\]]*?)\s*\[(.*)\]\s*", re.DOTALL)
 
 
@@ -52,7 +53,7 @@ def stored_model(storage: Storage) -> ModelRecord | None:
         )
     try:
         version = json.loads(content)["format"]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedError(f"{storage.url(STORE_KEY)} is damaged. Restore it from a copy.") from None
     if version != FORMAT:
         raise UsageError(
@@ -99,26 +100,36 @@ class Store(Mapping[str, Selection]):
         return dataset
 
     def info(self, name: str | None = None) -> Result:
-        """A line for each dataset or, given a name, for each of that dataset's hooks."""
+        """A table with a row for each dataset or, given a name, for each hook of that dataset."""
         if name is not None:
             dataset = self._dataset(name)
             columns = f"Its own columns: {listing(dataset.record.columns, 30)}."
             return Result([_hook_line(dataset, hook) for hook in dataset.hooks], notes=[columns])
-        datasets = [self._dataset(name) for name in self]
-        notes = [f"Model: {self.model.name}. Vectors: {listing(self.vectors)}."]
-        notes += [
-            f"{dataset.name} is incomplete: run its command again to resume."
-            for dataset in datasets
-            if not dataset.complete
-        ]
-        return Result([dataset_line(dataset) for dataset in datasets], notes=notes)
+        names, lines, notes = list(self), [], [f"Model: {self.model.name}. Vectors: {listing(self.vectors)}."]
+        for name, loaded in zip(names, self._storage.map(self._dataset_or_damage, names), strict=True):
+            if isinstance(loaded, DamagedError):
+                lines.append({**dict.fromkeys(_INFO_COLUMNS), "dataset": name, "hooks": "damaged", "complete": False})
+                notes.append(f"{name} cannot be read: {message_of(loaded)}")
+                continue
+            lines.append(dataset_line(loaded))
+            if not loaded.complete:
+                notes.append(f"{name} is incomplete. {loaded.resume_advice}")
+        return Result(lines, notes=notes)
+
+    def _dataset_or_damage(self, name: str) -> Dataset | DamagedError:
+        try:
+            return self._dataset(name)
+        except DamagedError as error:
+            return error
 
     def __repr__(self) -> str:
-        lines = [
-            f"  {line['dataset']}: {line['sequences']:,} sequences, {line['rows']:,} rows; {line['hooks']}"
-            + ("" if line["complete"] else f"; incomplete, {line['parts_done']} of {line['parts']} parts")
-            for line in self.info().records()
-        ]
+        lines = []
+        for line in self.info().records():
+            about = "damaged"
+            if line["rows"] is not None:
+                about = f"{line['sequences']:,} sequences, {line['rows']:,} rows; {line['hooks']}"
+                about += "" if line["complete"] else f"; incomplete, {line['parts_done']} of {line['parts']} parts"
+            lines.append(f"  {line['dataset']}: {about}")
         return "\n".join(
             [f"Store of {self.model.name} at {self.location}", *lines, f"  vectors: {listing(self.vectors)}"]
         )

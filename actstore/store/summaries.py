@@ -32,7 +32,10 @@ def write_summaries(storage: Storage, key: str, summaries: Summaries) -> None:
 
 
 def read_summaries(storage: Storage, key: str) -> Summaries:
-    table = read_table(storage, key, advice=REPAIR)
+    return _summaries(read_table(storage, key, advice=REPAIR, check=lambda table: len(_summaries(table)) == 2))
+
+
+def _summaries(table: pa.Table) -> Summaries:
 
     def summary(line: int) -> Summary:
         count, mean = table["count"][line].as_py(), np.array(table["mean"][line].values)

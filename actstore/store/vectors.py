@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import safetensors
 
-from actstore.errors import NotFoundError, UsageError, listing, suggestion
+from actstore.errors import DamagedError, NotFoundError, UsageError, listing, suggestion
 from actstore.hooks import SITES, HookMenu, canonical, describe_hooks, in_order, site_of
 from actstore.options import Layers, Names
 from actstore.results import check_suffix, replacing
@@ -23,8 +24,10 @@ from actstore.stats import Floats
 from actstore.store.layout import ModelRecord, check_name, is_name, vector_key
 from actstore.store.storage import Storage
 from actstore.store.tables import read_table, write_table
+from actstore.store.terms import complete_term
 
 _ABOUT = "actstore.vector"
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +55,7 @@ class Vector(Mapping[str, Floats]):
             raise UsageError(f"Expected a store's model, not {self.model!r:.80}. Pass store.model.")
         directions = {hook: self._checked(hook, direction) for hook, direction in self.directions.items()}
         object.__setattr__(self, "directions", directions)
+        object.__setattr__(self, "terms", tuple(map(complete_term, self.terms)))
         if not all(np.isfinite(direction).all() for direction in self.directions.values()):
             raise UsageError("The vector holds values that are not finite. Check the numbers it was made from.")
 
@@ -80,18 +84,20 @@ class Vector(Mapping[str, Floats]):
         raise NotFoundError(f"The vector has no {hook}: it has {describe_hooks(self.hooks)}. Choose among those.")
 
     def select(self, *, hooks: Names | None = None, layers: Layers | None = None) -> Vector:
-        """The same at fewer hooks."""
+        """Return a copy with only these hooks."""
         return Vector({hook: self[hook] for hook in self._menu().pick(hooks, layers)}, self.model, self.terms)
 
     def save(self, path: str | Path) -> None:
-        """Write it as .parquet, which `load` reads; as .safetensors, a float32 tensor a hook; or as .npy.
+        """Write it as .parquet, as .safetensors with a float32 tensor for each hook, or as .npy.
 
         A .npy file holds (hooks, width) in the order of `hooks`, or (width,) if there is one hook.
         """
         suffix = check_suffix(path, (".parquet", ".safetensors", ".npy"))
         directions = {hook: self[hook].astype(np.float32) for hook in self.hooks}
         if suffix == ".npy" and len(set(map(len, directions.values()))) > 1:
-            raise UsageError("The vector's hooks differ in width, so they are no one array. Pick some with --hooks.")
+            raise UsageError(
+                "The vector's hooks differ in width, so they do not fit in one array. Pick some with --hooks."
+            )
         with replacing(path) as draft, draft.open("wb") as file:
             if suffix == ".parquet":
                 pq.write_table(self._to_table(), file, write_page_checksum=True)
@@ -105,13 +111,23 @@ class Vector(Mapping[str, Floats]):
 
     @classmethod
     def load(cls, path: str | Path) -> Vector:
-        """Read a vector that `save` wrote as .parquet."""
+        """Read a vector that `save` wrote as .parquet or as .safetensors."""
         try:
             with Path(path).expanduser().open("rb") as file:
-                return cls._from_table(pq.ParquetFile(file, page_checksum_verification=True).read())
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            reason = getattr(error, "strerror", None) or "it is not an exported vector, or it is damaged"
-            raise UsageError(f"Cannot read {path}: {reason}. Name a .parquet file from `vector export`.") from None
+                if Path(path).suffix.lower() != ".safetensors":
+                    return cls._from_table(pq.ParquetFile(file, page_checksum_verification=True).read())
+                with safetensors.safe_open(file.name, "numpy") as tensors:
+                    hooks = tensors.keys()
+                    return cls._described(
+                        {hook: tensors.get_tensor(hook) for hook in hooks}, tensors.metadata()[_ABOUT]
+                    )
+        except (*_MALFORMED, OSError, safetensors.SafetensorError, pa.ArrowException) as error:
+            reason = getattr(error, "strerror", None) or "it was not written by `vector export`, or it is damaged"
+            if Path(path).suffix.lower() == ".npy":
+                reason = "a .npy file does not say which model and hooks its values belong to"
+            raise UsageError(
+                f"Cannot read {path}: {reason}. Name a .parquet or .safetensors file from `vector export`."
+            ) from None
 
     def __add__(self, other: Vector) -> Vector:
         """The sum, at the hooks that both have."""
@@ -150,7 +166,7 @@ class Vector(Mapping[str, Floats]):
 
     @property
     def origin(self) -> str:
-        """The terms in short: 'fantasy - 0.5 × web'."""
+        """A short description of the terms, such as 'fantasy - 0.5 × web'."""
 
         def spelled(term: dict[str, Any]) -> str:
             size = "" if math.isclose(abs(term["weight"]), 1) else f"{abs(term['weight']):.3g} × "
@@ -172,9 +188,12 @@ class Vector(Mapping[str, Floats]):
         return HookMenu("The vector", self.hooks, self.model.layers, "Choose among those, or make it with {flag}.")
 
     def _require_model(self, model: ModelRecord) -> None:
-        if not self.model.is_same(model):
-            other = "other weights of that name" if model.name == self.model.name else model.name
-            raise UsageError(f"The vector was made with {self.model.name}, and this is {other}. Make one with it.")
+        if (difference := self.model.difference(model)) is not None:
+            other = "another model of that name" if model.name == self.model.name else model.name
+            raise UsageError(
+                f"The vector was made with {self.model.name}, and this is {other}: {difference}. Make a vector with "
+                "this model."
+            )
 
     def _require_direction(self, scale: float = 0) -> None:
         """`scale` is the size of the means that it is a difference of: their rounding is no direction."""
@@ -190,10 +209,14 @@ class Vector(Mapping[str, Floats]):
 
     @classmethod
     def _from_table(cls, table: pa.Table) -> Vector:
-        about = json.loads(table.schema.metadata[_ABOUT.encode()])
         lines = zip(table["hook"].to_pylist(), table["direction"], strict=True)
         directions = {hook: np.array(direction.values, np.float64) for hook, direction in lines}
-        return cls(directions, ModelRecord(**about["model"]), tuple(about["terms"]))
+        return cls._described(directions, table.schema.metadata[_ABOUT.encode()])
+
+    @classmethod
+    def _described(cls, directions: Mapping[str, Any], about: str | bytes) -> Vector:
+        record = json.loads(about)
+        return cls(directions, ModelRecord(**record["model"]), tuple(record["terms"]))
 
 
 def as_vectors(vectors: Vector | Sequence[Vector]) -> list[Vector]:
@@ -211,7 +234,7 @@ def preparation_of(vector: Vector) -> Mapping[str, Any]:
 
 def pooling_of(term: Mapping[str, Any]) -> str | None:
     """'last' or 'mean', if a vector's term had one row a sequence."""
-    pool: str = term["view"]["pool"] or term["settings"]["keep"]
+    pool: str | None = term["view"]["pool"] or term["settings"].get("keep")
     return pool if pool in ("last", "mean") else None
 
 
@@ -238,8 +261,12 @@ class Vectors(MutableMapping[str, Vector]):
         return vector_key(name)
 
     def __getitem__(self, name: str) -> Vector:
-        advice = "Make the vector again with --overwrite."
-        return Vector._from_table(read_table(self._storage, self._require(name), advice=advice))
+        key, advice = self._require(name), "Make the vector again with --overwrite."
+        table = read_table(self._storage, key, advice=advice)
+        try:
+            return Vector._from_table(table)
+        except _MALFORMED:
+            raise DamagedError(f"{self._storage.url(key)} is damaged. {advice}") from None
 
     def __setitem__(self, name: str, vector: Vector) -> None:
         self.save(name, vector)
@@ -248,7 +275,7 @@ class Vectors(MutableMapping[str, Vector]):
         self._storage.delete(self._require(name, " Name one of those."))
 
     def save(self, name: str, vector: Vector, *, overwrite: bool = False) -> None:
-        """Keep a vector. Saving the same one again is no error, so that a script can be rerun."""
+        """Save a vector in the store. Saving the same vector again is not an error, so that a script can be rerun."""
         check_name(name, "vector")
         if not isinstance(vector, Vector):
             raise UsageError(f"Expected a vector, not {type(vector).__name__}. Make one with analyze.feature_vector.")

@@ -1,20 +1,25 @@
 """Checks of everything that a store's records promise."""
 
+import collections
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
-from actstore.errors import DamagedError
-from actstore.store.arrays import HookArray
+from actstore.errors import DamagedError, message_of
+from actstore.store.arrays import HookArray, Read, read_all
+from actstore.store.blocks import BLOCK_VALUES
 from actstore.store.dataset import Dataset
-from actstore.store.layout import DATASET_FOLDERS, REPAIR, VOCABULARY_KEY, vector_key
+from actstore.store.layout import DATASET_FOLDERS, REPAIR, VOCABULARY_KEY, ExtractionRecord
 from actstore.store.store import Store
 from actstore.store.summaries import read_summaries
 from actstore.store.tables import read_table
-from actstore.store.writing import zarr_documents
+from actstore.store.vocabulary import read_vocabulary
+from actstore.store.writing import rows_table, zarr_documents
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,8 @@ def _noting(problems: list[Problem], dataset: Dataset | None, part: int | None, 
     try:
         yield
     except DamagedError as error:
-        problems.append(Problem(dataset.name if dataset else None, part, str(error).removesuffix(REPAIR).strip(), key))
+        cause = message_of(error).removesuffix(REPAIR).strip()
+        problems.append(Problem(dataset.name if dataset else None, part, cause, key))
 
 
 def check_store(store: Store, datasets: Sequence[Dataset]) -> list[Problem]:
@@ -39,10 +45,10 @@ def check_store(store: Store, datasets: Sequence[Dataset]) -> list[Problem]:
     storage = store._storage
     if any(not dataset.record.is_imported for dataset in datasets):
         with _noting(problems, None, None, VOCABULARY_KEY):
-            read_table(storage, VOCABULARY_KEY)
+            read_vocabulary(storage)
     for name in store.vectors:
         with _noting(problems, None, None, ""):
-            read_table(storage, vector_key(name), advice="Make the vector again with --overwrite.")
+            store.vectors[name]
     folders = {key.partition("/")[0] for top in DATASET_FOLDERS if top != "cache" for key in storage.keys(f"{top}/")}
     for name in sorted(folders - set(store)):
         step = f"Run the command that made them again, or `actstore remove STORE {name}`."
@@ -51,7 +57,7 @@ def check_store(store: Store, datasets: Sequence[Dataset]) -> list[Problem]:
 
 
 def check_records(dataset: Dataset) -> list[Problem]:
-    """What belongs to no one part: the marks, the Zarr metadata and the merged summaries."""
+    """What belongs to no one part: the completion markers, the Zarr metadata and the merged summaries."""
     problems: list[Problem] = []
     storage = dataset.storage
     again = "Run the command that made it again"
@@ -81,31 +87,80 @@ def _geometry(document: bytes) -> object:
         fields = json.loads(document)
         layout = ("node_type", "shape", "chunk_grid", "chunk_key_encoding", "dimension_names")
         return [fields.get(name) for name in (*layout, "data_type", "codecs", "fill_value")]
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, RecursionError):
         return None
 
 
-def check_part(dataset: Dataset, part: int) -> list[Problem]:
-    """Read all of a part: its tables and, unless it is still to be extracted, its receipts and every chunk."""
+def check_parts(dataset: Dataset, parts: Sequence[int]) -> tuple[list[Problem], int]:
+    """Read all of some parts. Gives their problems, and how many of their texts start with a second BOS."""
+    checked = list(dataset.storage.map(functools.partial(_check_part, dataset), parts))
+    return [problem for problems, _ in checked for problem in problems], sum(doubled for _, doubled in checked)
+
+
+def second_bos_problem(dataset: Dataset, count: int) -> Problem:
+    return Problem(
+        dataset.name,
+        None,
+        f"{count:,} of its texts start with two BOS tokens, because actstore 1.0.0 put one before a text that had its "
+        "own. Their rows are not those of the texts, and the second BOS can outweigh all other rows in an analysis. "
+        "Extract the texts again under another name.",
+    )
+
+
+def damaged_parts(dataset: Dataset, extraction: ExtractionRecord) -> list[int]:
+    """The parts of a complete extraction whose values cannot be read."""
+    parts = range(dataset.record.parts)
+    problems = dataset.storage.map(functools.partial(_check_values, dataset, extraction), parts)
+    return [part for part, some in zip(parts, problems, strict=True) if some]
+
+
+def _check_part(dataset: Dataset, part: int) -> tuple[list[Problem], int]:
+    """Its tables and, unless it is still to be extracted, its receipts and every chunk."""
     problems: list[Problem] = []
-    storage, record = dataset.storage, dataset.record
+    storage, record, doubled = dataset.storage, dataset.record, 0
     with _noting(problems, dataset, part, record.table_key("sequences", part)):
-        dataset.sequences(part)
+        doubled = _count_second_bos(dataset, dataset.sequences(part))
     done = [e for e in dataset.extractions if dataset.is_complete(e) or storage.read(e.receipt_key(part)) is not None]
     if done and record.has_rows:
         with _noting(problems, dataset, part, record.table_key("rows", part)):
-            read_table(storage, record.table_key("rows", part))
+            read_table(storage, record.table_key("rows", part), check=functools.partial(_is_rows_table, dataset, part))
     for extraction in done:
-        if not record.has_rows and dataset.is_complete(extraction):
-            continue  # its parts are merged, and their receipts vouch for nothing any more
-        key, known = extraction.receipt_key(part), len(problems)
+        if record.has_rows or not dataset.is_complete(extraction):  # merged statistics have no use for receipts
+            problems += _check_values(dataset, extraction, part)
+    return problems, doubled
+
+
+def _is_rows_table(dataset: Dataset, part: int, table: pa.Table) -> bool:
+    try:
+        expected = rows_table(dataset, part)
+    except DamagedError:  # a table of sequences, which is listed by itself
+        return True
+    return bool(table.select(expected.column_names).equals(expected))
+
+
+def _count_second_bos(dataset: Dataset, sequences: pa.Table) -> int:
+    if dataset.record.is_imported or dataset.record.settings.get("no_bos") or not len(sequences):
+        return 0
+    lists = sequences["token_ids"].combine_chunks()
+    opens_text = (np.asarray(sequences["token_offset"]) == 0) & (np.asarray(sequences["token_count"]) > 1)
+    ids, starts = np.asarray(lists.values), np.asarray(lists.offsets)[:-1][opens_text]
+    return int((ids[starts] == ids[starts + 1]).sum())
+
+
+def _check_values(dataset: Dataset, extraction: ExtractionRecord, part: int) -> list[Problem]:
+    problems: list[Problem] = []
+    key, rows = extraction.receipt_key(part), dataset.record.rows_of(part)
+    with _noting(problems, dataset, part, key):
+        dataset.receipt(extraction, part)
+    for hook in () if problems else extraction.hooks:
         with _noting(problems, dataset, part, key):
-            dataset.receipt(extraction, part)
-        for hook in extraction.hooks if len(problems) == known else ():
-            with _noting(problems, dataset, part, key):
-                if record.has_rows:
-                    rows = record.rows_of(part)
-                    HookArray(storage, record, extraction, hook, dataset.receipt).read(np.arange(rows.start, rows.stop))
-                else:
-                    read_summaries(storage, extraction.summary_key(hook, part))
+            if dataset.record.has_rows:
+                array = HookArray(dataset.storage, dataset.record, extraction, hook)
+                step = max(BLOCK_VALUES // array.width, 1)
+                blocks = (np.arange(start, min(start + step, rows.stop)) for start in rows[::step])
+                collections.deque(
+                    read_all(array.storage, (Read(array, b, array.dtype, None) for b in blocks)), maxlen=0
+                )
+            else:
+                read_summaries(dataset.storage, extraction.summary_key(hook, part))
     return problems

@@ -1,21 +1,23 @@
-"""The steps of writing a dataset, in their order: tables, records, shards, a receipt a part, the mark."""
+"""The steps of writing a dataset, in their order: tables, records, shards, receipts, the completion marker."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
+from rich.filesize import decimal
 
-from actstore.errors import DamagedError, IncompleteError, UsageError
+from actstore.errors import DamagedError, IncompleteError, StorageError, UsageError
 from actstore.hooks import canonical
-from actstore.store.arrays import Values, chunk_crcs, chunk_sums
+from actstore.store.arrays import Values, chunk_sums, encode_shard
+from actstore.store.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS
 from actstore.store.dataset import Dataset
 from actstore.store.layout import (
     DATASET_FOLDERS,
     FORMAT,
     STORE_KEY,
-    VOCABULARY_KEY,
     DatasetRecord,
     ExtractionRecord,
     ModelRecord,
@@ -27,21 +29,10 @@ from actstore.store.pieces import Piece
 from actstore.store.storage import Storage
 from actstore.store.summaries import Summaries, merge_summaries, read_summaries, write_summaries
 from actstore.store.tables import read_table, write_table
+from actstore.store.vocabulary import read_vocabulary, write_vocabulary
 
 CHUNK_ROWS = 32
 _WRITERS = 8  # shards in flight, so that neither a disk's sync nor a bucket's latency is waited out in turn
-
-SEQUENCE_FIELDS = pa.schema(
-    {
-        "sequence": pa.int64(),
-        "document": pa.int64(),
-        "token_offset": pa.int64(),
-        "first_row": pa.int64(),
-        "token_count": pa.int32(),
-        "text": pa.large_string(),
-        "token_ids": pa.large_list(pa.int32()),
-    }
-)
 
 
 def check_model(storage: Storage, stored: ModelRecord, model: ModelRecord) -> None:
@@ -53,33 +44,48 @@ def check_model(storage: Storage, stored: ModelRecord, model: ModelRecord) -> No
     raise UsageError(f"{holds}, not of {model.name}. Use another store, since {difference}.")
 
 
-def write_store(storage: Storage, model: ModelRecord, vocabulary: Sequence[str | bytes]) -> ModelRecord:
+def write_store(storage: Storage, model: ModelRecord, tokens: Sequence[str | bytes]) -> ModelRecord:
     """Make a store, or join one of the same model. Returns the store's record of its model."""
     record = StoreRecord(format=FORMAT, model=model)
     stored = StoreRecord.decode(storage, STORE_KEY, storage.create(STORE_KEY, record.encode())).model
     check_model(storage, stored, model)
     known = stored.model_dump(exclude_none=True) if stored.weights else {}
-    if model.weights and (completed := ModelRecord(**model.model_dump() | known)) != stored:
-        storage.write(STORE_KEY, StoreRecord(format=FORMAT, model=completed).encode())
-        stored = completed
-    if vocabulary and not is_intact(storage, VOCABULARY_KEY, ["bytes"]):
-        write_vocabulary(storage, vocabulary)
-    return stored
-
-
-def write_vocabulary(storage: Storage, vocabulary: Sequence[str | bytes]) -> None:
-    """A token that is not whole characters is given by its bytes."""
-    columns = {
-        "token_id": np.arange(len(vocabulary), dtype=np.int32),
-        "token": [token if isinstance(token, str) else token.decode(errors="replace") for token in vocabulary],
-        "bytes": pa.array([None if isinstance(token, str) else token for token in vocabulary], pa.binary()),
-    }
-    write_table(storage, VOCABULARY_KEY, pa.table(columns), ["token_id"])
-
-
-def is_intact(storage: Storage, key: str, columns: Sequence[str] | None = None) -> bool:
+    completed = ModelRecord(**model.model_dump() | known) if model.weights else stored
     try:
-        read_table(storage, key, columns)
+        lacks_bytes = bool(tokens) and read_vocabulary(storage).partial is None
+    except DamagedError:
+        write_vocabulary(storage, tokens)
+        lacks_bytes = False
+    with contextlib.suppress(StorageError):  # an older store gains what it lacks, unless it is read-only
+        if completed != stored:
+            storage.write(STORE_KEY, StoreRecord(format=FORMAT, model=completed).encode())
+        if lacks_bytes:
+            write_vocabulary(storage, tokens)
+    return completed
+
+
+def require_shards_fit(storage: Storage, record: DatasetRecord, widths: Iterable[int]) -> None:
+    row_bytes = max(widths, default=0) * np.dtype(record.dtype).itemsize
+    if record.has_rows and (size := row_bytes * min(record.shard_rows, record.rows)) > 0.99 * storage.largest_object():
+        rows = 1 << max(int(0.99 * storage.largest_object() / row_bytes).bit_length() - 1, 0)
+        raise UsageError(
+            f"A shard would take {decimal(size)}, and {storage.location} takes "
+            f"{decimal(int(storage.largest_object()))} in one object. Use --shard-rows {rows} or fewer."
+        )
+
+
+def is_intact(storage: Storage, key: str) -> bool:
+    try:
+        read_table(storage, key)
+    except DamagedError:
+        return False
+    return True
+
+
+def has_sequences(dataset: Dataset, part: int) -> bool:
+    """Whether a part's table of sequences is there, and undamaged."""
+    try:
+        dataset.sequences(part)
     except DamagedError:
         return False
     return True
@@ -90,12 +96,16 @@ def write_sequences(dataset: Dataset, part: int, sequences: pa.Table) -> None:
     write_table(dataset.storage, key, sequences, ["sequence", "document", "first_row"])
 
 
-def write_rows(dataset: Dataset, part: int) -> None:
-    """Write a part's table of rows. It follows from the sequences, and is there for other tools."""
-    rows, piece = dataset.record.rows_of(part), Piece.of(dataset, dataset.sequences_touching(part))
+def rows_table(dataset: Dataset, part: int) -> pa.Table:
+    """A part's table of rows. It follows from the sequences, and is there for other tools."""
+    rows, piece = dataset.record.rows_of(part), Piece.of(dataset, part, dataset.sequences_touching(part))
     piece = piece.keep((piece.stored >= rows.start) & (piece.stored < rows.stop))
-    table = piece.table(["sequence", "position", "token_id"]).add_column(0, "row", pa.array(piece.stored))
-    write_table(dataset.storage, dataset.record.table_key("rows", part), table, ["row", "sequence", "position"])
+    return piece.table(["sequence", "position", "token_id"]).add_column(0, "row", pa.array(piece.stored))
+
+
+def write_rows(dataset: Dataset, part: int) -> None:
+    key = dataset.record.table_key("rows", part)
+    write_table(dataset.storage, key, rows_table(dataset, part), ["row", "sequence", "position"])
 
 
 def new_extraction(record: DatasetRecord, hooks: Mapping[str, int], source: str | None = None) -> ExtractionRecord:
@@ -152,24 +162,25 @@ def write_part(
     dataset: Dataset, extraction: ExtractionRecord, part: int, values: Mapping[str, Values | Summaries]
 ) -> None:
     """Write a part's table of rows and its shard, or its summaries, for every hook, and then its receipt."""
-    storage, crcs, sums = dataset.storage, {}, {}
+    storage, record = dataset.storage, dataset.record
 
-    def write(hook: str) -> None:
+    def write(hook: str) -> tuple[str, str] | None:
         content = values[hook]
-        if isinstance(content, np.ndarray):
-            storage.write_rows(extraction.array_key(hook), dataset.record.rows_of(part).start, content)
-        else:
+        if not isinstance(content, np.ndarray):
             write_summaries(storage, extraction.summary_key(hook, part), content)
+            return None
+        if content.shape != (len(record.rows_of(part)), extraction.hooks[hook]) or content.dtype != record.dtype:
+            raise ValueError(f"Part {part} of {hook} was computed as {content.dtype} of the shape {content.shape}.")
+        shard, crcs = encode_shard(content, record.shard_rows, extraction.chunk_rows)
+        storage.write(extraction.shard_key(hook, part), shard)
+        return crcs, chunk_sums(content, extraction.chunk_rows)
 
     with ThreadPoolExecutor(_WRITERS) as pool:
         written = pool.map(write, extraction.hooks)
-        if dataset.record.has_rows:
+        if record.has_rows:
             write_rows(dataset, part)
-        for hook in extraction.hooks:
-            if isinstance(content := values[hook], np.ndarray):
-                crcs[hook] = chunk_crcs(content, extraction.chunk_rows)
-                sums[hook] = chunk_sums(content, extraction.chunk_rows)
-        list(written)
+        checks = {hook: pair for hook, pair in zip(extraction.hooks, written, strict=True) if pair}
+    crcs, sums = ({hook: pair[kind] for hook, pair in checks.items()} for kind in (0, 1))
     storage.write(extraction.receipt_key(part), Receipt(part=part, crcs=crcs, sums=sums).encode())
 
 
@@ -193,7 +204,7 @@ def _merge_parts(dataset: Dataset, extraction: ExtractionRecord) -> None:
     for hook in extraction.hooks:
         keys = (extraction.summary_key(hook, part) for part in range(dataset.record.parts))
         try:
-            merged = functools.reduce(merge_summaries, (read_summaries(storage, key) for key in keys))
+            merged = functools.reduce(merge_summaries, storage.map(functools.partial(read_summaries, storage), keys))
             write_summaries(storage, extraction.summary_key(hook), merged)
         except DamagedError:
             if not is_intact(storage, extraction.summary_key(hook)):  # else another run has merged and cleared them

@@ -17,8 +17,10 @@ HOOK = "blocks.1.hook_resid_post"
 @pytest.fixture
 def reads(monkeypatch):
     """The number of rows in each read of activations."""
-    counts, read = [], HookArray.read
-    monkeypatch.setattr(HookArray, "read", lambda self, rows, out: counts.append(len(rows)) or read(self, rows, out))
+    counts, plan = [], HookArray._plan
+    monkeypatch.setattr(
+        HookArray, "_plan", lambda self, rows, *rest: counts.append(len(rows)) or plan(self, rows, *rest)
+    )
     return counts
 
 

@@ -60,7 +60,7 @@ def test_exports_hold_the_values(fantasy, tmp_path):
     assert np.array_equal(loaded[HOOK], fantasy[HOOK])
     assert np.array_equal(load_file(tmp_path / "v.safetensors")[HOOK], fantasy[HOOK].astype("f4"))
     assert np.array_equal(np.load(tmp_path / "v.npy")[1], fantasy[HOOK].astype("f4"))
-    with pytest.raises(ax.ActstoreError, match="not an exported vector"):
+    with pytest.raises(ax.ActstoreError, match="does not say which model and hooks"):
         ax.Vector.load(tmp_path / "v.npy")
 
 

@@ -8,7 +8,7 @@ import pytest
 import actstore as ax
 from actstore import analyze
 from actstore.pages import reports
-from actstore.store.rowset import RowSet
+from actstore.store.reader import Reader
 
 MARKUP = '</script><img src=x onerror="document.title=1"> &amp; {{7*7}}'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -120,8 +120,8 @@ def test_a_large_dataset_is_sampled_unless_its_statistics_are_cached(store, tmp_
     assert (tmp_path / "first.html").read_text().count("from about 200 of its") == 2
 
     analyze.spectrum(store["stories"])
-    blocks, pools = RowSet.blocks, []
-    monkeypatch.setattr(RowSet, "blocks", lambda self, *rest: pools.append(self.view.pool) or blocks(self, *rest))
+    blocks, pools = Reader.blocks, []
+    monkeypatch.setattr(Reader, "blocks", lambda self, *rest: pools.append(self.view.pool) or blocks(self, *rest))
     ax.report(store, output=tmp_path / "second.html", layers=1)
     assert "from about" not in (tmp_path / "second.html").read_text()
     assert set(pools) == {"mean"}  # the map's rows alone

@@ -69,7 +69,7 @@ def before_each_write(watch):
 
         return method
 
-    with mock.patch.multiple(Storage, **{name: watched(name) for name in ("write", "create", "write_rows", "delete")}):
+    with mock.patch.multiple(Storage, **{name: watched(name) for name in ("write", "create", "delete")}):
         yield
 
 

@@ -2,12 +2,12 @@ import re
 
 import numpy as np
 import pytest
+import tensorstore as ts
 import zarr
 
 import actstore as ax
 from actstore.errors import DamagedError
 from actstore.store.arrays import convert
-from actstore.store.storage import open_storage
 from tests.store.made_up import DAMAGES, HOOK, counting_reads, damage, find, put, random_rows
 
 
@@ -26,7 +26,7 @@ def test_a_damaged_shard_is_an_error_that_names_it_on_every_kind_of_read(place, 
         lambda: list(made.batches(10, shuffle=True)),
     ]
     for read in reads:
-        with pytest.raises(DamagedError, match=f"{re.escape(key)} is .*verify"):
+        with pytest.raises(DamagedError, match=f"{re.escape(key)} is .*Run the import that made it again"):
             read()
     np.testing.assert_array_equal(made.select(where="sequence < 64").to_numpy(), values[:64])
 
@@ -59,7 +59,8 @@ def test_a_shard_that_a_retried_writer_rounded_otherwise_is_accepted(store):
     selection = store["stories"].select(hooks=HOOK)
     again = selection.to_numpy() * np.float32(1.0005)
     array = find(store.location, f"{HOOK}/zarr.json").removesuffix("/zarr.json")
-    open_storage(store.location).write_rows(array, 0, again)
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{store.location}/{array}/"}}
+    ts.open(spec).result().write(again).result()
     np.testing.assert_array_equal(selection.to_numpy(), again)
 
 

@@ -1,3 +1,4 @@
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import tensorstore as ts
 import actstore as ax
 from actstore.errors import StorageError, UsageError
 from actstore.store.storage import open_storage
-from tests.store.made_up import put, random_rows
+from tests.store.made_up import files, put, random_rows
 
 
 def test_objects_are_listed_and_deleted_by_folder_and_not_by_prefix(place):
@@ -96,3 +97,41 @@ def test_a_run_that_cannot_fit_is_refused_before_it_writes(tmp_path, monkeypatch
     with pytest.raises(StorageError, match=r"needs 2\.4 kB, and .* has 2\.0 kB free"):
         put(tmp_path / "acts", random_rows(100))
     assert not (tmp_path / "acts").exists()
+
+
+# A seccomp filter that answers flock, and fcntl's locks, as Lustre does when it is mounted without them.
+WITHOUT_LOCKS = """
+import ctypes, fcntl, struct, sys
+from concurrent.futures import ThreadPoolExecutor
+
+def load(offset): return 0x20, 0, 0, offset
+def skip_if(value, steps, otherwise=0): return 0x15, steps, otherwise, value
+FLOCK, FCNTL, ALLOW, ENOSYS = 73, 72, (6, 0, 0, 0x7FFF0000), (6, 0, 0, 0x50026)
+steps = [load(0), skip_if(FLOCK, 5), skip_if(FCNTL, 0, 3), load(24), skip_if(37, 2), skip_if(38, 1), ALLOW, ENOSYS]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl = ctypes.CDLL(None).prctl
+if prctl(38, 1, 0, 0, 0) or prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0):
+    sys.exit(77)
+
+import actstore as ax
+from actstore.store.folder import _without_locks
+from actstore.store.storage import open_storage
+from tests.store.made_up import put, random_rows
+
+put(sys.argv[1], random_rows(100), shard_rows=32)
+put(sys.argv[1], random_rows(5), name="removed"), ax.remove(sys.argv[1], "removed")
+with ThreadPoolExecutor(8) as pool:
+    created = set(pool.map(lambda n: open_storage(sys.argv[2]).create("a/b", b"%d" % n), range(8)))
+print(len(created), len(_without_locks))
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="filters x86-64 system calls")
+def test_a_file_system_without_locks_holds_the_same_store(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_LOCKS, tmp_path / "lustre", tmp_path / "race"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip("needs seccomp, to take the locks away")
+    assert done.stdout == "1 2\n", done.stderr
+    put(tmp_path / "disk", random_rows(100), shard_rows=32)
+    assert files(tmp_path / "lustre") == files(tmp_path / "disk")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import actstore as ax
-from actstore.errors import DamagedError, IncompleteError, NotFoundError, UsageError
+from actstore.errors import DamagedError, NotFoundError, UsageError
 from actstore.store.storage import open_storage
 from tests.store.made_up import DAMAGES, HOOK, before_each_write, damage, files, find, flipped, put, random_rows
 
@@ -118,15 +118,15 @@ def test_a_shard_in_a_bucket_is_repaired(bucket, original, stories, tiny):
     assert open_storage(bucket).read(key) == files(original)[key]
 
 
-def test_a_damaged_import_is_mended_by_a_repair_and_then_the_import(place):
-    values = random_rows(100)
+def test_a_repair_that_cannot_mend_an_import_changes_nothing_and_the_import_mends_it(place):
+    values, storage = random_rows(100), open_storage(place)
     put(place, values, shard_rows=32)
     damage(place, find(place, "c/1/0"), "flipped")
-    assert list(ax.verify(place, repair=True).table.problem) == [
-        "It is incomplete: 3 of 4 parts are done. Import it again."
-    ]
-    with pytest.raises(IncompleteError):
-        ax.open_store(place)["made"].to_numpy()
+    before = {key: storage.read(key) for key in storage.keys("")}
+    (problem,) = ax.verify(place, repair=True).table.problem
+    assert "Run the import that made it again" in problem
+    assert {key: storage.read(key) for key in storage.keys("")} == before
+    np.testing.assert_array_equal(ax.open_store(place)["made[sequence >= 64]"].to_numpy(), values[64:])
     np.testing.assert_array_equal(put(place, values).to_numpy(), values)
 
 

@@ -1,0 +1,140 @@
+"""What a bucket does when its server is busy, silent or far, and how it signs and spells its requests."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import uuid
+
+import pytest
+
+from actstore.errors import StorageError, UsageError
+from actstore.store.objects import Request
+from actstore.store.storage import open_storage
+from tests.store.fake_s3 import fake_s3
+from tests.store.made_up import put, random_rows
+
+SLOW_DOWN = 503, b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"
+
+
+@pytest.fixture
+def storage():
+    return open_storage(f"s3://bucket/{uuid.uuid4().hex}")
+
+
+@pytest.fixture
+def profile(tmp_path, monkeypatch):
+    """Writes the AWS configuration, and leaves no other credentials to find."""
+
+    def write(settings):
+        (tmp_path / "config").write_text(f"[default]\n{settings}\n")
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "absent"))
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"):
+            monkeypatch.delenv(name, raising=False)
+
+    return write
+
+
+def test_a_request_is_sent_again_for_as_long_as_the_server_asks_to_slow_down(storage, monkeypatch):
+    with fake_s3(monkeypatch, lambda _: SLOW_DOWN if len(requests) < 7 else (200, b"ok")) as requests:
+        assert storage.read("key") == b"ok"
+    monkeypatch.setattr("actstore.store.bucket.BUSY_SECONDS", 0)
+    with fake_s3(monkeypatch, lambda _: SLOW_DOWN), pytest.raises(StorageError, match="Reduce your request rate"):
+        open_storage(f"{storage.location}-2").read("key")
+
+
+def test_a_silent_server_gives_a_note_and_then_an_error(storage, monkeypatch):
+    ended, shorter = threading.Event(), "import actstore.store.bucket as b; b.NOTE_SECONDS = 0.5"
+    with fake_s3(monkeypatch, lambda _: ended.wait()):
+        program = f"import actstore.store.objects as o; o.STALL_SECONDS = 1; {shorter}; import actstore.__main__"
+        clean = {name: value for name, value in os.environ.items() if not name.startswith("TENSORSTORE_")}
+        command = [sys.executable, "-c", program, "info", storage.location]
+        done = subprocess.run(command, env=clean, capture_output=True, text=True, timeout=120)
+        ended.set()
+    note, error = done.stderr.splitlines()
+    assert note.startswith(f"Still waiting for {storage.location}")
+    assert (done.returncode, "its server has sent nothing for" in error) == (1, True)
+
+
+def test_many_reads_are_in_flight_at_once_and_come_back_in_order(storage, monkeypatch):
+    together = threading.Event()
+
+    def answer(request):
+        if len(requests) >= 64:  # none has been answered yet
+            together.set()
+        assert together.wait(10)
+        return 200, request.path.rpartition("/")[2].encode()
+
+    with fake_s3(monkeypatch, answer) as requests:
+        assert list(storage.read_many(Request(str(n)) for n in range(192))) == [b"%d" % n for n in range(192)]
+
+
+def test_a_key_is_percent_encoded_as_amazon_wants_it(storage, monkeypatch):
+    with fake_s3(monkeypatch, lambda _: (200, b"")) as requests:
+        storage.read("a b+c#d?e%é")
+    assert requests[0].path.endswith("/a%20b%2Bc%23d%3Fe%25%C3%A9")
+
+
+def test_a_store_may_have_any_characters_in_its_prefix(bucket):
+    values = random_rows(5)
+    assert (put(f"{bucket}/a b+c#d?e", values, name="é").to_numpy() == values).all()
+    assert "a b+c#d?e/catalog/é/dataset.json" in open_storage(bucket).keys("")
+
+
+@pytest.mark.parametrize("size", [0, 1, 33, 100_001])
+def test_an_objects_size_is_known(place, size):
+    storage = open_storage(place)
+    storage.write("key", bytes(size))
+    assert (storage.size("key"), storage.size("absent")) == (size, None)
+
+
+def test_the_users_region_is_not_taken_for_the_buckets(storage, monkeypatch):
+    for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    assert "aws_region" not in storage._spec()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+    assert storage._spec()["aws_region"] == "eu-west-1"
+
+
+def test_a_single_sign_on_profile_signs_requests(storage, monkeypatch, profile, tmp_path):
+    import hashlib
+
+    role = {"accessKeyId": "FROMSSO", "secretAccessKey": "s", "sessionToken": "session", "expiration": 4102444800000}
+
+    def answer(request):
+        return 200, json.dumps({"roleCredentials": role}).encode() if "federation" in request.path else b"ok"
+
+    with fake_s3(monkeypatch, answer) as requests:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_SSO", os.environ["AWS_ENDPOINT_URL_S3"])
+        profile("sso_start_url = start\nsso_region = us-east-1\nsso_account_id = 1\nsso_role_name = reader")
+        login = tmp_path / ".aws/sso/cache" / f"{hashlib.sha1(b'start').hexdigest()}.json"
+        monkeypatch.setattr("botocore.credentials.SSOProvider._SSO_TOKEN_CACHE_DIR", str(login.parent))
+        with pytest.raises(StorageError, match="aws sso login"):
+            storage.read("key")
+        login.parent.mkdir(parents=True)
+        login.write_text(json.dumps({"accessToken": "t", "expiresAt": "2100-01-01T00:00:00Z"}))
+        assert storage.read("key") == b"ok"
+    assert "Credential=FROMSSO/" in requests[-1].headers["Authorization"]
+    assert requests[-1].headers["x-amz-security-token"] == "session"
+
+
+def test_credentials_that_appear_after_a_refusal_are_used(storage, monkeypatch, profile):
+    with fake_s3(monkeypatch, lambda request: (200, b"ok") if request.headers["Authorization"] else (403, b"")) as seen:
+        profile("")
+        with pytest.raises(StorageError, match="credentials"):
+            storage.read("key")
+        profile("aws_access_key_id = LATER\naws_secret_access_key = s")
+        assert storage.read("key") == b"ok"
+    assert "x-amz-security-token" not in seen[-1].headers
+
+
+def test_a_shard_that_is_too_large_for_one_upload_is_refused_before_anything_is_written(bucket, monkeypatch):
+    monkeypatch.setattr("actstore.store.bucket._LARGEST_S3_OBJECT", 2000)
+    with pytest.raises(UsageError, match=r"2\.0 kB in one object.*shard_rows=64"):
+        put(bucket, random_rows(200), shard_rows=128)
+    assert open_storage(bucket).is_empty()
