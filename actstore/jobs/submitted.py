@@ -1,6 +1,5 @@
 """The program that a submitted job runs on its cluster's head, in the folder that Ray unpacked it to."""
 
-import json
 import os
 import sys
 import tempfile
@@ -16,10 +15,10 @@ from actstore.jobs.status import FAILURE, OUTPUTS, logged_progress
 from actstore.jobs.steps import Step
 from actstore.printing import harmless
 from actstore.runtime.progress import note
+from actstore.runtime.ray_internals import keep_working_folder_from_workers
 from actstore.store.storage import open_storage
 from actstore.store.store import stored_model
 
-_RAY_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _PLAIN_LOG = {"RAY_COLOR_PREFIX": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # no stack trace on `job stop`
 
 
@@ -48,17 +47,10 @@ def run(shipment: Shipment, scratch: Path) -> bool:
     return not result.failed
 
 
-def keep_inputs_from_workers() -> None:
-    """Ray would unpack them on every node. Workers need none of them: they read the plan from the store."""
-    config = json.loads(os.environ[_RAY_JOB_CONFIG])
-    del config["runtime_env"]["working_dir"]
-    os.environ[_RAY_JOB_CONFIG] = json.dumps(config)
-
-
 def main() -> None:
-    keep_inputs_from_workers()
     os.environ.update(_PLAIN_LOG)
     try:
+        keep_working_folder_from_workers()  # they need no inputs: they read the plan from the store
         with tempfile.TemporaryDirectory() as scratch:
             sys.exit(0 if run(Shipment.model_validate_json(Path(MANIFEST).read_bytes()), Path(scratch)) else 1)
     except ActstoreError as error:

@@ -4,23 +4,18 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import ray
 import requests
 from ray.job_submission import JobSubmissionClient
 
 from actstore.errors import ClusterError
+from actstore.runtime import ray_internals
 from actstore.runtime.addresses import knock
-from actstore.runtime.session import environment, ray_session, token, wrong_token
+from actstore.runtime.environment import environment
+from actstore.runtime.session import ray_session, token, wrong_token
 
 _PORT = 8265
-
-
-class _Client(JobSubmissionClient):
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-        """Ray's own would wait for ever on a tunnel that leads nowhere."""
-        return super()._do_request(method, endpoint, timeout=10 if endpoint == "/api/version" else 300, **options)
 
 
 @contextmanager
@@ -32,7 +27,7 @@ def jobs_client(address: str | None) -> Iterator[JobSubmissionClient]:
     try:
         with token({}):
             with environment({"RAY_API_SERVER_ADDRESS": url}):  # else RAY_ADDRESS would win over the argument
-                client = _Client(url)
+                client = ray_internals.jobs_client_with_timeouts(url)
             yield client
     except ray.exceptions.AuthenticationError:
         raise wrong_token(url) from None
@@ -49,6 +44,6 @@ def _dashboard_url(address: str) -> str:
     if address != "auto" and not (listener := knock(address, _PORT)).is_head:
         return address.rstrip("/") if "://" in address else f"http://{listener.address}"
     with ray_session(None, address if address == "auto" else listener.address):
-        if not (found := ray._private.worker.get_dashboard_url()):
+        if not (dashboard := ray_internals.dashboard_address()):
             raise ClusterError(f"The Ray at {address} has no dashboard to take jobs. Use `job run --address`.")
-    return f"http://{found}"
+    return f"http://{dashboard}"

@@ -12,27 +12,15 @@ from pathlib import Path
 
 import psutil
 
+from actstore.runtime import ray_internals
+
 
 def main(workers: str, folder: str) -> None:
-    if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0" or Path.home() != Path(folder):
+    if not os.environ.items() >= ray_internals.LOOPBACK_ONLY.items() or Path.home() != Path(folder):
         sys.exit("This helper is started by actstore itself. Pass --workers N to a command instead.")
     watcher = threading.Thread(target=_end_with_parent, args=[folder], daemon=True)
     watcher.start()
-    import ray
-
-    # Nothing here needs them, they take half of the start-up time, and `ray.init` has no switch for them.
-    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
-        setattr(ray._private.node.Node, service, lambda *_, **__: None)
-    ray.init(
-        address="local",
-        num_cpus=int(workers),
-        include_dashboard=False,
-        log_to_driver=False,
-        _node_ip_address="127.0.0.1",
-        _temp_dir=folder,
-        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
-    )
-    Path(folder, "address.draft").write_text(str(ray.get_runtime_context().gcs_address))
+    Path(folder, "address.draft").write_text(ray_internals.start_head(int(workers), folder))
     Path(folder, "address.draft").rename(Path(folder, "address"))
     watcher.join()
 

@@ -4,7 +4,6 @@ Ray's defaults listen on the outside interface and ask cloud metadata addresses 
 usage statistics off. It asks only if its HOME has no cluster file, so a helper process starts it under another HOME.
 """
 
-import importlib
 import os
 import secrets
 import shutil
@@ -18,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from actstore.errors import ClusterError
+from actstore.runtime.ray_internals import LOOPBACK_ONLY, require_known_ray
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
-LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, it works on Linux
 
 _START_SECONDS = 120
 
@@ -55,7 +54,7 @@ def private_ray(workers: int) -> Iterator[PrivateRay]:
             command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
         )
         try:
-            importlib.import_module("ray")  # while the helper does the same
+            require_known_ray()  # imports Ray, while the helper does the same
             address, deadline = Path(settings["HOME"], "address"), time.monotonic() + _START_SECONDS
             while not address.exists():
                 if head.poll() is not None or time.monotonic() > deadline:

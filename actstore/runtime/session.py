@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from actstore.errors import ClusterError
+from actstore.runtime import ray_internals
 from actstore.runtime.addresses import knock
-from actstore.runtime.private import LOOPBACK_ONLY, NO_REPORTS, private_ray
+from actstore.runtime.environment import environment
+from actstore.runtime.private import NO_REPORTS, private_ray
 
 _TOKEN_ADVICE = "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on its head."
 
@@ -31,8 +33,9 @@ def ray_session(workers: int | None, address: str | None) -> Iterator[None]:
             stack.callback(private_workers.reset, private_workers.set(workers))
             # Workers need the real HOME for the model cache and for cloud credentials.
             home = {"env_vars": {"HOME": str(Path.home())}}
-            # Under `uv run`, Ray's hook would copy the working folder and install everything again for each worker.
-            _join(stack, private.address, private.credentials, runtime_env=home, _skip_env_hook=True)
+            _join(
+                stack, private.address, private.credentials, runtime_env=home, **ray_internals.private_driver_options()
+            )
         yield
 
 
@@ -49,7 +52,7 @@ def _join(stack: ExitStack, address: str, credentials: Mapping[str, str] | None 
             )
         address = listener.address
         if listener.is_loopback:
-            stack.enter_context(_on_loopback())
+            stack.enter_context(ray_internals.loopback_addresses())
     stack.enter_context(environment(NO_REPORTS))
     stack.enter_context(token(credentials or {}))
     import ray
@@ -67,48 +70,15 @@ def _join(stack: ExitStack, address: str, credentials: Mapping[str, str] | None 
 
 
 @contextmanager
-def environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
-@contextmanager
-def _on_loopback() -> Iterator[None]:
-    """Keep Ray from swapping 127.0.0.1 for the outside address. It reads the setting only when it is imported."""
-    (name,) = LOOPBACK_ONLY
-    usual = os.environ.get(name, "1" if sys.platform == "linux" else "0").lower() in ("1", "true")
-    with environment(LOOPBACK_ONLY):
-        from ray._private import ray_constants
-
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        try:
-            yield
-        finally:
-            ray_constants.ENABLE_RAY_CLUSTER = usual
-
-
-@contextmanager
 def token(credentials: Mapping[str, str]) -> Iterator[None]:
-    """Ray reads its token from the environment once a process. Have it read this one, and forget it afterwards."""
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
-
+    """Have Ray use this token, or else the user's own, and forget it afterwards."""
     file = None if credentials or os.environ.get("RAY_AUTH_TOKEN") else os.environ.get("RAY_AUTH_TOKEN_PATH")
     if file and not (os.access(file, os.R_OK) and Path(file).stat().st_size):  # Ray would abort the process
         raise ClusterError(f"RAY_AUTH_TOKEN_PATH names {file}, which is empty or cannot be read. {_TOKEN_ADVICE}")
 
-    def reread() -> None:
-        Config.initialize("")
-        AuthenticationTokenLoader.instance().reset_cache()
-
     try:
         with environment(credentials):
-            reread()
+            ray_internals.reread_token()
             yield
     finally:
-        reread()
+        ray_internals.reread_token()
