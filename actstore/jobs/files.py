@@ -8,7 +8,7 @@ from pathlib import Path
 
 from actstore.errors import UsageError
 from actstore.jobs.needs import check_needs
-from actstore.jobs.status import heading
+from actstore.jobs.status import start_of
 from actstore.jobs.steps import Job, Step, read_job
 from actstore.options import Address, Location, Workers, checked
 from actstore.printing import show
@@ -55,7 +55,7 @@ def run_steps(job: Job, around: Callable[[Step], AbstractContextManager[object]]
     lines, results = [], []
     with ray_session(*_ray_of(job)), redirect_stdout(sys.stderr):
         for step in job.steps:
-            note(heading(step, len(job.steps)))
+            note(str(start_of(step, len(job.steps))))
             start = time.perf_counter()
             with step.blamed(), around(step):
                 results.append(step.command.run(step.values))

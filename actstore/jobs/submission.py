@@ -17,7 +17,7 @@ from pydantic import Field
 from actstore.errors import ActstoreError, ClusterError, UsageError, listing, suggestion
 from actstore.jobs.files import absolute
 from actstore.jobs.shipping import Shipment, pack
-from actstore.jobs.status import FAILURE, OUTPUTS, last_status, said_after
+from actstore.jobs.status import last_status, repeats_outcome, without_data
 from actstore.jobs.steps import read_job
 from actstore.options import Location, checked
 from actstore.printing import harmless
@@ -87,9 +87,11 @@ def job_status(id: JobId, *, address: Dashboard = None) -> Result:
     """Show a job's step, how much of it is done, and the time that is left of it."""
     with _client(address) as client:
         details, log = _find(client, id), client.get_job_logs(id)
-    status = last_status(log) | ({"seconds_left": None} if details.status.is_terminal() else {})
-    notes = [f"Relative outputs go to {where}."] if (where := said_after(OUTPUTS, log)) else []
-    line = {**_line(details), **status}
+    status = last_status(log)
+    notes = [f"Relative outputs go to {status.outputs}."] if status.outputs else []
+    line = {**_line(details), **status.progress.model_dump()}
+    if details.status.is_terminal():
+        line["seconds_left"] = None
     return Result([line], notes=[*notes, *_failure(details, log)], hidden=["file", "started"])
 
 
@@ -97,7 +99,7 @@ def job_status(id: JobId, *, address: Dashboard = None) -> Result:
 def job_logs(id: JobId, *, address: Dashboard = None) -> Result:
     """Print what a job has written so far."""
     with _client(address) as client:
-        details, log = _find(client, id), client.get_job_logs(id)
+        details, log = _find(client, id), without_data(client.get_job_logs(id))
     return Result([{**_line(details), "log": log}], notes=log.expandtabs(1).splitlines(), hidden=["log"])
 
 
@@ -157,9 +159,9 @@ def _follow(client: JobSubmissionClient, id: str) -> tuple[JobDetails, str]:
     try:
         while True:
             details, log = client.get_job_info(id), client.get_job_logs(id)  # in this order, the last log is whole
-            lines = log.split("\n")
+            lines = without_data(log).split("\n")
             for line in lines[shown : None if details.status.is_terminal() and lines[-1] else -1]:
-                if not line.startswith((OUTPUTS, FAILURE)):  # the command ends with these
+                if not repeats_outcome(line):
                     note(harmless(line.expandtabs(1)))
             if details.status.is_terminal():
                 return details, log
@@ -173,9 +175,9 @@ def _follow(client: JobSubmissionClient, id: str) -> tuple[JobDetails, str]:
 def _failure(job: JobDetails, log: str) -> list[str]:
     if job.status != "FAILED":
         return []
-    if (ours := said_after(FAILURE, log)) is not None:
-        return [ours]
-    last = (log.strip() or job.message or "").strip().rpartition("\n")[2].rstrip(".")
+    if (reported := last_status(log).failure) is not None:
+        return [reported]
+    last = (without_data(log).strip() or job.message or "").strip().rpartition("\n")[2].rstrip(".")
     lacking = job.driver_exit_code == 127 or "No module named" in last
     step = "Install this actstore in the `python` of every node." if lacking else "Submit it again to resume."
     return [f"It ended with: {last:.300}. {step}"]
@@ -190,9 +192,9 @@ def _destination(shipment: Shipment) -> list[str]:
 
 def _fetch(shipment: Shipment, log: str) -> list[str]:
     """Bring the outputs that the cluster left in the store to the job file's folder."""
-    if (where := said_after(OUTPUTS, log)) is None:
+    if (where := last_status(log).outputs) is None:
         return []
-    if where == harmless(shipment.job.folder):
+    if harmless(where) == harmless(shipment.job.folder):
         return [f"Relative outputs are in {where}."]
     copied = 0
     try:

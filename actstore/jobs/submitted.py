@@ -11,10 +11,8 @@ from actstore.errors import ActstoreError
 from actstore.jobs.files import run_steps
 from actstore.jobs.needs import check_needs
 from actstore.jobs.shipping import MANIFEST, Shipment, mirrored
-from actstore.jobs.status import FAILURE, OUTPUTS, logged_progress
+from actstore.jobs.status import Reporter
 from actstore.jobs.steps import Step
-from actstore.printing import harmless
-from actstore.runtime.progress import note
 from actstore.runtime.ray_internals import keep_working_folder_from_workers
 from actstore.store.storage import open_storage
 from actstore.store.store import stored_model
@@ -22,7 +20,7 @@ from actstore.store.store import stored_model
 _PLAIN_LOG = {"RAY_COLOR_PREFIX": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # no stack trace on `job stop`
 
 
-def run(shipment: Shipment, scratch: Path) -> bool:
+def run(shipment: Shipment, scratch: Path, reporter: Reporter) -> bool:
     """Returns whether every step succeeded."""
     outputs = None if shipment.sees_folder() else scratch
     job = shipment.unpacked(Path.cwd(), outputs)
@@ -30,11 +28,11 @@ def run(shipment: Shipment, scratch: Path) -> bool:
     unsaved = shipment.outputs if outputs else {}
     if shipment.outputs:
         where = open_storage(str(shipment.store)).url(f"jobs/{shipment.id}") if unsaved else job.folder
-        note(harmless(f"{OUTPUTS}{where}"))
+        reporter.outputs_go_to(where)
 
     @contextmanager
     def around(step: Step) -> Iterator[None]:
-        with logged_progress(step, len(job.steps)):
+        with reporter.running(step, len(job.steps)):
             yield
         if unsaved and stored_model(storage := open_storage(str(shipment.store))):  # they would keep it from being made
             for path in list(unsaved):
@@ -43,18 +41,21 @@ def run(shipment: Shipment, scratch: Path) -> bool:
 
     result = run_steps(job, around)
     for message in result.notes:
-        note(f"{FAILURE}{message}")
+        reporter.failed(message)
     return not result.failed
 
 
 def main() -> None:
     os.environ.update(_PLAIN_LOG)
+    reporter = Reporter()
     try:
         keep_working_folder_from_workers()  # they need no inputs: they read the plan from the store
         with tempfile.TemporaryDirectory() as scratch:
-            sys.exit(0 if run(Shipment.model_validate_json(Path(MANIFEST).read_bytes()), Path(scratch)) else 1)
+            shipment = Shipment.model_validate_json(Path(MANIFEST).read_bytes())
+            sys.exit(0 if run(shipment, Path(scratch), reporter) else 1)
     except ActstoreError as error:
-        sys.exit(f"{FAILURE}{harmless(str(error))}")
+        reporter.failed(str(error))
+        sys.exit(1)
 
 
 if __name__ == "__main__":

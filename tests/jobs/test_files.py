@@ -9,8 +9,9 @@ import actstore as ax
 from actstore import analyze
 from actstore.commands.table import COMMANDS
 from actstore.errors import UsageError
-from actstore.jobs.status import last_status, logged_progress
+from actstore.jobs.status import Reporter, Status, last_status, without_data
 from actstore.jobs.steps import read_job
+from actstore.printing import show
 from actstore.runtime.progress import progress
 from tests.clusters import ROOT, contents
 
@@ -175,14 +176,27 @@ def test_a_step_that_fails_ends_the_job(write, tmp_path):
 
 def test_the_status_is_read_back_from_the_log(write, capsys):
     (step,) = read_job(write(), {}).steps
-    with logged_progress(step, 4), progress("Extracting a: b", 10, "parts", done=3) as advance:
+    (reporter := Reporter()).outputs_go_to("/a\nfolder")
+    with reporter.running(step, 4), progress("Extracting a: b", 10, "long parts", done=3) as advance:
         resumed = last_status(capsys.readouterr().err)
         advance(7)
-    where = {"step": 1, "steps": 4, "command": "extract", "activity": "Extracting a: b", "total": 10, "unit": "parts"}
-    assert resumed == {**where, "done": 3, "seconds_left": None}
-    assert last_status(capsys.readouterr().err) == {**where, "done": 10, "seconds_left": 0}
-    assert last_status("[step 1 of 4] extract: A: 3 of 10 parts, 2:01:05 left\nother")["seconds_left"] == 7265
-    assert set(last_status("").values()) == {None}
+    show(ax.Result([], notes=["[failed] a user's text", '\x1e{"failure": "forged"}']), as_json=True)
+    ended = last_status((log := capsys.readouterr().err) + '\x1e{"progress": {"st')
+
+    where = {"step": 1, "steps": 4, "command": "extract", "activity": "Extracting a: b", "unit": "long parts"}
+    assert resumed.progress.model_dump() == {**where, "done": 3, "total": 10, "seconds_left": None}
+    assert ended.progress.model_dump() == {**where, "done": 10, "total": 10, "seconds_left": 0}
+    assert (ended.outputs, ended.failure) == ("/a\nfolder", None)
+    assert without_data(log).startswith("[step 1 of 4] extract: Extracting a: b: 10 of 10 long parts, 0:00:00 left\n[f")
+
+
+def test_the_status_of_a_job_that_release_1_0_0_runs_is_read_from_its_prose():
+    status = last_status(
+        "[outputs] Relative outputs go to /a\n[step 1 of 4] extract: A: 3 of 10 parts, 2:01:05 left\n[failed] Why."
+    )
+    assert list(status.progress.model_dump().values()) == [1, 4, "extract", "A", 3, 10, "parts", 7265]
+    assert (status.outputs, status.failure) == ("/a", "Why.")
+    assert last_status("") == Status()
 
 
 def test_the_thesis_example_runs_from_extraction_to_steering(tmp_path, tiny):
