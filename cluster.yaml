@@ -45,14 +45,17 @@ available_node_types:
 file_mounts:
   ~/actstore/actstore: ./actstore
   ~/actstore/pyproject.toml: ./pyproject.toml
+  ~/actstore/constraints.txt: ./constraints.txt
   ~/actstore/README.md: ./README.md
   ~/actstore/LICENSE: ./LICENSE
 rsync_exclude: ["**/__pycache__"]
 
+# Each `ray up` runs these again, and by then ~/venv is first on PATH.
 setup_commands:
   - aws s3 ls s3://my-activations > /dev/null  # EDIT: the store's bucket. A node that cannot reach it does not join
-  - test -d ~/venv || (python3 -m pip install --user uv && python3 -m uv venv --python 3.11 ~/venv)
-  - python3 -m uv pip install --python ~/venv "ray[default]==2.61.0" boto3 --editable ~/actstore
+  - test -x ~/uv/bin/uv || python3 -m pip install --target ~/uv uv==0.13.15
+  - test -x ~/venv/bin/python || ~/uv/bin/uv venv --python 3.11.7 ~/venv  # Ray needs one patch version on all nodes
+  - ~/uv/bin/uv pip install --python ~/venv --constraint ~/actstore/constraints.txt boto3 --editable ~/actstore
   - grep -q venv/bin ~/.bashrc || echo 'export PATH=~/venv/bin:$PATH AWS_REGION=us-west-2' >> ~/.bashrc
 head_setup_commands: []
 

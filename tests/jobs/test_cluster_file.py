@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import subprocess
 import tomllib
 
 import pytest
@@ -42,13 +43,38 @@ def test_gpus_scale_from_zero_and_the_head_tells_actstore_so(config):
 @pytest.mark.parametrize("node", ["head", "worker"])
 def test_each_node_gets_this_checkout_and_the_ray_that_is_tested(config, node):
     setup = "\n".join(config[f"{node}_setup_commands"])
-    assert re.findall(r'ray\[default\]([^"]*)', setup) == [f"=={importlib.metadata.version('ray')}"]
-    assert "--editable ~/actstore" in setup
+    assert "ray[" not in setup  # as Ray's defaults would, for a nightly build
+    assert "--constraint ~/actstore/constraints.txt boto3 --editable ~/actstore" in setup
+    assert f"ray=={importlib.metadata.version('ray')}" in (ROOT / "constraints.txt").read_text().split()
+    assert re.search(r"venv --python \d+\.\d+\.\d+ ", setup)
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needed = {"actstore", "pyproject.toml", project["readme"], *project["license-files"]}
+    needed = {"actstore", "pyproject.toml", "constraints.txt", project["readme"], *project["license-files"]}
     assert config["file_mounts"].items() >= {f"~/actstore/{name}": f"./{name}" for name in needed}.items()
     assert all((ROOT / source).exists() for source in config["file_mounts"].values())
+
+
+def test_the_set_up_commands_work_a_second_time(config, tmp_path):
+    """In miniature: each stand-in logs its call, and the Python of the venv has no pip and no uv, like the real one."""
+    scripts = {
+        "bin/aws": "",
+        "bin/python3": "mkdir -p ~/uv/bin; cp ~/stand-ins/uv ~/uv/bin",
+        "stand-ins/uv": 'if [ "$1" = venv ]; then mkdir -p ~/venv/bin; cp ~/stand-ins/python* ~/venv/bin; fi',
+        "stand-ins/python": "exit 1",
+        "stand-ins/python3": "exit 1",
+    }
+    for name, script in scripts.items():
+        (file := tmp_path / name).parent.mkdir(exist_ok=True)
+        file.write_text(f'#!/bin/sh\necho "{file.name} $1" >>~/calls\n{script}\n')
+        file.chmod(0o755)
+    (tmp_path / ".bashrc").touch()
+    environment = {"HOME": str(tmp_path), "PATH": f"{tmp_path}/bin:/usr/bin:/bin"}
+    for command in config["worker_setup_commands"] * 2:
+        subprocess.run(["bash", "-c", f"source ~/.bashrc; {command}"], env=environment, check=True)
+
+    first, second = ["aws s3", "python3 -m", "uv venv", "uv pip"], ["aws s3", "uv pip"]
+    assert (tmp_path / "calls").read_text().splitlines() == first + second
+    assert (tmp_path / ".bashrc").read_text().count("venv/bin") == 1
 
 
 def test_the_dashboard_is_on_loopback_and_wants_a_token(config):
