@@ -40,12 +40,6 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def hosts_in_use(processes):
     """Every address that these processes listen on or are connected to."""
     hosts = set()

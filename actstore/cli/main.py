@@ -1,6 +1,7 @@
 """The `actstore` program: how it starts, and how it ends."""
 
 import atexit
+import contextlib
 import gc
 import io
 import os
@@ -13,6 +14,9 @@ import click
 from actstore.cli.parsing import program
 from actstore.errors import ActstoreError
 from actstore.printing import harmless
+from actstore.runtime.signals import sigterm_interrupts
+
+_INTERRUPTED, _TERMINATED = 130, 143  # as a shell reports SIGINT and SIGTERM
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -21,24 +25,49 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a token's characters
         sys.stdout.reconfigure(errors="backslashreplace")
+    with sigterm_interrupts() as terminated:
+        status = _run(arguments, terminated)
+    if status in (_INTERRUPTED, _TERMINATED) and arguments is None:
+        _exit_at_once(status)
+    sys.exit(status)
+
+
+def _run(arguments: Sequence[str] | None, terminated: Sequence[float]) -> int | None:
+    """The exit status."""
     try:
-        sys.exit(program().main(arguments, "actstore", standalone_mode=False))
+        try:
+            status: int | None = program().main(arguments, "actstore", standalone_mode=False)
+            return status
+        except Exception:
+            if terminated:  # Slurm ends Ray's processes too, and their errors would hide the cause
+                raise KeyboardInterrupt from None
+            raise
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(2)
+        return 2
     except click.UsageError as error:
-        _fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'actstore'} --help`.", 2)
+        return _fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'actstore'} --help`.", 2)
     except ActstoreError as error:
-        _fail(str(error), 1)
+        return _fail(str(error), 1)
     except MemoryError:
-        _fail("Memory ran out. Narrow the work with --layers, --where or --sample.", 1)
+        return _fail("Memory ran out. Use fewer hooks or rows, with --layers, --where or --sample.", 1)
     except (click.Abort, KeyboardInterrupt):
-        _fail("Interrupted. What was finished is kept: run the same command again to resume.", 130)
+        cause, status = ("Stopped by SIGTERM", _TERMINATED) if terminated else ("Interrupted", _INTERRUPTED)
+        return _fail(f"{cause}. What was finished is kept: run the same command again to resume.", status)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        return 1
 
 
-def _fail(message: str, status: int) -> NoReturn:
+def _fail(message: str, status: int) -> int:
     click.echo(f"actstore: {harmless(message)}", err=True)
-    sys.exit(status)
+    return status
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    """Python would wait for every thread, and one may be inside a long call that nothing can interrupt."""
+    gc.collect()  # closes suspended generators and forgotten temporary folders
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

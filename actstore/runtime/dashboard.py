@@ -36,7 +36,7 @@ def jobs_client(address: str | None) -> Iterator[JobSubmissionClient]:
     except (ConnectionError, requests.RequestException, RuntimeError) as error:
         reason = str(error).strip().rpartition("\n")[2].rstrip(".")
         raise ClusterError(
-            f"No proper answer from {url}: {reason:.200}. Check that it is a Ray dashboard, and still up."
+            f"The request to {url} failed: {reason:.200}. Check that it is a Ray dashboard, and still running."
         ) from None
 
 

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,12 @@ def main(workers: str, folder: str) -> None:
         sys.exit("This helper is started by actstore itself. Pass --workers N to a command instead.")
     watcher = threading.Thread(target=_end_with_parent, args=[folder], daemon=True)
     watcher.start()
-    Path(folder, "address.draft").write_text(ray_internals.start_head(int(workers), folder))
+    try:
+        Path(folder, "address.draft").write_text(ray_internals.start_head(int(workers), folder))
+    except Exception:
+        traceback.print_exc()
+        kill_descendants(psutil.Process())
+        os._exit(1)
     Path(folder, "address.draft").rename(Path(folder, "address"))
     watcher.join()
 
@@ -40,12 +46,13 @@ def kill_descendants(ancestor: psutil.Process) -> None:
         for process in left:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        left = [process for process in psutil.wait_procs(left, timeout=0.02)[1] if _is_running(process)]
+        left = [process for process in psutil.wait_procs(left, timeout=0.02)[1] if is_running(process)]
 
 
-def _is_running(process: psutil.Process) -> bool:
+def is_running(process: psutil.Process) -> bool:
     try:
-        return process.status() != psutil.STATUS_ZOMBIE  # a container may have nothing that reaps orphans
+        # A container may have nothing that reaps orphans.
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 

@@ -13,9 +13,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from actstore.errors import ActstoreError, ClusterError
+from actstore.errors import ActstoreError, ClusterError, message_of
 from actstore.runtime.progress import note
-from actstore.runtime.session import private_workers
+from actstore.runtime.session import private_workers, require_local_ray_alive
 from actstore.version import __version__
 
 GROWS_LABEL = "actstore/grows"  # on the head: "gpu" or "cpu". Ray does not tell a driver what its autoscaler can start
@@ -50,6 +50,7 @@ class Room:
         self._had_room = time.monotonic()
 
     def slots(self) -> int:
+        require_local_ray_alive()
         if (now := time.monotonic()) - self._looked > 1:
             self._slots, self._looked = sum(self._placement.fits(node["Resources"]) for node in live_nodes()), now
             if self._slots:
@@ -69,6 +70,7 @@ class Room:
 
 
 def live_nodes() -> list[dict[str, Any]]:
+    require_local_ray_alive()
     return [node for node in ray.nodes() if node["Alive"]]
 
 
@@ -80,6 +82,7 @@ def can_grow(resource: str) -> bool:
 
 def place(device: str) -> Placement:
     """A worker for each GPU that there is or can be; where there is none, CPU workers."""
+    require_local_ray_alive()
     gpus, workers = ray.cluster_resources().get("GPU", 0), private_workers.get()
     use_gpus = device != "cpu" and (gpus > 0 or can_grow("GPU"))
     if device == "cuda" and not use_gpus:
@@ -133,7 +136,7 @@ def check_nodes(placement: Placement, check: Callable[[], object]) -> None:
         except ray.exceptions.RayTaskError as error:
             last = str(error).strip().rpartition("\n")[2].rstrip(".")
             ours = isinstance(error.cause, ActstoreError)
-            reason = error.cause if ours else f"{last:.300}. Install the driver's actstore on it."
+            reason = message_of(error.cause) if ours else f"{last:.300}. Install the driver's actstore on it."
             raise ClusterError(f"Node {name} cannot take part. {reason}") from None
         except ray.exceptions.RayError:
             continue  # a node that has just died will get no work

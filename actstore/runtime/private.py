@@ -5,23 +5,27 @@ usage statistics off. It asks only if its HOME has no cluster file, so a helper 
 """
 
 import os
+import re
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from actstore.errors import ClusterError
+from actstore.runtime.progress import note
 from actstore.runtime.ray_internals import LOOPBACK_ONLY, require_known_ray
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 
-_START_SECONDS = 120
+_START_SECONDS = 300
+_TRIES = 3  # Ray has fixed time limits of its own, which a busy machine or a cold disk can miss
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,24 @@ def ray_home() -> Iterator[dict[str, str]]:
 
 @contextmanager
 def private_ray(workers: int) -> Iterator[PrivateRay]:
+    with ExitStack() as stack:
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                started = stack.enter_context(_started(workers))
+                break
+            except _StartError as error:
+                if not tries_left or not re.search("timed out|timeout", str(error), re.IGNORECASE):
+                    raise ClusterError(f"The local Ray did not start: {error}. Run without --workers.") from None
+                note("Ray took too long to start, perhaps because this machine is busy. Trying again.")
+        yield started
+
+
+class _StartError(Exception):
+    """Its message is the last thing that the helper said."""
+
+
+@contextmanager
+def _started(workers: int) -> Iterator[PrivateRay]:
     with ray_home() as settings, Path(settings["HOME"], "head.log").open("w+") as log:
         environment = {**os.environ, **settings, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         command = [sys.executable, "-P", "-m", "actstore.runtime.head", str(workers), settings["HOME"]]
@@ -57,11 +79,15 @@ def private_ray(workers: int) -> Iterator[PrivateRay]:
             require_known_ray()  # imports Ray, while the helper does the same
             address, deadline = Path(settings["HOME"], "address"), time.monotonic() + _START_SECONDS
             while not address.exists():
-                if head.poll() is not None or time.monotonic() > deadline:
+                if head.poll() is not None:
                     log.seek(0)
-                    reason = log.read().strip().rpartition("\n")[2]
-                    raise ClusterError(f"The local Ray did not start: {reason:.300}. Run without --workers.")
+                    raise _StartError(log.read().strip().rpartition("\n")[2].rstrip(".")[:300] or "it was killed")
+                if time.monotonic() > deadline:
+                    raise _StartError(f"it was not ready after {_START_SECONDS} seconds")
                 time.sleep(0.05)
             yield PrivateRay(address.read_text(), {k: v for k, v in settings.items() if k.startswith("RAY_AUTH")})
         finally:
             head.communicate(b"\n")  # closing the pipe is not enough if a forked child holds it too
+            if head.returncode:  # it was killed, and has not ended the processes that it started
+                with suppress(ProcessLookupError):
+                    os.killpg(head.pid, signal.SIGKILL)

@@ -9,11 +9,15 @@ import os
 import pkgutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import psutil
+
 from actstore.errors import ClusterError
+from actstore.printing import harmless
 from actstore.runtime.environment import environment
+from actstore.runtime.progress import note
 
 KNOWN_RELEASES = ("2.61",)  # to add one, run the tests marked `ray` on it, and raise the bound in pyproject.toml
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, it works on Linux
@@ -62,6 +66,8 @@ def start_head(cpus: int, folder: str) -> str:
     # Nothing needs these services, they take half of the start-up time, and `ray.init` has no switch for them.
     for service in ("start_api_server", "start_monitor", "start_log_monitor"):
         _replace(f"ray._private.node:Node.{service}", lambda *_, **__: None)
+    # The raylet gives its dashboard agent a fixed 15 s to start: too little for the full one on a busy machine.
+    _replace("ray._private.utils:get_dashboard_dependency_error", lambda: ImportError("A minimal agent will do."))
     ray.init(
         address="local",
         num_cpus=cpus,
@@ -90,6 +96,47 @@ def loopback_addresses() -> Iterator[None]:
             yield
         finally:
             _replace("ray._private.ray_constants:ENABLE_RAY_CLUSTER", usual)
+
+
+@contextmanager
+def quiet_driver() -> Iterator[None]:
+    """Around a connection. Ray would print a C++ stack on SIGTERM, and pages of a lost node's log on stdout."""
+
+    said: set[str] = set()
+
+    def first_line(data: dict[str, Any], ignore_prefix: bool) -> None:
+        message = "\n".join(data["lines"]).strip().partition("\n")[0].partition(" Last 20 lines")[0]
+        if message not in said:
+            said.add(message)
+            note(harmless(f"Ray reports: {message:.400}"))
+
+    replacements = {
+        "ray._private.ray_constants:RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
+        "ray._private.worker:print_to_stdstream": first_line,
+    }
+    with ExitStack() as stack:
+        for name, value in replacements.items():
+            stack.callback(_replace, name, _replace(name, value))
+        with environment({"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}):
+            yield
+
+
+def local_services() -> dict[str, psutil.Process]:
+    """By name: the raylet that this process has joined and, on the head, the control store beside it."""
+    import ray
+
+    node = f"--node_id={ray.get_runtime_context().get_node_id()}"
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.name() == "raylet" and node in process.cmdline():
+                parent = process.parent()
+                siblings = parent.children() if parent is not None and parent.pid != 1 else []
+                return {"raylet": process} | {p.name(): p for p in siblings if p.name() == "gcs_server"}
+    return {}
+
+
+def is_ray_client() -> bool:
+    return bool(_get("ray.util.client:ray.is_connected")())
 
 
 def reread_token() -> None:

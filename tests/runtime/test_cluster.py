@@ -72,6 +72,16 @@ def test_a_cluster_writes_the_store_that_one_process_writes(cluster, extract):
     assert hosts_in_use([process for node in cluster.nodes for process in node.processes()]) == {"127.0.0.1"}
 
 
+def test_an_address_other_than_that_of_the_open_connection_is_refused(cluster, extract, tmp_path):
+    port = cluster.address.rpartition(":")[2]
+    for same in ("auto", f"localhost:{port}"):
+        with ray_session(None, same):
+            pass
+    with pytest.raises(ClusterError, match=f"is 127.0.0.1:1, but .* already connected to the Ray at {cluster.address}"):
+        extract("ray", address="127.0.0.1:1")
+    assert not cluster.tap.events("written")
+
+
 def test_statistics_alone_do_not_depend_on_where_they_were_taken(cluster, extract, tmp_path):
     extract("ray", keep="stats", address=cluster.address)
     extract("here", keep="stats")

@@ -6,11 +6,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import actstore as ax
 from actstore.errors import ClusterError, IncompleteError
+from actstore.runtime.head import is_running
+from actstore.runtime.private import private_ray
 from actstore.runtime.session import ray_session
-from tests.clusters import ROOT, contents, eventually, hosts_in_use, is_running
+from tests.clusters import ROOT, contents, eventually, hosts_in_use
 from tests.runtime.analyses import answers, assert_same_answers
 from tests.runtime.tap import Tap
 
@@ -29,6 +33,24 @@ def test_two_workers_write_the_store_that_one_process_writes(tmp_path, tiny, sto
     assert summary.records()[0]["documents"] == 10
     assert list(ax.open_store(tmp_path / "ray")["s"].select(pool="last").rows["document"]) == list(range(10))
     assert contents(tmp_path / "ray") == contents(tmp_path / "here")
+
+
+def test_a_texts_rows_do_not_depend_on_the_number_of_workers(tmp_path_factory, tiny):
+    @settings(max_examples=8)
+    @given(
+        st.lists(st.text("ab é😀", min_size=1, max_size=12).filter(str.strip), min_size=1, max_size=12),
+        st.sampled_from([16, 32, 64]),
+        st.sampled_from(["all", "last", "mean"]),
+    )
+    def same_rows(texts, shard_rows, keep):
+        folder = tmp_path_factory.mktemp("workers")
+        options = {"name": "s", "model": tiny, "layers": 1, "dtype": "float32", "shard_rows": shard_rows, "keep": keep}
+        for workers in (None, 1, 2):
+            ax.extract_activations(folder / str(workers), iter(texts), **options, workers=workers)
+        assert contents(folder / "1") == contents(folder / "2") == contents(folder / "None")
+
+    with ray_session(2, None):
+        same_rows()
 
 
 def test_two_workers_give_the_answers_that_threads_give(store):
@@ -65,30 +87,74 @@ def test_a_ray_that_does_not_start_is_explained(monkeypatch, tmp_path):
         pass
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
-def test_an_ended_run_leaves_no_process_and_resumes(tmp_path, tiny, stories, how):
+def test_a_start_that_times_out_is_tried_again(monkeypatch, tmp_path, capsys):
+    slow = "echo Exception: The current node timed out during startup.; exit 1"
+    ready = "printf 127.0.0.1:1 >~/draft; mv ~/draft ~/address; read line"
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\nif mkdir {tmp_path}/tried; then {slow}; fi\n{ready}")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    with private_ray(1) as started:
+        assert started.address == "127.0.0.1:1"
+    assert capsys.readouterr().err.count("Trying again.") == 1
+
+    python.write_text(f"#!/bin/sh\n{slow}")
+    with pytest.raises(ClusterError, match=r"timed out during startup\. Run without"), private_ray(1):
+        pass
+    assert capsys.readouterr().err.count("Trying again.") == 2
+
+
+PROGRESS = ("Extracting", "Reading", "Tokeni", "Ray took too long")
+ENDINGS = {
+    "SIGINT": (130, "actstore: Interrupted."),
+    "SIGTERM": (143, "actstore: Stopped by SIGTERM."),
+    "SIGKILL": (-9, None),
+    "raylet": (1, "actstore: Ray's raylet process on this machine has ended"),
+}
+
+
+@pytest.mark.parametrize("how", ENDINGS)
+def test_an_ended_run_says_how_to_resume_and_leaves_nothing(tmp_path, tiny, stories, how):
     stories.to_csv(texts := tmp_path / "stories.csv", index=False)
     tap = Tap(tmp_path / "tap")
     tap.hold(from_part=3)
     # A shell starts a background program, as pytest may be, with Ctrl-C ignored.
     program = "import signal as s; s.signal(s.SIGINT, s.default_int_handler); import actstore.__main__"
     arguments = ["extract", tmp_path / "acts", texts, "--name=s", f"--model={tiny}", "--shard-rows=64", "--workers=1"]
-    environment = {**os.environ, **tap.environment, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, **tap.environment, "PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path / "tmp")}
+    (tmp_path / "tmp").mkdir()
     with subprocess.Popen(
-        [sys.executable, "-c", program, *arguments], env=environment, stderr=subprocess.PIPE, text=True
+        [sys.executable, "-c", program, *arguments],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     ) as driver:
         try:
             eventually(lambda: tap.events("held") or driver.poll() is not None, "a worker to reach part 3")
             started = psutil.Process(driver.pid).children(recursive=True)
-        finally:
-            driver.send_signal(how)
-        said = driver.stderr.read()
+            raylet = next(process for process in started if process.name() == "raylet")
+            home = Path(raylet.environ()["HOME"])
+        except BaseException:
+            driver.kill()
+            raise
+        if how == "raylet":
+            raylet.kill()
+        else:
+            driver.send_signal(getattr(signal, how))
+        said = driver.stdout.read()
 
-    if how == signal.SIGINT:
-        assert (driver.returncode, "Traceback" in said) == (130, False), said
-        assert "run the same command again to resume" in said
+    status, message = ENDINGS[how]
+    assert driver.returncode == status, said
+    if message is not None:
+        lines = [line for line in said.splitlines() if line.strip() and not line.startswith(PROGRESS)]
+        assert len(lines) <= 2, said
+        assert lines[-1].startswith(message), said
+        assert "run the same command again" in lines[-1]
+        assert not home.exists()
+        assert not [path for path in (tmp_path / "tmp").iterdir() if not path.name.startswith("torchinductor")]
+    if how in ("SIGINT", "SIGTERM"):
         assert not any(map(is_running, started))
-    eventually(lambda: not any(map(is_running, started)), "Ray's processes to end")
+    eventually(lambda: not any(map(is_running, started)) and not home.exists(), "Ray's processes to end")
     with pytest.raises(IncompleteError, match=f" {len(tap.events('written'))} of "):
         ax.open_store(tmp_path / "acts")["s"].select(layers=[1]).to_numpy()
     for store in ("acts", "unbroken"):
