@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, keeping_flags
 from actstore.jobs.needs import check_needs
 from actstore.jobs.status import start_of
 from actstore.jobs.steps import Job, Step, read_job
@@ -19,6 +19,7 @@ from actstore.store.storage import open_storage
 
 
 @checked
+@keeping_flags()
 def run_job(
     file: Location,
     *,
@@ -27,21 +28,26 @@ def run_job(
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """Run a file of commands, after checking all of it.
+    """Check a whole job file, and then run its commands one after another.
 
-    Each step's table goes to stderr, and the job's own table has a line a step; in Python, `details["results"]` holds
-    the steps' results. Run again, a job extracts only what is missing and scans only what is not cached.
+    Each step prints its table on stderr. The job's own table has one row per step. In Python, `details["results"]`
+    holds the result of each step. When a job is run again, it extracts only what is missing and reuses cached
+    statistics.
 
     Args:
-        file: The job, in YAML. Its paths are relative to it.
+        file: The job file, in YAML. Paths in it are relative to the file's folder.
         store: Use this store instead of the one at the top of the file.
         dry_run: Check the job and list its steps, but run nothing.
+
+    Examples:
+        actstore job run job.yaml --dry-run
+        actstore job run job.yaml --store other-acts
     """
     job = read_job(file, {"store": absolute(store), "workers": workers, "address": address})
     check_needs(job)
     if dry_run:
         _ray_of(job)
-        return Result([_line(step) for step in job.steps], notes=[f"{file} is in order. Nothing was run."])
+        return Result([_row(step) for step in job.steps], notes=[f"{file} passed its checks. Nothing was run."])
     return run_steps(job)
 
 
@@ -50,9 +56,10 @@ def absolute(store: str | Path | None) -> str | None:
     return None if store is None else open_storage(store).location
 
 
+@keeping_flags()
 def run_steps(job: Job, around: Callable[[Step], AbstractContextManager[object]] = nullcontext) -> Result:
     """Run the steps on one Ray, up to the first that fails."""
-    lines, results = [], []
+    rows, results = [], []
     with ray_session(*_ray_of(job)), redirect_stdout(sys.stderr):
         for step in job.steps:
             note(str(start_of(step, len(job.steps))))
@@ -60,14 +67,14 @@ def run_steps(job: Job, around: Callable[[Step], AbstractContextManager[object]]
             with step.blamed(), around(step):
                 results.append(step.command.run(step.values))
                 show(results[-1])
-            lines.append({**_line(step), "seconds": round(time.perf_counter() - start, 2)})
+            rows.append({**_row(step), "seconds": round(time.perf_counter() - start, 2)})
             if results[-1].failed:
                 notes = [f"Step {step.number} ({step.name}) failed, so the job ended there."]
-                return Result(lines, notes=notes, details={"results": results}, failed=True)
-    return Result(lines, details={"results": results})
+                return Result(rows, notes=notes, details={"results": results}, failed=True)
+    return Result(rows, details={"results": results})
 
 
-def _line(step: Step) -> dict[str, object]:
+def _row(step: Step) -> dict[str, object]:
     return {"step": step.number, "command": step.name, "outputs": ", ".join(path for _, path in step.paths("output"))}
 
 

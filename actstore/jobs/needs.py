@@ -1,11 +1,11 @@
 """What a job's steps need of each other and of the machine, checked before the first of them runs."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from actstore.errors import UsageError, listing, suggestion
 from actstore.extract.inputs.paths import find_files
 from actstore.jobs.steps import Job, Step
+from actstore.jobs.written import Written
 from actstore.options import options_of, split_names
 from actstore.store.selection import Selection
 from actstore.store.storage import open_storage
@@ -17,16 +17,18 @@ _REMOVES = {"remove": "dataset", "vector remove": "vector"}
 
 
 def outside_inputs(job: Job) -> Iterator[tuple[Step, str, str]]:
-    """The step, key and path of each input that no earlier step may have written."""
-    written: list[Path] = []
+    """The step, key and path of each input that no earlier step may have written, where it is first read."""
+    written, seen = Written(), set()
     for step in job.steps:
         for key, path in step.paths("input"):
-            matches = (
-                Path(path).is_relative_to(made) or made.is_relative_to(path) or made.match(path) for made in written
-            )
-            if not any(matches):
+            if path not in seen and not written.is_named_by(path) and not written.holds(path):
+                seen.add(path)
                 yield step, key, path
-        written += [Path(path) for _, path in step.paths("output") + step.paths("store") * (step.name == "demo")]
+        for _, path in step.paths("output"):
+            written.add(path)
+        if step.name == "demo":
+            for _, path in step.paths("store"):
+                written.add(path)
 
 
 def check_outputs(job: Job) -> None:
@@ -35,7 +37,7 @@ def check_outputs(job: Job) -> None:
         for key, path in step.paths("output"):
             with step.blamed(key):
                 if "://" in path:
-                    raise UsageError(f"results and figures go to files, not to {path}. Name a file.")
+                    raise UsageError(f"results and figures go to files, not to {path}. Name a local file.")
                 if writers.setdefault(path, step) is not step:
                     raise UsageError(f"step {writers[path].number} writes {path} too. Name another file.")
 
@@ -49,7 +51,7 @@ def check_needs(job: Job) -> None:
     contents: dict[str, dict[str, set[str]]] = {}
     for step in job.steps:
         if step.name == "demo":
-            return  # what it makes is its own business
+            return  # which datasets and vectors it makes is not known here
         for key, store in step.paths("store"):
             with step.blamed(key):
                 if store not in contents:
@@ -68,7 +70,7 @@ def _contents(location: str) -> dict[str, set[str]]:
 def _check_names(step: Step, store: str, present: dict[str, set[str]]) -> None:
     for key, kind, name in _names_used(step):
         if name not in present[kind]:
-            advice = suggestion(name, present[kind]) or f" By then it has {listing(sorted(present[kind]))}."
+            advice = suggestion(name, present[kind]) or f" At this step it has {listing(sorted(present[kind]))}."
             with step.blamed(key):
                 raise UsageError(f"{store} has no {kind} {name!r:.100}, and no earlier step makes one.{advice}")
     if step.name in _MAKES:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from actstore.errors import ClusterError
+from actstore.errors import ClusterError, UsageError
 from actstore.extract.inputs.paths import exists, find_files, unreadable
 from actstore.jobs.needs import check_outputs, outside_inputs
 from actstore.jobs.steps import Job, Role
+from actstore.jobs.written import Written
 
 MANIFEST = "job.json"
 MOST_BYTES = 100 << 20  # of inputs. Ray keeps them in the head's memory
@@ -33,7 +34,7 @@ class Shipment(BaseModel):
 
     @property
     def store(self) -> str | None:
-        """The one that keeps the outputs."""
+        """The store that keeps the outputs."""
         return next((step.values["store"] for step in self.job.steps if "store" in step.values), None)
 
     def sees_folder(self) -> bool:
@@ -49,10 +50,10 @@ class Shipment(BaseModel):
                 f"The cluster does not see {self.job.folder}, and the job has no store to keep its outputs in. "
                 "Give them absolute paths on the cluster."
             )
-        written = [Path(path) for path in moved]
+        written, shipped = Written(moved), set(self.shipped)
 
         def change(key: str, role: Role, path: str) -> str:
-            if role == "input" and path in self.shipped:
+            if role == "input" and path in shipped:
                 return mirrored(inputs / "inputs", path)
             if outputs is None or path not in self.job.relative:
                 return path
@@ -61,8 +62,7 @@ class Shipment(BaseModel):
                     f"the cluster does not see {self.job.folder}, so a store relative to it would be lost. "
                     "Pass --store s3://BUCKET/PREFIX, or an absolute path that all nodes share."
                 )
-            ours = any(made.is_relative_to(path) or made.match(path) for made in written)
-            return mirrored(outputs, path) if ours else path
+            return mirrored(outputs, path) if written.is_named_by(path) else path
 
         steps = []
         for step in self.job.steps:
@@ -82,24 +82,30 @@ def pack(job: Job, id: str, archive: Path) -> tuple[Shipment, list[str]]:
     """Write a job and its small inputs to a zip file. Also returns the inputs that the cluster must have itself."""
     check_outputs(job)
     files: dict[Path, int] = {}
-    shipped, left = [], []
+    shipped, left, total = [], [], 0
     for step, key, path in outside_inputs(job):
+        if "://" in path:
+            continue  # the cluster reads it from the bucket, with credentials that this machine may lack
         if path not in job.relative and not exists(path) and not glob.glob(path, recursive=True):  # noqa: PTH207
             left.append(path)
             continue
         with step.blamed(key):
-            sizes = {file.path: _size(file.path) for file in find_files([path])}
-        if sum((files | sizes).values()) > MOST_BYTES:
+            sizes = {file.path: _size(file.path) for file in find_files([path]) if file.path not in files}
+        if total + sum(sizes.values()) > MOST_BYTES:
             left.append(path)
         else:
             files |= sizes
+            total += sum(sizes.values())
             shipped.append(path)
+    for name in (str(Path(job.folder, job.name)), *map(str, files)):
+        if name != name.encode(errors="replace").decode():
+            raise UsageError(f"{name!r} cannot be sent to a cluster, because its name is not in UTF-8. Rename it.")
     shipment = Shipment(id=id, job=job, folder_inode=Path(job.folder).stat().st_ino, shipped=shipped)
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as zipped:
         zipped.writestr(MANIFEST, shipment.model_dump_json())
         for file in files:
             zipped.write(file, f"inputs{file}")
-    return shipment, list(dict.fromkeys(left))
+    return shipment, left
 
 
 def _size(file: Path) -> int:

@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel
 
 from actstore.commands.table import COMMANDS, Command
-from actstore.errors import ActstoreError, UsageError, listing, suggestion
+from actstore.errors import ActstoreError, UsageError, keeping_flags, listing, message_of, suggestion
 from actstore.jobs.syntax import Entry, JobText, Value
 from actstore.options import Option
 from actstore.store.layout import check_name
@@ -41,18 +41,19 @@ class Step(BaseModel):
         try:
             yield
         except ActstoreError as error:
-            raise type(error)(f"{self.place}{f', {key!r}' if key else ''}: {error}") from None
+            raise type(error)(f"{self.place}{f', {key!r}' if key else ''}: {message_of(error)}") from None
 
     def paths(self, role: Role) -> list[tuple[str, str]]:
         """Each key, and a path that it holds."""
-        found: list[tuple[str, str]] = []
+        pairs: list[tuple[str, str]] = []
 
         def collect(key: str, its_role: Role, path: str) -> str:
-            found.extend([(key, path)] if its_role == role else [])
+            if its_role == role:
+                pairs.append((key, path))
             return path
 
         self.with_paths(collect)
-        return found
+        return pairs
 
     def with_paths(self, change: Callable[[str, Role, str], str]) -> "Step":
         """This step with `change(key, role, path)` in place of each path."""
@@ -80,6 +81,7 @@ class Job(BaseModel):
     relative: dict[str, str]  # the paths that the file gave relative to itself: as it gave them, by what they became
 
 
+@keeping_flags()
 def read_job(file: str | Path, given: Mapping[str, Any]) -> Job:
     """Check all of a job file that needs no other file. `given` takes the place of the settings at its top."""
     path = Path(os.path.expanduser(file))  # noqa: PTH111 (Path raises on ~unknown)
@@ -89,8 +91,8 @@ def read_job(file: str | Path, given: Mapping[str, Any]) -> Job:
     top = text.entries(text.root)
     for key, entry in top.items():
         if key not in (known := (*SHARED, "steps")):
-            step = suggestion(key, known) or f" The settings are {listing(known)}."
-            raise text.error(entry, f"a job has no setting {entry.key!r:.100}.{step}")
+            advice = suggestion(key, known) or f" The settings are {listing(known)}."
+            raise text.error(entry, f"a job has no setting {entry.key!r:.100}.{advice}")
     if "steps" not in top or not isinstance(top["steps"].node, yaml.SequenceNode) or not top["steps"].node.value:
         raise UsageError(f"{file} has no steps. {_SHAPE}")
     shared = {key: text.value(top[key]) for key in SHARED if key in top}
@@ -117,8 +119,8 @@ def _read_step(text: JobText, node: yaml.Node, number: int, file: str, shared: M
     else:
         raise text.error(node, "a step is one command. Start each with `-`, and indent its options below it.", within)
     if name not in _STEPS:
-        step = suggestion(name, _STEPS) or f" The commands are {listing(_STEPS, 40)}."
-        raise text.error(node, f"{name!r:.100} is no command for a job.{step}", within)
+        advice = suggestion(name, _STEPS) or f" The commands are {listing(_STEPS, 40)}."
+        raise text.error(node, f"{name!r:.100} is not a command that a job can run.{advice}", within)
 
     command, within = _STEPS[name], f"step {number} ({name})"
     values = {key: value for key, value in shared.items() if key in command.options}
@@ -127,26 +129,30 @@ def _read_step(text: JobText, node: yaml.Node, number: int, file: str, shared: M
     for key, entry in ({} if options is None else text.entries(options, within)).items():
         value = text.value(entry, within)
         if key not in command.options:
-            step = suggestion(key, command.options) or f" Its options are {listing(command.options, 40)}."
-            raise text.error(entry, f"there is no option {entry.key!r:.100}.{step}", within)
+            advice = suggestion(key, command.options) or f" Its options are {listing(command.options, 40)}."
+            raise text.error(entry, f"there is no option {entry.key!r:.100}.{advice}", within)
         option = command.options[key]
         values[key] = [value] if option.positional and option.repeats and isinstance(value, str) else value
         _check(text, entry, command, key, values[key], within)
     place = f"{file}, line {node.start_mark.line + 1}, {within}"
-    found = Step(number=number, name=name, place=place, values={k: v for k, v in values.items() if v is not None})
-    with found.blamed():
-        command.check(found.values)
-    return found
+    step = Step(number=number, name=name, place=place, values={k: v for k, v in values.items() if v is not None})
+    with step.blamed():
+        command.check(step.values)
+    return step
 
 
 def _check(text: JobText, entry: Entry, command: Command, key: str, value: Value, within: str) -> None:
     if value is None:
         return
     option = command.options[key]
+    if option.repeats and {int, float} & set(option.types):
+        text.count_ranges(entry, value, within)
     try:
         command.check_value(key, value)
         if option.is_path and "" in ([value] if isinstance(value, str) else value):
             raise UsageError(f"{option.flag} is empty. Give a path.")
+        if key == "decompose" and "\0" in "".join(value):  # it may name a file, and is not checked as a path
+            raise UsageError("it has a character that a path cannot hold. Put single quotes around a backslash.")
         if option.name == "name":
             check_name(str(value), "dataset or a vector")
     except UsageError as error:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from actstore.errors import ActstoreError, ClusterError, UsageError, listing, suggestion
+from actstore.errors import ActstoreError, ClusterError, UsageError, keeping_flags, listing, suggestion
 from actstore.jobs.files import absolute
 from actstore.jobs.shipping import Shipment, pack
 from actstore.jobs.status import last_status, repeats_outcome, without_data
@@ -29,27 +29,32 @@ if TYPE_CHECKING:
     from ray.job_submission import JobDetails, JobSubmissionClient
 
 Dashboard = Annotated[
-    str | None, Field(description="The cluster's dashboard. Default: RAY_ADDRESS, or http://127.0.0.1:8265.")
+    str | None,
+    Field(description="The address of the cluster's Ray dashboard. Default: RAY_ADDRESS, or http://127.0.0.1:8265."),
 ]
-JobId = Annotated[str, Field(description="What `job submit` printed.")]
+JobId = Annotated[str, Field(description="The job's id, which `job submit` and `job list` print.")]
 
 _FILE = "actstore_job"  # in a job's metadata
 _STOP_SECONDS = 60
 
 
 @checked
+@keeping_flags()
 def submit_job(
     file: Location, *, address: Dashboard = None, store: Location | None = None, wait: bool = False
 ) -> Result:
-    """Run a job file on a Ray cluster. The file and up to 100 MB of its inputs are sent along.
+    """Run a job file on a Ray cluster. The file and up to 100 MB of its local inputs are sent to the cluster.
 
-    If the cluster sees the file's folder, relative outputs go there. If not, they go to jobs/ID/ in the store, and
-    --wait copies them from there to the file's folder.
+    If the cluster can see the file's folder, outputs with relative paths are written there. If it cannot, they are
+    written to jobs/ID/ in the store, and --wait then copies them to the file's folder.
 
     Args:
-        file: The job, in YAML. Its paths are relative to it.
+        file: The job file, in YAML. Paths in it are relative to the file's folder.
         store: Use this store instead of the one at the top of the file.
-        wait: Show the log until the job ends, and fail if it does.
+        wait: Show the job's log until it ends. Exit with an error unless the job succeeds.
+
+    Examples:
+        actstore job submit job.yaml --address http://127.0.0.1:8265 --wait
     """
     job = read_job(file, {"store": absolute(store)})
     id = f"actstore-{secrets.token_hex(4)}"
@@ -62,60 +67,76 @@ def submit_job(
                 runtime_env={"working_dir": str(archive)},
                 metadata={_FILE: job.name},
             )
-            notes = [f"Not sent along, so the cluster must have them at these paths: {listing(left)}."] if left else []
+            notes = [f"These inputs were not sent, so the cluster must have them: {listing(left)}."] if left else []
             if not wait:
                 follow = f"Follow it with `actstore job status {id} --address {client.get_address()}`."
-                line = _line(client.get_job_info(id))
-                return Result([line], notes=[*notes, *_destination(shipment), follow])
+                row = _row(client.get_job_info(id))
+                return Result([row], notes=[*notes, *_destination(shipment), follow])
             for message in [f"Submitted {id}.", *notes]:
                 note(harmless(message))
             details, log = _follow(client, id)
     notes = [*_fetch(shipment, log), *_failure(details, log)]
-    return Result([_line(details)], notes=notes, failed=details.status != "SUCCEEDED")
+    return Result([_row(details)], notes=notes, failed=details.status != "SUCCEEDED")
 
 
 @checked
 def list_jobs(*, address: Dashboard = None) -> Result:
-    """List the jobs that actstore has submitted to a cluster, oldest first."""
+    """List the jobs that actstore has submitted to a cluster, oldest first.
+
+    Examples:
+        actstore job list --address http://127.0.0.1:8265
+    """
     with _client(address) as client:
         jobs = sorted(_ours(client), key=lambda job: job.start_time or 0)
-    return Result([_line(job) for job in jobs], notes=[] if jobs else ["No job has been submitted to this cluster."])
+    return Result([_row(job) for job in jobs], notes=[] if jobs else ["No job has been submitted to this cluster."])
 
 
 @checked
 def job_status(id: JobId, *, address: Dashboard = None) -> Result:
-    """Show a job's step, how much of it is done, and the time that is left of it."""
+    """Show which step a job is running, how much of that step is done, and how long the rest of it will take.
+
+    Examples:
+        actstore job status actstore-1a2b3c4d --address http://127.0.0.1:8265
+    """
     with _client(address) as client:
         details, log = _find(client, id), client.get_job_logs(id)
     status = last_status(log)
     notes = [f"Relative outputs go to {status.outputs}."] if status.outputs else []
-    line = {**_line(details), **status.progress.model_dump()}
+    row = {**_row(details), **status.progress.model_dump()}
     if details.status.is_terminal():
-        line["seconds_left"] = None
-    return Result([line], notes=[*notes, *_failure(details, log)], hidden=["file", "started"])
+        row["seconds_left"] = None
+    return Result([row], notes=[*notes, *_failure(details, log)], hidden=["file", "started"])
 
 
 @checked
 def job_logs(id: JobId, *, address: Dashboard = None) -> Result:
-    """Print what a job has written so far."""
+    """Print a job's log so far.
+
+    Examples:
+        actstore job logs actstore-1a2b3c4d --address http://127.0.0.1:8265
+    """
     with _client(address) as client:
         details, log = _find(client, id), without_data(client.get_job_logs(id))
-    return Result([{**_line(details), "log": log}], notes=log.expandtabs(1).splitlines(), hidden=["log"])
+    return Result([{**_row(details), "log": log}], notes=log.expandtabs(1).splitlines(), hidden=["log"])
 
 
 @checked
 def stop_job(id: JobId, *, address: Dashboard = None) -> Result:
-    """Stop a job. What it has finished is kept, so it resumes when it is submitted again."""
+    """Stop a job. What it has finished is kept, so it resumes when it is submitted again.
+
+    Examples:
+        actstore job stop actstore-1a2b3c4d --address http://127.0.0.1:8265
+    """
     with _client(address) as client:
         if (details := _find(client, id)).status.is_terminal():
-            return Result([_line(details)], notes=["It had ended already."])
+            return Result([_row(details)], notes=["The job had already ended."])
         client.stop_job(id)
         deadline = time.monotonic() + _STOP_SECONDS
         while not (details := client.get_job_info(id)).status.is_terminal():
             if time.monotonic() > deadline:
-                raise ClusterError(f"{id} was told to stop, and still runs. See `actstore job logs {id}`.")
+                raise ClusterError(f"{id} was told to stop, but is still running. See `actstore job logs {id}`.")
             time.sleep(0.2)
-    return Result([_line(details)], notes=["Submit the file again to resume."])
+    return Result([_row(details)], notes=["Submit the file again to resume."])
 
 
 def _client(address: str | None) -> AbstractContextManager[JobSubmissionClient]:
@@ -143,7 +164,7 @@ def _find(client: JobSubmissionClient, id: str) -> JobDetails:
     return jobs[id]
 
 
-def _line(job: JobDetails) -> dict[str, Any]:
+def _row(job: JobDetails) -> dict[str, Any]:
     start, end = ((moment or time.time() * 1000) / 1000 for moment in (job.start_time, job.end_time))
     return {
         "id": job.submission_id,
@@ -168,7 +189,7 @@ def _follow(client: JobSubmissionClient, id: str) -> tuple[JobDetails, str]:
             shown = len(lines) - 1
             time.sleep(0.5 + len(log) / 100_000)  # each look fetches all of it
     except BaseException:
-        note(f"{id} goes on without this command. See `actstore job status {id}`, or `actstore job stop {id}`.")
+        note(f"{id} keeps running on the cluster. See `actstore job status {id}`, or `actstore job stop {id}`.")
         raise
 
 
@@ -180,7 +201,7 @@ def _failure(job: JobDetails, log: str) -> list[str]:
     last = (without_data(log).strip() or job.message or "").strip().rpartition("\n")[2].rstrip(".")
     lacking = job.driver_exit_code == 127 or "No module named" in last
     step = "Install this actstore in the `python` of every node." if lacking else "Submit it again to resume."
-    return [f"It ended with: {last:.300}. {step}"]
+    return [f"The job ended with: {last:.300}. {step}"]
 
 
 def _destination(shipment: Shipment) -> list[str]:

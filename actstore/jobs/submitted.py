@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from actstore.errors import ActstoreError
+from actstore.errors import ActstoreError, keeping_flags
 from actstore.jobs.files import run_steps
 from actstore.jobs.needs import check_needs
 from actstore.jobs.shipping import MANIFEST, Shipment, mirrored
 from actstore.jobs.status import Reporter
 from actstore.jobs.steps import Step
 from actstore.runtime.ray_internals import keep_working_folder_from_workers
+from actstore.runtime.signals import sigterm_interrupts
 from actstore.store.storage import open_storage
 from actstore.store.store import stored_model
-
-_PLAIN_LOG = {"RAY_COLOR_PREFIX": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # no stack trace on `job stop`
 
 
 def run(shipment: Shipment, scratch: Path, reporter: Reporter) -> bool:
@@ -46,16 +45,22 @@ def run(shipment: Shipment, scratch: Path, reporter: Reporter) -> bool:
 
 
 def main() -> None:
-    os.environ.update(_PLAIN_LOG)
+    os.environ["RAY_COLOR_PREFIX"] = "0"
     reporter = Reporter()
     try:
         keep_working_folder_from_workers()  # they need no inputs: they read the plan from the store
-        with tempfile.TemporaryDirectory() as scratch:
+        with sigterm_interrupts(), keeping_flags(), tempfile.TemporaryDirectory() as scratch:
             shipment = Shipment.model_validate_json(Path(MANIFEST).read_bytes())
             sys.exit(0 if run(shipment, Path(scratch), reporter) else 1)
     except ActstoreError as error:
         reporter.failed(str(error))
         sys.exit(1)
+    except MemoryError:
+        reporter.failed("Memory ran out on the head. Use fewer hooks or rows, or a larger head.")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        reporter.failed("The job was stopped. What was finished is kept: submit it again to resume.")
+        sys.exit(143)
 
 
 if __name__ == "__main__":

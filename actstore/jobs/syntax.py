@@ -4,6 +4,7 @@ So `no`, `007` and `1e5` get their meaning from the option that they are given t
 """
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from actstore.errors import UsageError
 Value = str | list[str] | None
 
 _MOST_BYTES = 1 << 20
-_MOST_VALUES = 100_000  # aliases can make many more than the file's size suggests
+# Aliases and ranges can make a job far larger than its file, so it is measured with both written out.
+_MOST = {"values": 100_000, "characters": 10_000_000, "numbers in ranges": 2_000_000}
+_RANGE = re.compile(r"(?<!\d)(\d{1,5})-(\d{1,5})(?!\d)")
 _NOTHING = ("null", "Null", "NULL", "~")
 _QUOTE = "Put quotes around a value that holds any of , : # [ ] { } or starts with one of ! & * % @."
 
@@ -28,12 +31,12 @@ class Entry:
 
 class JobText:
     def __init__(self, path: Path, shown: str) -> None:
-        self._shown, self._values = shown, 0
+        self._shown, self._size = shown, Counter[str]()
         try:
             with path.open("rb") as file:
                 content = file.read(_MOST_BYTES + 1)
             if len(content) > _MOST_BYTES:
-                raise UsageError(f"{shown} is over {_MOST_BYTES >> 20} MB. Name a job file; texts go in their own.")
+                raise UsageError(f"{shown} is over {_MOST_BYTES >> 20} MB. Keep a job's texts in separate files.")
             self._text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
             self.root: yaml.Node | None = yaml.compose(self._text, yaml.BaseLoader)
         except OSError as error:
@@ -47,6 +50,12 @@ class JobText:
             step = "Use spaces instead of tabs." if tabbed else f"Check the indentation. {_QUOTE}"
             problem = ", ".join(filter(None, [error.context, error.problem]))
             raise UsageError(f"{shown}, line {mark.line + 1}: {problem}. {step}") from None
+        except UsageError:
+            raise
+        except (ValueError, OverflowError):
+            raise UsageError(
+                f"{shown} has an escape or a number that YAML cannot read. Put single quotes around a backslash."
+            ) from None
 
     def error(self, node: yaml.Node | Entry, problem: str, within: str = "") -> UsageError:
         line = node.line if isinstance(node, Entry) else node.start_mark.line + 1
@@ -93,12 +102,26 @@ class JobText:
         end = node.end_mark.index
         if _is_plain(node) and re.match(r" #[\d{]", self._text[end : end + 3]):  # as in "We are #1"
             raise self.error(node, f"in {key!r}, YAML drops all from the # on as a comment. {_QUOTE}", within)
-        return str(node.value)
+        try:  # JSON, which is YAML too, writes an emoji as a surrogate pair
+            return str(node.value).encode("utf-16-le", "surrogatepass").decode("utf-16-le")
+        except UnicodeError:
+            raise self.error(node, f"{key!r} holds half of a surrogate pair. Type the character.", within) from None
+
+    def count_ranges(self, entry: Entry, value: Value, within: str) -> None:
+        """Call it for an option that takes numbers, before '1-99999' is written out."""
+        for text in [value] if isinstance(value, str) else value or []:
+            spans = (max(int(last) - int(first) + 1, 0) for first, last in _RANGE.findall(text))
+            self._grow("numbers in ranges", sum(spans), entry, within)
+
+    def _grow(self, what: str, amount: int, where: yaml.Node | Entry, within: str) -> None:
+        self._size[what] += amount
+        if self._size[what] > _MOST[what]:
+            raise self.error(where, f"the job has over {_MOST[what]:,} {what}, counting each alias. Split it.", within)
 
     def _visit(self, node: yaml.Node, within: str) -> None:
-        self._values += 1
-        if self._values > _MOST_VALUES:
-            raise self.error(node, f"the job has over {_MOST_VALUES:,} values. Split it.", within)
+        self._grow("values", 1, node, within)
+        if isinstance(node, yaml.ScalarNode):
+            self._grow("characters", len(node.value), node, within)
         if self._text.startswith("!", node.start_mark.index) or not node.tag.endswith((":str", ":seq", ":map")):
             raise self.error(node, f"YAML tags are not read. {_QUOTE}", within)
 

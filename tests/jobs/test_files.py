@@ -63,8 +63,8 @@ def test_a_rerun_neither_runs_the_model_nor_reads_activations(write, tmp_path, m
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        ("analyse cosine: {}", r"step 2: 'analyse cosine' is no command for a job\. Did you mean 'analyze cosine'"),
-        ("job run: {file: job.yaml}", r"step 2: 'job run' is no command for a job"),
+        ("analyse cosine: {}", r"step 2: 'analyse cosine' is not a command .*\. Did you mean 'analyze cosine'"),
+        ("job run: {file: job.yaml}", r"step 2: 'job run' is not a command that a job can run"),
         ("analyze cosine: {dataset: stories}", r"step 2 \(analyze cosine\): there is no option 'dataset'\. Did you"),
         ("analyze cosine: {layers: 1}", r"step 2 \(analyze cosine\): analyze cosine needs 'datasets'"),
         ("analyze cosine: {datasets: stories, pool: max}", r"step 2 \(analyze cosine\), 'pool': it should be"),

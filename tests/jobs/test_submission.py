@@ -12,9 +12,11 @@ import pandas as pd
 import pytest
 
 from actstore.cli.main import main
+from actstore.commands.table import COMMANDS
 from actstore.errors import ClusterError
 from actstore.jobs import shipping, submission
 from actstore.jobs.steps import read_job
+from tests import typed
 from tests.clusters import contents, eventually, hosts_in_use, running_cluster
 
 JOB = """
@@ -153,8 +155,10 @@ def test_a_stopped_job_resumes_when_it_is_submitted_again(cluster, job, file, bu
     assert job("stop", id)[1][0]["status"] == "stopped"
     held = [event["pid"] for event in cluster.tap.events("held")]
     eventually(lambda: not any(node.runs(pid) for node in cluster.nodes for pid in held), "its workers to end")
-    assert "It had ended already." in job("stop", id)[2]
-    assert job("logs", id)[1][0]["log"].splitlines()[-1].startswith("[step 1 of 3] extract: Extracting stories")
+    assert "The job had already ended." in job("stop", id)[2]
+    *_, last_progress, farewell = job("logs", id)[1][0]["log"].splitlines()
+    assert last_progress.startswith("[step 1 of 3] extract: Extracting stories")
+    assert farewell.endswith("submit it again to resume.")
 
     cluster.tap.release()
     code, (again,), said = job("submit", file, "--store", bucket, "--wait")
@@ -183,6 +187,24 @@ def test_a_wrong_token_is_refused(cluster, job, file, monkeypatch, way):
     assert re.fullmatch(r"actstore: The Ray at \S+ wants its token, .* Set RAY_AUTH_TOKEN to .*\n", said)
 
 
+def test_the_examples_in_the_help_run(cluster, file, monkeypatch):
+    monkeypatch.chdir(file.parent)
+    ids = []
+    for name in [name for name in COMMANDS if name.startswith("job ")]:
+        examples = re.findall(r"^ +actstore (.*)$", COMMANDS[name].function.__doc__, re.MULTILINE)
+        assert examples
+        for example in examples:
+            ours = re.sub(
+                r"actstore-\w+", lambda _: ids[0], example.replace("http://127.0.0.1:8265", cluster.dashboard)
+            )
+            assert name == "job run" or cluster.dashboard in ours
+            rows = typed.run(ours)
+            assert rows
+            if name == "job submit":
+                ids.append(rows[0]["id"])
+    assert contents(file.parent / "acts") == contents(file.parent / "other-acts")
+
+
 def test_an_unknown_job_is_refused(job):
     assert job("logs", "none") == (1, None, "actstore: The cluster has no job 'none'. See `actstore job list`.\n")
 
@@ -191,9 +213,8 @@ def test_inputs_are_sent_along_unless_they_are_large_or_only_the_cluster_has_the
     monkeypatch.setattr(shipping, "MOST_BYTES", 100)
     for name, size in {"small.txt": 60, "large.txt": 60, "unused.txt": 1}.items():
         (tmp_path / name).write_text("a" * size)
-    (file := tmp_path / "job.yaml").write_text(
-        "steps: [extract: {store: /shared/acts, name: a, inputs: [small.txt, large.txt, /shared/web.txt]}]"
-    )
+    inputs = "[small.txt, large.txt, /shared/web.txt, 's3://b/*.txt']"
+    (file := tmp_path / "job.yaml").write_text(f"steps: [extract: {{store: /shared/acts, name: a, inputs: {inputs}}}]")
     shipment, left = shipping.pack(read_job(file, {}), "id", tmp_path / "job.zip")
     with zipfile.ZipFile(tmp_path / "job.zip") as archive:
         archive.extractall(there := tmp_path / "there")
@@ -202,7 +223,7 @@ def test_inputs_are_sent_along_unless_they_are_large_or_only_the_cluster_has_the
     assert {path.name for path in there.rglob("*") if path.is_file()} == {"job.json", "small.txt"}
     (step,) = shipment.unpacked(there, None).steps
     assert Path(step.values["inputs"][0]) == next(there.rglob("small.txt"))
-    assert step.values["inputs"][1:] == left
+    assert step.values["inputs"][1:] == [*left, "s3://b/*.txt"]
 
 
 def test_a_step_on_the_cluster_reads_what_an_earlier_one_wrote_there(tmp_path):
