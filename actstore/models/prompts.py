@@ -15,27 +15,30 @@ from actstore.models.model import Model
 
 
 @dataclass(frozen=True)
-class Opening:
-    token: int | None  # what is put before a text; None if nothing is
+class Wrapping:
+    """The special tokens around a text. Only an encoder, such as BERT, has any after it."""
+
+    before: tuple[int, ...]  # one token or none
+    after: tuple[int, ...]
     accepted: frozenset[int]  # a text that starts with one of these gets nothing put before it
 
     @classmethod
-    def of(cls, model: Model, no_bos: bool = False) -> Opening:
+    def of(cls, model: Model, no_bos: bool = False) -> Wrapping:
         if no_bos:
-            return cls(None, frozenset())
+            return cls((), (), frozenset())
         starts = {model.bos, _added_by_tokenizer(model), _named_by_tokenizer(model), *_chat_openers(model)}
-        return cls(model.bos, frozenset(token for token in starts if token is not None))
+        return cls((model.bos,), (), frozenset(token for token in starts if token is not None))
 
     def apply(self, ids: Sequence[int]) -> list[int]:
-        if self.token is None or (len(ids) > 0 and ids[0] in self.accepted):
-            return list(ids)
-        return [self.token, *ids]
+        before = () if len(ids) > 0 and ids[0] in self.accepted else self.before
+        after = () if tuple(ids[len(ids) - len(self.after) :]) == self.after else self.after
+        return [*before, *ids, *after]
 
 
 def prompt_ids(model: Model, texts: Sequence[str], no_bos: bool = False) -> list[list[int]]:
     """Each text's token ids, as the model is to see them."""
-    opening = Opening.of(model, no_bos)
-    return [opening.apply(encoding.ids) for encoding in model.encode(list(texts))]
+    wrapping = Wrapping.of(model, no_bos)
+    return [wrapping.apply(encoding.ids) for encoding in model.encode(list(texts))]
 
 
 def explain_opening(model: Model, no_bos: bool = False) -> str:
