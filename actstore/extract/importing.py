@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from actstore.errors import UsageError
 from actstore.extract.inputs import read_table
+from actstore.extract.limits import FirstPosition, check_shard_rows
 from actstore.extract.plan import make_plan
-from actstore.extract.register import Work, describe
+from actstore.extract.register import Work, describe, refuse_other_origin
 from actstore.hooks import layer_of
 from actstore.models.model import find_model
 from actstore.options import Count, Inputs, Location, checked
@@ -21,11 +22,16 @@ from actstore.stats import Integers
 from actstore.store import writing
 from actstore.store.arrays import Values
 from actstore.store.dataset import Dataset
-from actstore.store.layout import Dtype, ModelRecord, check_name
+from actstore.store.layout import Dtype, ExtractionRecord, ModelRecord, check_name
 from actstore.store.storage import open_storage
 from actstore.store.store import stored_model
+from actstore.store.verify import damaged_parts
 
 _BATCH = 16_384
+_FIRST_ROWS = (
+    "Each sequence's first row counts as position 0, which analyses leave out because it usually is the BOS token. "
+    "If the rows were saved without it, import them under another --name with --first-position 1."
+)
 
 
 @checked
@@ -38,27 +44,34 @@ def import_activations(
     model: Location,
     metadata: Inputs = None,
     lengths: Inputs = None,
+    first_position: FirstPosition = 0,
     encoding: str = "utf-8",
     dtype: Dtype | None = None,
     shard_rows: Count | None = None,
 ) -> Result:
     """Store activations that were made elsewhere.
 
-    The array is read twice, a part at a time: once to check it and once to write it. The same call resumes,
-    and with another array and hook it adds that hook.
+    The array is read twice, one part at a time: once to check it and once to write it. Repeating the command resumes
+    it, or rewrites damaged parts. With another array and another hook, it adds that hook to the dataset.
 
     Args:
-        store: A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX. It is made if need be.
-        array: A .npy file of (rows, width), or of (sequences, positions, width). In Python also an array.
+        store: A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX. It is created if it does not exist.
+        array: A .npy file of shape (rows, width) or (sequences, positions, width). In Python also an array.
         name: The dataset's name.
-        hook: The TransformerLens name of the place where it was taken, such as blocks.7.hook_resid_post.
-        model: The model that made it. It is never downloaded.
-        metadata: A table with a line for each sequence. Its column `text`, if any, is the sequence's text.
-        lengths: A .npy file of each sequence's number of rows; in a 3-D array, the rows after them are padding.
+        hook: The TransformerLens name of the hook that the values come from, such as blocks.7.hook_resid_post.
+        model: The model that computed the values. It is never downloaded.
+        metadata: A table with one row per sequence. Its column `text`, if it has one, is the sequence's text.
+        lengths: A .npy file with the number of rows of each sequence. In a 3-D array, any later rows are padding.
             Without it, each row of a 2-D array is a sequence of its own.
-        encoding: The encoding of the metadata.
-        dtype: How values are stored. Default: float16 if the array is, else float32.
-        shard_rows: Rows in a shard. Default: by the width.
+        first_position: The position of each sequence's first row. Give 1 if the rows were saved
+            without position 0 (the BOS token), so that analyses do not leave out the first real token.
+        encoding: The text encoding of the metadata.
+        dtype: The type in which values are stored. Default: float16 for a float16 array, and otherwise float32.
+        shard_rows: The number of rows in a shard. At most 2^28. Default: chosen from the array's width.
+
+    Examples:
+        actstore import other rows.npy --name stories --hook blocks.3.hook_resid_post --model my-model
+            --metadata stories.csv
     """
     check_name(name, "dataset")
     check_name(hook, "hook")
@@ -67,9 +80,15 @@ def import_activations(
     identity = _identify(str(model), hook)
     if stores_model:
         writing.check_model(storage, stores_model, identity)
+    stored = Dataset.load(storage, stores_model, name) if stores_model else None
+    if stored:
+        refuse_other_origin(stored.record, is_import=True)
+    else:
+        check_shard_rows(shard_rows)
     rows = _Rows(array, lengths, dtype)
+    if first_position and rows.counts is None:
+        raise UsageError("--first-position needs several rows per sequence. Give --lengths, or leave it out.")
     with make_plan(_sequences(rows, metadata, encoding), rows.counts is not None) as plan:
-        stored = Dataset.load(storage, stores_model, name) if stores_model else None
         keep = "pooled" if rows.counts is None else "all"
         record = describe(
             plan,
@@ -81,20 +100,39 @@ def import_activations(
             precision="imported",
             documents=plan.sequences,
             shard_rows=shard_rows or (stored.record.shard_rows if stored else plan.shard_rows(rows.width, keep)),
-            settings={},
+            settings={"first_position": first_position} if first_position else {},
         )
         work = Work.find(storage, identity, plan, record, stored, {hook: rows.width}, rows.digest())
         work.require_room()
         dataset = work.enter([])
     for extraction in work.extractions:
-        todo = sorted(set(range(dataset.record.parts)) - dataset.finished_parts(extraction))
-        with progress(f"Importing {name}", len(todo), "parts") as advance:
-            for part in todo:
-                values = dict.fromkeys(extraction.hooks, rows.read(dataset.record.rows_of(part)))
-                writing.write_part(dataset, extraction, part, values)
-                advance(1)
+        _write(dataset, extraction, rows, sorted(set(range(record.parts)) - dataset.finished_parts(extraction)))
         writing.write_mark(dataset, extraction)
-    return Result([{"dataset": name, "sequences": record.sequences, "rows": record.rows, "hook": hook}])
+    notes = [_FIRST_ROWS] if record.per_token and not first_position else []
+    if not work.extractions:
+        extraction, _ = dataset.source(hook)
+        if damaged := _mend(dataset, extraction, rows):
+            notes.append(f"Damaged parts that were written again: {damaged:,}.")
+    return Result([{"dataset": name, "sequences": record.sequences, "rows": record.rows, "hook": hook}], notes=notes)
+
+
+def _write(dataset: Dataset, extraction: ExtractionRecord, rows: "_Rows", parts: list[int]) -> None:
+    with progress(f"Importing {dataset.name}", len(parts), "parts") as advance:
+        for part in parts:
+            values = dict.fromkeys(extraction.hooks, rows.read(dataset.record.rows_of(part)))
+            writing.write_part(dataset, extraction, part, values)
+            advance(1)
+
+
+def _mend(dataset: Dataset, extraction: ExtractionRecord, rows: "_Rows") -> int:
+    """Write the damaged parts of a complete import again, and return their number."""
+    record = dataset.record
+    tables = (
+        part for part in range(record.parts) if not writing.is_intact(dataset.storage, record.table_key("rows", part))
+    )
+    damaged = sorted({*damaged_parts(dataset, extraction), *tables})
+    _write(dataset, extraction, rows, damaged)
+    return len(damaged)
 
 
 def _identify(name: str, hook: str) -> ModelRecord:
@@ -154,7 +192,7 @@ class _Rows:
         counts = _as_numpy(_open(lengths))
         if counts.ndim != 1 or counts.dtype.kind not in "iu" or not len(counts) or counts.min() < 1:
             raise UsageError("--lengths must be a list of whole numbers of 1 or more. Give one for each sequence.")
-        fits = counts.sum() == self._shape[0]
+        fits = counts.max() <= self._shape[0] and counts.sum() == self._shape[0]  # a sum of huge ones wraps around
         if len(self._shape) == 3:
             fits = len(counts) == self._shape[0] and counts.max() <= self._shape[1]
         if not fits:
@@ -185,7 +223,7 @@ class _Rows:
                 if not (finite := np.isfinite(values).all(axis=1)).all():
                     raise UsageError(
                         f"Row {start + finite.argmin():,} has a value that {self.dtype} cannot hold: it is too large, "
-                        "or not a number. Mend the array, or if it is only large, use --dtype float32."
+                        "or not a number. Correct the array or, if the value is only large, use --dtype float32."
                     )
                 digest.update(values.data)
                 advance(len(values))
@@ -211,6 +249,6 @@ def _sequences(rows: _Rows, metadata: Any, encoding: str) -> Iterator[tuple[pa.T
         yield pa.table(ours), theirs
     if done != rows.sequences:
         raise UsageError(
-            f"The metadata has {done:,} lines, and the array {rows.sequences:,} sequences. Give a line for each; "
-            "if a sequence has several rows, pass --lengths."
+            f"The metadata has {done:,} rows, and the array has {rows.sequences:,} sequences. Give one row of "
+            "metadata per sequence. If a sequence has several rows in the array, pass --lengths."
         )

@@ -7,15 +7,15 @@ store until the whole input has been read without a fault.
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from tempfile import TemporaryFile, gettempdir
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from actstore.errors import StorageError
+from actstore.extract.spool import Spool
 from actstore.results import free_name
 from actstore.store.pieces import OWN_COLUMNS
 from actstore.store.writing import SEQUENCE_FIELDS
@@ -24,13 +24,15 @@ SHARD_ROWS = 16_384  # 25 MB at GPT-2's width
 _MOST_SHARD_VALUES = 24 << 20
 _MOST_SUMMARY_ROWS = 1 << 20
 _FEW_PARTS = 64
+_COPIED_BYTES = 4 << 20  # long strings that would fill more than this are shared between sequences, not copied
+_LONG_STRING = 256
 
 _RESERVED = {*SEQUENCE_FIELDS.names, *OWN_COLUMNS, "row", "dataset"}
 
 
 @dataclass
 class Plan:
-    spool: IO[bytes]
+    spool: Spool
     per_token: bool
     columns: list[str]
     digests: dict[str, str]  # of each column, however it was cut into batches
@@ -53,8 +55,9 @@ class Plan:
         return min(rows, max(few, _power_of_two(rows * self.rows / self.tokens), 32))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        self.spool.seek(0)
-        yield from pa.ipc.open_stream(self.spool)
+        """The sequences. A column of strings may come as a dictionary."""
+        for table in self.spool:
+            yield from table.to_batches()
 
     def parts(self, shard_rows: int) -> Iterator[pa.Table]:
         """For each part, the sequences that start in it."""
@@ -64,12 +67,12 @@ class Plan:
             starts = np.asarray(batch["first_row"]) // shard_rows
             for first, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(starts)) + 1, len(batch)]):
                 for _ in range(part, starts[first]):
-                    yield pa.Table.from_batches(held, schema).combine_chunks()
+                    yield _joined(held, schema)
                     held = []
                 part = starts[first]
                 held.append(batch[first:stop])
         for _ in range(part, -(-self.rows // shard_rows)):
-            yield pa.Table.from_batches(held, schema).combine_chunks()
+            yield _joined(held, schema)
             held = []
 
 
@@ -77,44 +80,74 @@ def _power_of_two(at_least: float) -> int:
     return 1 << max(int(np.ceil(at_least)) - 1, 0).bit_length()
 
 
+def _joined(batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
+    table = pa.Table.from_batches(batches, schema)
+    columns = [_decoded(c) if pa.types.is_dictionary(c.type) else c.combine_chunks() for c in table.columns]
+    return pa.table(columns, schema.names)
+
+
+def _decoded(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    if not _is_bulky(column):
+        return pa.chunked_array([c.dictionary_decode() for c in column.chunks], column.type.value_type).combine_chunks()
+    return pa.chunked_array([c.dictionary[i : i + 1] for c in column.chunks for i in c.indices.to_pylist()])
+
+
+def _is_bulky(column: pa.ChunkedArray) -> bool:
+    """Whether a dictionary of strings would be large once it is decoded, as a book's notes are for each window."""
+    size = sum(pc.sum(pc.binary_length(c.dictionary).take(c.indices)).as_py() or 0 for c in column.chunks)
+    return bool(size > max(_COPIED_BYTES, _LONG_STRING * len(column)))
+
+
 @contextmanager
 def make_plan(batches: Iterable[tuple[pa.Table, Mapping[str, Any]]], per_token: bool) -> Iterator[Plan]:
-    """Number the sequences and their rows. Each batch has our columns, and then the user's."""
-    with TemporaryFile() as spool:
-        plan, writer = Plan(spool, per_token, [], {}), None
+    """Number the sequences and their rows.
+
+    Each batch has our columns, and then the user's. Those of strings may be dictionaries without null indices.
+    """
+    with closing(Spool()) as spool:
+        plan = Plan(spool, per_token, [], {})
         digests: dict[str, Any] = {}
         for ours, theirs in batches:
             if not len(ours):
                 continue
+            if not plan.sequences:
+                plan.columns = _free_names(list(theirs))
+                plan.renamed = {old: new for old, new in zip(theirs, plan.columns, strict=True) if old != new}
             counts = np.asarray(ours["token_count"], np.int64)
             numbers = plan.sequences + np.arange(len(ours))
             first_rows = plan.tokens + np.cumsum(counts) - counts if per_token else numbers
             table = ours.append_column("sequence", [numbers]).append_column("first_row", [first_rows])
             table = table.select(SEQUENCE_FIELDS.names).cast(SEQUENCE_FIELDS)
-            for name, column in theirs.items():
-                others = [other for other in theirs if other != name]
-                table = table.append_column(free_name(name, [*_RESERVED, *others, *table.column_names]), column)
-            for name in table.column_names:
-                digests.setdefault(name, hashlib.sha256()).update(_bytes_of(table[name]))
-            try:
-                writer = writer or pa.ipc.new_stream(spool, table.schema)
-                writer.write_table(table)
-                spool.flush()
-            except OSError as error:
-                raise StorageError(
-                    f"Cannot hold the plan in {gettempdir()}: {error.strerror}. Free some space, or set TMPDIR."
-                ) from None
-            plan.columns = table.column_names[len(SEQUENCE_FIELDS) :]
-            plan.renamed = {old: new for old, new in zip(theirs, plan.columns, strict=True) if old != new}
+            table = pa.table([*table.columns, *theirs.values()], [*table.column_names, *plan.columns])
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                digest = digests.setdefault(name, hashlib.sha256())
+                for piece in _bytes_of(column):
+                    digest.update(piece)
+            spool.append(table)
             plan.sequences += len(ours)
             plan.tokens += int(counts.sum())
         plan.digests = {name: digest.hexdigest()[:16] for name, digest in digests.items()}
         yield plan
 
 
-def _bytes_of(column: pa.ChunkedArray) -> bytes:
+def _free_names(names: list[str]) -> list[str]:
+    free: list[str] = []
+    for name in names:
+        free.append(free_name(name, [*_RESERVED, *(other for other in names if other != name), *free]))
+    return free
+
+
+def _bytes_of(column: pa.ChunkedArray) -> Iterator[Any]:
+    """What a column's digest is taken of. Fingerprints depend on it, so it never changes."""
     if column.type == SEQUENCE_FIELDS.field("token_ids").type:  # `token_count` says where each list ends
-        return np.asarray(column.combine_chunks().flatten(), "<i4").tobytes()
-    if pa.types.is_temporal(column.type):  # how Python prints a time zone depends on what is installed
-        column = column.cast(pa.string())
-    return "".join(f"{value!a}\n" for value in column.to_pylist()).encode()
+        yield np.ascontiguousarray(column.combine_chunks().flatten(), "<i4").data
+    elif pa.types.is_dictionary(column.type) and _is_bulky(column):
+        for chunk in column.chunks:
+            lines = [f"{value!a}\n".encode() for value in chunk.dictionary.to_pylist()]
+            yield from map(lines.__getitem__, chunk.indices.to_pylist())
+    else:
+        if pa.types.is_dictionary(column.type):
+            column = _decoded(column)
+        if pa.types.is_temporal(column.type):  # how Python prints a time zone depends on what is installed
+            column = column.cast(pa.string())
+        yield "\n".join([*map(ascii, column.to_pylist()), ""]).encode()

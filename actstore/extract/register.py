@@ -1,8 +1,8 @@
 """Entering a plan into a store: as a new dataset, to resume one, or to add hooks to one. Anything else is refused."""
 
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from actstore.hooks import canonical
 from actstore.runtime.progress import progress
 from actstore.store import writing
 from actstore.store.dataset import Dataset
+from actstore.store.index import IndexBuilder
 from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord, dataset_key, fingerprint
 from actstore.store.storage import Storage
 
@@ -25,6 +26,8 @@ _TABLES_AT_ONCE = 16  # a large plan has tens of thousands, and a bucket takes t
 def describe(plan: Plan, model: ModelRecord, **fields: Any) -> DatasetRecord:
     """A plan's record. Its fingerprint covers all that decides what is written where, and no path."""
     layout = [fields[name] for name in ("keep", "mean_has_first", "dtype", "precision", "shard_rows")]
+    if first_position := fields["settings"].get("first_position"):
+        layout.append(first_position)
     return DatasetRecord(
         fingerprint=fingerprint(model.weights or model.name, plan.digests, layout),
         sequences=plan.sequences,
@@ -36,26 +39,53 @@ def describe(plan: Plan, model: ModelRecord, **fields: Any) -> DatasetRecord:
     )
 
 
+def options_of_record(record: DatasetRecord) -> dict[str, Any]:
+    """The options that decide how values are stored, and that no digest covers."""
+    return {
+        "keep": record.keep,
+        "keep_first": record.mean_has_first,
+        "dtype": record.dtype,
+        "precision": record.precision,
+        "first_position": record.settings.get("first_position"),
+    }
+
+
+def changed_options(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')} was {_shown(old.get(name))} and is now {_shown(value)}"
+        for name, value in new.items()
+        if old.get(name) != value
+    ]
+
+
+def refuse_other_origin(stored: DatasetRecord, *, is_import: bool) -> None:
+    """A dataset's values are all computed by actstore or all imported, since only the first can be computed again."""
+    if is_import and not stored.is_imported:
+        raise UsageError(
+            f"{stored.name!r} was made by extract, and import can add arrays only to a dataset that import made. "
+            "Import under another --name, with --lengths and --metadata to keep the sequences and their columns."
+        )
+    if stored.is_imported and not is_import:
+        raise UsageError(
+            f"{stored.name!r} was imported, so it holds no tokens to run a model on. To finish it or to add a hook, "
+            "run `actstore import` again. To extract texts, choose another --name."
+        )
+
+
 def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
     """Refuse other texts or settings under a dataset's name, naming the difference."""
-
-    def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-        spelled = {name: f"--{name.replace('_', '-')}" for name in new}
-        return [
-            f"{spelled[n]} was {_shown(old.get(n))} and is now {_shown(new[n])}" for n in new if old.get(n) != new[n]
-        ]
-
-    def fixed(record: DatasetRecord) -> dict[str, Any]:
-        how = {"keep": record.keep, "keep_first": record.mean_has_first}
-        return {**how, "dtype": record.dtype, "precision": record.precision}
-
-    differences = changed(fixed(stored), fixed(asked))
+    refuse_other_origin(stored, is_import=asked.is_imported)
+    differences = changed_options(options_of_record(stored), options_of_record(asked))
+    if asked.is_imported and stored.keep != asked.keep:  # import has no --keep
+        differences[0] = f"it has one row per {'token' if stored.per_token else 'sequence'} (see --lengths)"
     if stored.digests != asked.digests:
         columns = [n for n in {**stored.digests, **asked.digests} if stored.digests.get(n) != asked.digests.get(n)]
-        if settings := changed(stored.settings, asked.settings):
+        if not asked.is_imported and (settings := changed_options(stored.settings, asked.settings)):
             differences += settings
         elif stored.documents != asked.documents:
             differences.append(f"it has {stored.documents:,} texts, and the input has {asked.documents:,}")
+        elif asked.is_imported and "token_count" in columns:
+            differences.append("the lengths of the sequences differ")
         elif set(columns) & set(_TOKEN_COLUMNS):
             differences.append(
                 f"the texts differ in wording or order ({stored.tokens:,} tokens then, {asked.tokens:,} now)"
@@ -66,8 +96,8 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
         differences.append(f"--shard-rows was {stored.shard_rows} and is now {asked.shard_rows}")
     if differences:
         raise UsageError(
-            f"{stored.name!r} exists, and was made otherwise: {'; '.join(differences)}. Choose another --name, "
-            f"or delete it first with `actstore remove STORE {stored.name}`."
+            f"{stored.name!r} exists, and was made with different settings: {'; '.join(differences)}. "
+            f"Choose another --name, or delete it first with `actstore remove STORE {stored.name}`."
         )
 
 
@@ -88,7 +118,7 @@ class Work:
 
     storage: Storage
     model: ModelRecord
-    plan: Plan
+    plan: Plan | None  # None if the dataset's stored tokens are used
     record: DatasetRecord
     stored: Dataset | None
     extractions: list[ExtractionRecord]  # unfinished ones that hold hooks asked for, and a new one for the rest
@@ -98,7 +128,7 @@ class Work:
         cls,
         storage: Storage,
         model: ModelRecord,
-        plan: Plan,
+        plan: Plan | None,
         record: DatasetRecord,
         stored: Dataset | None,
         hooks: Mapping[str, int],
@@ -117,6 +147,13 @@ class Work:
             extractions.append(writing.new_extraction(record, missing, source))
         return cls(storage, model, plan, record, stored, extractions)
 
+    def first_sequences(self) -> pa.Table | pa.RecordBatch:
+        return next(self.plan.batches()) if self.plan else self._planned.sequences(0, ["token_ids"])
+
+    @property
+    def _planned(self) -> Dataset:
+        return Dataset(self.storage, self.model, self.record, (), frozenset())
+
     def bytes_needed(self) -> int:
         """For the parts that are not done. Summaries are kept for each part until they are merged."""
         total = 0.0
@@ -127,28 +164,22 @@ class Work:
         return round(total)
 
     def require_room(self) -> None:
+        widths = [width for extraction in self.extractions for width in extraction.hooks.values()]
+        writing.require_shards_fit(self.storage, self.record, widths)
         if (needed := self.bytes_needed()) > (free := self.storage.free_bytes()):
             raise StorageError(
                 f"{self.record.name!r} needs {decimal(needed)}, and {self.storage.location} has {decimal(int(free))} "
-                "free. Free some space, or store less with --layers, --limit or --keep last, mean or stats."
+                "free. Free some space, or store less with --layers, --limit or --keep."
             )
 
-    def enter(self, vocabulary: Sequence[str]) -> Dataset:
+    def enter(self, vocabulary: Sequence[str | bytes]) -> Dataset:
         """Write the tables and the records. The dataset's own comes last, and is what makes it exist."""
         storage, record = self.storage, self.record
         model = writing.write_store(storage, self.model, vocabulary)
-        planned = Dataset(storage, model, record, (), frozenset())
-
-        def save(part: int, sequences: pa.Table) -> None:
-            if self.stored is None or not writing.is_intact(storage, record.table_key("sequences", part)):
-                writing.write_sequences(planned, part, sequences)
-
-        parts = enumerate(self.plan.parts(record.shard_rows))
-        with progress("Saving the plan", record.parts, "parts") as advance, ThreadPoolExecutor(_TABLES_AT_ONCE) as pool:
-            while saving := [pool.submit(save, *part) for part in itertools.islice(parts, _TABLES_AT_ONCE)]:
-                for saved in saving:
-                    saved.result()
-                    advance(1)
+        if self.stored is None:
+            self._save_tables(lambda part: True)
+        elif not self.extractions:  # with nothing to run, the command may have been repeated to mend a table
+            self.restore_tables()
         for extraction in self.extractions:
             if not writing.claim_hooks(storage, extraction):
                 raise _other_values(record, extraction.hooks)
@@ -166,3 +197,32 @@ class Work:
             if not record.has_rows and entered.is_complete(extraction):  # a run may have died just after its mark
                 storage.delete(extraction.partial_summaries_prefix)
         return entered
+
+    def restore_tables(self) -> bool:
+        """Write again each table of sequences that is missing or damaged, if there is a plan. True if any was."""
+        return self._save_tables(lambda part: not writing.has_sequences(self._planned, part)) > 0
+
+    def _save_tables(self, is_needed: Callable[[int], bool]) -> int:
+        """Returns how many were written. A new dataset gets its index too."""
+        if self.plan is None:
+            return 0
+
+        def save(part: int, sequences: pa.Table) -> bool:
+            if needed := is_needed(part):
+                writing.write_sequences(self._planned, part, sequences)
+            return needed
+
+        saving: deque[Future[bool]] = deque()
+        saved, index = 0, IndexBuilder(self.record) if self.stored is None else None
+        with progress("Saving the plan", self.record.parts, "parts") as advance:
+            with ThreadPoolExecutor(_TABLES_AT_ONCE) as pool:
+                for part, sequences in enumerate(self.plan.parts(self.record.shard_rows)):
+                    if len(saving) == _TABLES_AT_ONCE:
+                        saved += saving.popleft().result()
+                    saving.append(pool.submit(save, part, sequences))
+                    if index:
+                        index.add(sequences)
+                    advance(1)
+            if index:
+                index.save(self.storage)
+            return saved + sum(future.result() for future in saving)

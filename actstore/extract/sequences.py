@@ -1,141 +1,168 @@
-"""Documents become sequences: the template, the tokens, the BOS, and the cutting of long texts."""
+"""Documents become sequences: the template, the tokens, the special tokens around them, and the cutting."""
 
 from __future__ import annotations
 
-import re
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import UsageError, listing, suggestion
+from actstore.errors import UsageError
+from actstore.extract.cutting import Cutting, Spans
 from actstore.extract.inputs import Documents
+from actstore.extract.templates import Template
+from actstore.extract.tokens import Locator, Tokeniser, Tokens
 from actstore.models.model import Model
+from actstore.models.prompts import Wrapping
+from actstore.stats import Integers
 
-_FIELD = re.compile(r"\{\{|\}\}|\{(\w+)\}")
+_GROUP_CHARACTERS = 1 << 19  # of texts that are tokenised together
+_TABLE_TOKENS = 1 << 19  # in one table of sequences, since overlapping windows can multiply a text
+_CHARACTERS_PER_TOKEN = 4  # only a guess at which texts will be cut: a wrong one costs time
 
 
 @dataclass(frozen=True)
-class Cutting:
-    """How documents become sequences. Every length counts the BOS."""
+class _Group:
+    """Tokenised documents. A document's body is its tokens without the special ones that it brought along."""
 
-    template: str | None = None
-    no_bos: bool = False
-    max_tokens: int | None = None
-    window: int | None = None
-    windows_per_text: int | None = None
-
-    def check(self, model: Model) -> None:
-        if self.window is not None and self.window > model.context:
-            raise UsageError(
-                f"--window {self.window} is past the context of {model.name}. Use {model.context} or less."
-            )
-        if self.windows_per_text is not None and self.window is None:
-            raise UsageError("--windows-per-text needs a length. Add --window T.")
-        if not self.no_bos and 1 in (self.window, self.max_tokens):
-            raise UsageError("A length of 1 has room for the BOS alone. Raise it, or pass --no-bos.")
-        if self.template is not None and "text" not in _FIELD.findall(self.template):
-            raise UsageError(f"The template {self.template!r:.200} has no place for the text. Put {{text}} in it.")
-
-    def spans(self, length: int, context: int) -> list[tuple[int, int]]:
-        """Which of a document's `length` tokens go into each of its sequences."""
-        bos = 0 if self.no_bos else 1
-        if self.max_tokens is not None:
-            length = min(length, self.max_tokens - bos)
-        room = (self.window or context) - bos
-        if self.window is None:
-            return [(start, min(start + room, length)) for start in range(0, length, room)]
-        starts: Sequence[int] = range(0, length - room + 1, room)
-        if self.windows_per_text is not None and starts:
-            count = min(self.windows_per_text, length - room + 1)
-            starts = np.linspace(0, length - room, count).round().astype(int).tolist()
-        return [(start, start + room) for start in starts]
+    first: int  # the index of its first document in the batch
+    texts: list[str] | None  # None for token ids
+    tokens: Tokens
+    locators: dict[int, Locator]
+    opened: Integers  # 1 where a document starts with a start token of its own, else 0
+    lengths: Integers  # of the bodies
 
 
 class Sequencer:
-    """Turns batches of documents into tables of sequences, and counts all that it leaves out or cuts."""
+    """Turns batches of documents into tables of sequences. Several threads may use one.
 
-    def __init__(self, model: Model, cutting: Cutting, shortest: int = 1) -> None:
-        cutting.check(model)
+    With `always_add_bos` it does as version 1.0.0 did, which put a BOS even before a text that started with one.
+    """
+
+    def __init__(
+        self, model: Model, cutting: Cutting, *, holds_ids: bool, shortest: int = 1, always_add_bos: bool = False
+    ) -> None:
         self._model, self._cutting, self._shortest = model, cutting, shortest
-        self._bos = [] if cutting.no_bos else [model.bos]
-        self.counts: Counter[str] = Counter()
+        self._wrapping = wrapping = Wrapping.of(model, cutting.no_bos)
+        self._accepted = list(wrapping.accepted)
+        if always_add_bos:
+            self._accepted = list(wrapping.before) if holds_ids else []
+        self._special = len(wrapping.before) + len(wrapping.after)
+        cutting.check(model, self._special)
+        self._template = None if cutting.template is None else Template(cutting.template)
+        if holds_ids and self._template:
+            raise UsageError("A template needs texts, and these are token ids. Drop --template, or pass texts.")
+        self._tokeniser = None if holds_ids else Tokeniser(model)
 
-    def __call__(self, documents: Documents) -> tuple[pa.Table, dict[str, pa.Array]]:
-        """The columns that every sequence has, and the user's own."""
-        owners, offsets, texts, tokens = [], [], [], []
-        for index, (text, ids, encoding) in enumerate(self._tokenised(documents)):
-            spans = self._cutting.spans(len(ids), self._model.context)
-            spans = [(start, stop) for start, stop in spans if len(self._bos) + stop - start >= self._shortest]
-            self._count(len(ids), spans)
-            for start, stop in spans:
-                owners.append(index)
-                offsets.append(start)
-                tokens.append(self._bos + ids[start:stop])
-                texts.append(self._text_of(text, ids, encoding, start, stop))
-        numbers = np.array(owners, np.int64)
-        table = pa.table(
-            {
-                "document": numbers + self.counts["documents"],
-                "token_offset": pa.array(offsets, pa.int64()),
-                "token_count": pa.array(map(len, tokens), pa.int32()),
-                "text": pa.array(texts, pa.large_string()),
-                "token_ids": pa.array(tokens, pa.large_list(pa.int32())),
-            }
-        )
-        self.counts["documents"] += len(documents.texts)
-        return table, {name: column.take(numbers) for name, column in documents.columns.items()}
+    @property
+    def needs_columns(self) -> bool:
+        return bool(self._template and self._template.columns)
 
-    def _tokenised(self, documents: Documents) -> list[tuple[str | None, list[int], Any]]:
-        texts = documents.texts.to_pylist()
-        if isinstance(texts[0], list):
-            return [(None, self._checked(ids), None) for ids in texts]
-        if (template := self._cutting.template) is not None:
-            values = {
-                name: column.to_pylist() for name, column in documents.columns.items() if f"{{{name}}}" in template
-            }
-            for name in set(_FIELD.findall(template)) - {"", "text", *values} if texts else ():
-                step = suggestion(name, documents.columns) or " For a brace itself, write it twice."
-                raise UsageError(
-                    f"The template names {{{name}}}, but the columns are {listing(['text', *documents.columns])}.{step}"
-                )
-            fields = [{**{name: column[i] for name, column in values.items()}, "text": t} for i, t in enumerate(texts)]
-            texts = [_filled(template, record) for record in fields]
-        return [(text, encoding.ids, encoding) for text, encoding in zip(texts, self._model.encode(texts), strict=True)]
+    def cancel(self) -> None:
+        """Make the threads that use it stop soon."""
+        if self._tokeniser:
+            self._tokeniser.cancelled.set()
 
-    def _checked(self, ids: list[int]) -> list[int]:
-        if self._cutting.template is not None:
-            raise UsageError("A template needs texts, and these are token ids. Drop it, or pass texts.")
-        if not 0 <= min(ids) <= max(ids) < self._model.vocabulary_size:
+    def __call__(self, documents: Documents, counts: Counter[str]) -> Iterator[pa.Table]:
+        """The columns that every sequence has, with `document` counted from the start of the batch.
+
+        All that is skipped, split or cut is added to `counts`.
+        """
+        for group in self._groups(documents):
+            only_bos = group.opened * (group.texts is not None)  # such a text still gives its one row
+            spans = self._cutting.spans(group.lengths, self._model.context, self._special, only_bos)
+            spans = spans[np.flatnonzero(spans.stops - spans.starts + self._special >= self._shortest)]
+            counts.update(spans.losses(group.lengths))
+            counts["own_bos"] += int(group.opened.sum())
+            table_numbers = np.cumsum(spans.stops - spans.starts + self._special) // _TABLE_TOKENS
+            edges = np.flatnonzero(np.diff(table_numbers, prepend=-1, append=-1))
+            for first, stop in itertools.pairwise(edges):
+                yield self._table(group, spans[first:stop])
+
+    def _groups(self, documents: Documents) -> Iterator[_Group]:
+        if self._tokeniser is None:
+            yield self._group(0, None, self._checked(Tokens.of(documents.texts)), {})
+            return
+        texts, cutting, first = documents.texts.to_pylist(), self._cutting, 0
+        longest_whole = 0 if cutting.window else min(cutting.max_tokens or self._model.context, self._model.context)
+        most = cutting.max_tokens and cutting.max_tokens + 1  # the next token says where the last one ends
+        for group in _grouped(self._template.filled(texts, documents.columns) if self._template else texts):
+            yield self._group(first, group, *self._tokeniser(group, _CHARACTERS_PER_TOKEN * longest_whole, most))
+            first += len(group)
+
+    def _checked(self, tokens: Tokens) -> Tokens:
+        if (highest := tokens.ids.max()) >= self._model.vocabulary_size:
             raise UsageError(
-                f"The token ids run from {min(ids)} to {max(ids)}, and those of {self._model.name} from 0 to "
+                f"The token ids run from {tokens.ids.min()} to {highest}, and those of {self._model.name} from 0 to "
                 f"{self._model.vocabulary_size - 1}. Tokenise with its own tokenizer, and leave out padding."
             )
-        return ids[1:] if ids[:1] == self._bos else ids  # their tokenizer may have added the BOS already
+        return tokens
 
-    def _text_of(self, text: str | None, ids: list[int], encoding: Any, start: int, stop: int) -> str | None:
-        if text is None:
-            return self._model.decode(ids[start:stop]) if self._model.tokenizer else None
-        first = encoding.token_to_chars(start)[0] if start else 0
-        return text[first : encoding.token_to_chars(stop)[0] if stop < len(ids) else None]
+    def _group(self, first: int, texts: list[str] | None, tokens: Tokens, locators: dict[int, Locator]) -> _Group:
+        after = self._wrapping.after
+        opened, closed = tokens.counts > 0, tokens.counts > len(after)
+        opened[opened] = np.isin(tokens.ids[tokens.bounds[:-1][opened]], self._accepted)
+        for back, token in enumerate(reversed(after), 1):
+            closed[closed] = tokens.ids[tokens.bounds[1:][closed] - back] == token
+        lengths = tokens.counts - opened - closed * len(after)
+        return _Group(first, texts, tokens, locators, opened.astype(np.int64), lengths)
 
-    def _count(self, length: int, spans: list[tuple[int, int]]) -> None:
-        used, reached = 0, 0
-        for start, stop in spans:  # windows may overlap
-            used, reached = used + stop - max(start, reached), stop
-        self.counts["dropped_tokens"] += length - used
-        self.counts["short_texts"] += not spans
-        self.counts["cut_texts"] += bool(spans) and used < length
-        self.counts["split_texts"] += len(spans) > 1
+    def _table(self, group: _Group, spans: Spans) -> pa.Table:
+        before, after = self._wrapping.before, self._wrapping.after
+        sizes, opened = spans.stops - spans.starts, group.opened[spans.owners]
+        bounds = np.concatenate([[0], np.cumsum(sizes + self._special)])
+        documents = group.tokens.bounds[spans.owners]
+        shifts = documents + opened + spans.starts - len(before) - bounds[:-1]
+        sources = np.arange(bounds[-1]) + np.repeat(shifts, sizes + self._special)
+        ids = group.tokens.ids.take(sources, mode="clip").astype(np.int32, copy=False)  # right but for special tokens
+        if before:
+            ids[bounds[:-1]] = np.where(opened, group.tokens.ids[documents], before[0])
+        for back, token in enumerate(reversed(after), 1):
+            ids[bounds[1:] - back] = token
+        return pa.table(
+            {
+                "document": spans.owners + group.first,
+                "token_offset": spans.starts,
+                "token_count": np.diff(bounds).astype(np.int32),
+                "text": pa.array(self._texts(group, spans), pa.large_string()),
+                "token_ids": pa.LargeListArray.from_arrays(bounds, ids),
+            }
+        )
+
+    def _texts(self, group: _Group, spans: Spans) -> list[str] | list[None]:
+        """The stretch of its document's text that each sequence covers."""
+        opened = group.opened[spans.owners]
+        if group.texts is None or self._tokeniser is None:
+            if self._model.tokenizer is None:
+                return [None] * len(spans)
+            bodies = group.tokens.bounds[spans.owners] + opened
+            ranges = zip(bodies + spans.starts, bodies + spans.stops, strict=True)
+            ids = [group.tokens.ids[start:stop].tolist() for start, stop in ranges]
+            return list(self._model.tokenizer.decode_batch(ids, skip_special_tokens=False))
+        texts = [group.texts[owner] for owner in spans.owners.tolist()]
+        starts_late, stops_early = spans.starts > 0, spans.stops < group.lengths[spans.owners]
+        partial = np.flatnonzero(starts_late | stops_early)
+        lacking = sorted(set(spans.owners[partial].tolist()) - group.locators.keys())
+        group.locators.update(zip(lacking, self._tokeniser.locators([group.texts[i] for i in lacking]), strict=True))
+        columns = spans.owners, spans.starts + opened, spans.stops + opened, starts_late, stops_early
+        rows = zip(partial.tolist(), *(column[partial].tolist() for column in columns), strict=True)
+        for index, owner, start, stop, is_late, is_early in rows:
+            locate = group.locators[owner]
+            texts[index] = texts[index][locate(start) if is_late else 0 : locate(stop) if is_early else None]
+        return texts
 
 
-def _filled(template: str, fields: dict[str, Any]) -> str:
-    def value(match: re.Match[str]) -> str:
-        if match[1] is None:
-            return match[0][0]
-        return "" if fields[match[1]] is None else str(fields[match[1]])
-
-    return _FIELD.sub(value, template)
+def _grouped(texts: Iterable[str]) -> Iterator[list[str]]:
+    group: list[str] = []
+    characters = 0
+    for text in texts:
+        group.append(text)
+        characters += len(text)
+        if characters >= _GROUP_CHARACTERS:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group

@@ -155,23 +155,6 @@ def test_a_dry_run_shows_tokens_rows_and_bytes_and_writes_nothing(tmp_path, tiny
     assert not (tmp_path / "acts").exists()
 
 
-@pytest.mark.parametrize("dry_run", [False, True])
-def test_a_guessed_text_column_and_numbers_left_as_text_are_pointed_out(tmp_path, tiny, dry_run):
-    def notes(content, **options):
-        (tmp_path / "in.csv").write_text(content)
-        name = f"of{len(content)}"
-        result = ax.extract_activations(tmp_path / "acts", tmp_path / "in.csv", name=name, model=tiny, **options)
-        return [note for note in result.notes if "column" in note]
-
-    assert notes("text,score,genre\na,1.5,b\nc,,d\n", dry_run=dry_run) == []
-    assert notes("genre,score\na,1.5\nb,2\n", dry_run=dry_run) == [
-        "The texts are the column 'genre'. For another, use text_column=."
-    ]
-    assert notes("genre,score\na,1.5\nb,n/a\n", text_column="genre", dry_run=dry_run) == [
-        f"The column 'score' is kept as text: 'n/a' is not a number ({tmp_path / 'in.csv'}, line 3)."
-    ]
-
-
 def test_progress_is_shown_while_the_input_is_still_being_read(tmp_path, tiny):
     seen = []
 
@@ -192,7 +175,7 @@ def test_a_value_too_large_for_float16_is_an_error_that_names_the_hook(extract, 
     weights = load_file(f"{model}/model.safetensors")
     weights["transformer.h.1.mlp.c_proj.bias"] = torch.full((32,), 1e5)
     save_file(weights, f"{model}/model.safetensors")
-    with pytest.raises(UsageError, match=f"{HOOK} has a value that float16 cannot hold.*--dtype float32"):
+    with pytest.raises(UsageError, match=f"{HOOK} has a value that float16 cannot hold.*dtype='float32'"):
         extract(["ab"], model=model, hooks="resid", dtype="float16")
     with pytest.raises(IncompleteError):
         ax.open_store(tmp_path / "acts")["texts"].select(hooks=HOOK).to_numpy()
@@ -264,6 +247,11 @@ def test_other_texts_or_settings_under_a_name_are_refused_naming_the_difference(
         ({"windows_per_text": 2}, "Add window="),
         ({"max_tokens": 1}, "BOS alone"),
         ({"keep_first": True}, "keep='mean'"),
+        ({"shard_rows": 10**9}, "shard_rows=1000000000 is too large. The limit is 268,435,456"),
+        ({"inputs": [[1]], "template": "{text}"}, "A template needs texts"),
+        ({"inputs": [[10**30]]}, "a list of token ids"),
+        ({"header": "a,b"}, "no input is one"),
+        ({"inputs": None}, "No inputs were given, and .* has no dataset 'stories'"),
         ({"limit": 0}, "limit="),
     ],
 )

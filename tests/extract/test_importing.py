@@ -7,7 +7,7 @@ import torch
 
 import actstore as ax
 from actstore.errors import UsageError
-from tests.store.made_up import HOOK, files, put, random_rows
+from tests.store.made_up import HOOK, files, find, put, random_rows
 
 
 def test_each_row_of_a_plain_array_is_a_sequence_and_none_is_dropped_as_first(tmp_path):
@@ -61,6 +61,36 @@ def test_imported_and_extracted_datasets_share_a_store_of_one_model(store, tiny)
         ax.import_activations(store.location, random_rows(5), name="x", hook="blocks.2.hook_mlp_out", model=tiny)
 
 
+def test_an_array_cannot_join_the_extracted_dataset_that_it_came_from(store, tiny):
+    values = store["stories"].select(hooks=HOOK).to_numpy()
+    with pytest.raises(UsageError, match="'stories' was made by extract, and import can add arrays only to"):
+        ax.import_activations(store.location, values, name="stories", hook="blocks.0.hook_mlp_out", model=tiny)
+
+
+def test_rows_saved_without_position_0_keep_their_first_real_token(tmp_path):
+    values, how = random_rows(5), {"hook": HOOK, "model": "made-up", "lengths": [2, 3]}
+    assert "first_position=1" in ax.import_activations(tmp_path, values, name="plain", **how).notes[0]
+    assert not ax.import_activations(tmp_path, values, name="subset", first_position=1, **how).notes
+    store = ax.open_store(tmp_path)
+    assert list(store["subset"].rows.position) == [1, 2, 1, 2, 3]
+    for name, means in [
+        ("plain", [values[1], values[3:].mean(0)]),
+        ("subset", [values[:2].mean(0), values[2:].mean(0)]),
+    ]:
+        np.testing.assert_allclose(store[name].select(pool="mean").to_numpy(), means, atol=1e-6)
+    with pytest.raises(UsageError, match="first_position= was 1 and is now not given"):
+        ax.import_activations(tmp_path, values, name="subset", **how)
+
+
+@pytest.mark.parametrize("key", ["c/1/0", "rows/00000001.parquet", "sequences/00000001.parquet", "00000001.json"])
+def test_repeating_an_import_mends_what_is_damaged(tmp_path, key):
+    put(tmp_path, random_rows(9), shard_rows=4)
+    whole = files(tmp_path)
+    (tmp_path / find(tmp_path, key)).write_bytes(b"{}")
+    put(tmp_path, random_rows(9))
+    assert files(tmp_path) == whole
+
+
 def test_a_file_is_never_held_whole(tmp_path):
     put(tmp_path / "warm", random_rows(3))
     np.save(tmp_path / "x.npy", np.ones((256, 1024, 32), np.float32))
@@ -89,8 +119,12 @@ def test_a_file_is_never_held_whole(tmp_path):
         (np.ones((5, 4)), {"lengths": [2, 2]}, "sum to 4"),
         (np.ones((2, 3, 4)), {"lengths": [2, 4]}, "the longest 4"),
         (np.ones((5, 4)), {"lengths": [5, 0]}, "1 or more"),
-        (np.ones((5, 4)), {"metadata": pd.DataFrame({"a": range(4)})}, "4 lines, and the array 5"),
-        (np.ones((5, 4)), {"metadata": pd.DataFrame({"a": range(6)})}, "6 lines, and the array 5"),
+        (np.ones((5, 4)), {"metadata": pd.DataFrame({"a": range(4)})}, "4 rows, and the array has 5"),
+        (np.ones((5, 4)), {"metadata": pd.DataFrame({"a": range(6)})}, "6 rows, and the array has 5"),
+        (np.ones((5, 4)), {"first_position": 1}, "needs several rows per sequence"),
+        (np.ones((5, 4)), {"lengths": [5], "first_position": 10**20}, "1,?000,?000"),
+        (np.ones((5, 4)), {"lengths": np.array([2**64 - 1, 6], np.uint64)}, "do not fit"),
+        (np.ones((5, 4)), {"shard_rows": 10**9}, "is too large. The limit is 268,435,456"),
         (np.ones((5, 4)), {"hook": "a/b"}, "cannot name a hook"),
     ],
 )

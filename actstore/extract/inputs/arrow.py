@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 
 from actstore.errors import UsageError
 from actstore.extract.inputs.columns import is_string, python_values
-from actstore.extract.inputs.paths import unreadable
+from actstore.extract.inputs.paths import InputPath, unreadable
 from actstore.extract.inputs.records import BATCH_CHARACTERS, BATCH_ROWS, SAMPLE_RECORDS, Records, Source, column_names
 
 _READ_BYTES = 64 << 20  # the most that one read from a Parquet file may expand to, unless it is a single row
@@ -25,10 +24,10 @@ def stream_source(stream: pa.RecordBatchReader, where: str) -> Source:
     return Source(where, sample, _gathered(batches), has_header=True, may_hold_ids=True)
 
 
-def parquet_source(path: Path, file_name: str | None) -> Source:
+def parquet_source(path: InputPath, file_name: str | None) -> Source:
     sample = _sample(_parquet_batches(path, SAMPLE_RECORDS), str(path))
     batches = _gathered(_parquet_batches(path, BATCH_ROWS))
-    return Source(str(path), sample, batches, has_header=True, file_name=file_name)
+    return Source(str(path), sample, batches, "parquet", has_header=True, file_name=file_name)
 
 
 def _sample(batches: Iterable[pa.RecordBatch], where: str) -> Records:
@@ -96,12 +95,12 @@ def _decoded(array: pa.Array, where: str) -> pa.Array:
     return array
 
 
-def _parquet_batches(path: Path, most_rows: int) -> Iterator[pa.RecordBatch]:
+def _parquet_batches(path: InputPath, most_rows: int) -> Iterator[pa.RecordBatch]:
     import pyarrow.parquet as pq  # slow to import
 
     try:
         # Without a buffer size, a whole row group of a column is read at once.
-        with path.open("rb") as file, pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
+        with path.open("rb", 0) as file, pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
             for group in range(parquet.num_row_groups):
                 rows = min(max(_READ_BYTES // _row_bytes(file, parquet.metadata, group), 1), most_rows)
                 yield from _bounded(parquet.iter_batches(rows, [group]), str(path))

@@ -27,7 +27,7 @@ class ColumnTypes:
 
     def __init__(self) -> None:
         self._kinds: dict[str, set[Kind]] = {}
-        self.first_texts: dict[str, tuple[str, str]] = {}  # by column, its first text's place and first characters
+        self._first_texts: dict[str, tuple[str, str]] = {}  # by column, its first text's place and first characters
 
     def add_row(self, fields: Fields, place: str) -> dict[str, str]:
         """The spellings of a row's values, without its nulls."""
@@ -62,10 +62,15 @@ class ColumnTypes:
             for name, kinds in self._kinds.items()
         }
 
+    def holding_text(self) -> list[str]:
+        """The columns with a string that is no number. A list of numbers is stored as text, and is not counted."""
+        firsts = self._first_texts.items()
+        return [name for name, (_, value) in firsts if value[:1] != "[" or '"' in value]
+
     def notes(self) -> list[str]:
         return [
             f"The column {name!r} is kept as text: {shown(value)} is not a number ({place})."
-            for name, (place, value) in self.first_texts.items()
+            for name, (place, value) in self._first_texts.items()
             if self._kinds[name] & {"int", "long", "float"}
         ]
 
@@ -86,8 +91,8 @@ class ColumnTypes:
             raise too_long(place)
         check_unicode(spelling, place)
         self._kinds[name].add(kind)
-        if kind == "text" and name not in self.first_texts:
-            self.first_texts[name] = place, spelling[:200]
+        if kind == "text" and name not in self._first_texts:
+            self._first_texts[name] = place, spelling[:200]
         return spelling
 
 

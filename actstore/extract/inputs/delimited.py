@@ -2,12 +2,11 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
 
 from actstore.errors import UsageError
-from actstore.extract.inputs.paths import extension
+from actstore.extract.inputs.paths import InputPath, extension
 from actstore.extract.inputs.records import MAX_CHARACTERS, Records, column_names, fold, shown
 from actstore.extract.inputs.text_column import USUAL_NAMES
 from actstore.extract.inputs.text_files import lines
@@ -21,18 +20,12 @@ HEAD_CHARACTERS = 100_000
 Line = tuple[int, str]
 
 
-def csv_records(path: Path, encoding: str, text_column: str | None, *, needs_text: bool) -> Records:
-    # The limit is global, so it is only ever raised. `_rows` enforces ours.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    numbered = enumerate(lines(path, encoding), 1)
-    first = _next_filled(numbered)
-    declared = re.fullmatch(r'"?sep=([^\w" ])"?[,;\s]*', first[1], re.IGNORECASE) if first else None
-    if declared:
-        first = _next_filled(numbered)
+def csv_records(path: InputPath, encoding: str, text_column: str | None, *, needs_text: bool) -> Records:
+    declared, first, numbered = _open(path, encoding)
     if first is None:
         return
     known = USUAL_NAMES | {fold(text_column or "text")}
-    delimiter = declared[1] if declared else _delimiter(first[1], known, path)
+    delimiter = declared or _delimiter(first[1], known, path)
     head = [first]
     cells = _split(first[1], delimiter)
     if known.isdisjoint(map(fold, cells)):
@@ -44,6 +37,49 @@ def csv_records(path: Path, encoding: str, text_column: str | None, *, needs_tex
     yield from _records(_rows(chain(head, numbered), delimiter, padded, path))
 
 
+def headerless_records(path: InputPath, encoding: str, header: Sequence[str]) -> Records:
+    """The rows of a file whose columns the user has named. The delimiter is the one that gives rows of that width."""
+    names = column_names(header, "--header")
+    declared, first, numbered = _open(path, encoding)
+    if first is None:
+        return
+    head = [first, *islice(numbered, HEAD_LINES)]
+
+    def head_rows(delimiter: str) -> list[list[str]]:
+        return list(csv.reader((line[:HEAD_CHARACTERS] for _, line in head), delimiter=delimiter))
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        widths = list(map(len, head_rows(delimiter)))
+        return widths.count(len(names)), sum(width > 1 for width in widths)
+
+    delimiter = declared or (max(_usual_delimiter(path) + DELIMITERS, key=merit) if len(names) > 1 else UNSPLIT)
+    padded = len(names) > 1 and all(cell.startswith(" ") for row in head_rows(delimiter) for cell in row[1:])
+    for count, (place, row) in enumerate(_rows(chain(head, numbered), delimiter, padded, path)):
+        if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
+            raise UsageError(
+                f"{place}: the row has {len(row)} cell(s), but --header names {len(names)}. Name every column, "
+                "and quote a text that holds the delimiter."
+            )
+        if count == 0 and list(map(fold, row[: len(names)])) == list(map(fold, names)):
+            raise UsageError(f"{place}: the file has this header already. Leave out --header.")
+        yield place, dict(zip(names, map(Cell, row), strict=False))
+
+
+def _open(path: InputPath, encoding: str) -> tuple[str | None, Line | None, Iterator[Line]]:
+    """The delimiter that a `sep=` line declares, the table's first line, and the lines after it."""
+    # The limit is global, so it is only ever raised. `_rows` enforces ours.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    numbered = enumerate(lines(path, encoding), 1)
+    first = _next_filled(numbered)
+    if first and (declared := re.fullmatch(r'"?sep=([^\w" \n])"?[,;\s]*', first[1], re.IGNORECASE)):
+        return declared[1], _next_filled(numbered), numbered
+    return None, first, numbered
+
+
+def _usual_delimiter(path: InputPath) -> str:
+    return "\t" if extension(path) == ".tsv" else ","
+
+
 def _next_filled(numbered: Iterator[Line]) -> Line | None:
     return next((line for line in numbered if re.search(rf'[^\s"{DELIMITERS}]', line[1])), None)
 
@@ -52,16 +88,15 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:HEAD_CHARACTERS]], delimiter=delimiter))
 
 
-def _delimiter(header: str, known: frozenset[str], path: Path) -> str:
+def _delimiter(header: str, known: frozenset[str], path: InputPath) -> str:
     def merit(delimiter: str) -> tuple[bool, int]:
         cells = _split(header, delimiter)
         return not known.isdisjoint(map(fold, cells)), len(cells)
 
-    usual = "\t" if extension(path) == ".tsv" else ","
-    return max(UNSPLIT + usual + DELIMITERS, key=merit)  # a tie goes to the first
+    return max(UNSPLIT + _usual_delimiter(path) + DELIMITERS, key=merit)  # a tie goes to the first
 
 
-def _refuse_title(head: list[Line], cells: list[str], known: frozenset[str], path: Path) -> None:
+def _refuse_title(head: list[Line], cells: list[str], known: frozenset[str], path: InputPath) -> None:
     """Raise if a later line makes a better header than the first, which has no known name."""
     if sum(bool(cell.strip()) for cell in cells) > 1:
         return
@@ -74,22 +109,23 @@ def _refuse_title(head: list[Line], cells: list[str], known: frozenset[str], pat
             raise UsageError(
                 f"{path}, line {head[0][0]}: {shown(cells[0])} seems to be a title, above a header on line "
                 f"{better[0]}. Remove the lines above the header; if line {head[0][0]} is the header, "
-                "name the column with --text-column; if there is none, use --format lines."
+                "name the column with --text-column; if there is no header, use --header or --format lines."
             )
 
 
-def _refuse_headerless(number: int, cells: list[str], path: Path) -> None:
+def _refuse_headerless(number: int, cells: list[str], path: InputPath) -> None:
     """Raise if the first line, which has no known name, looks like data: a document would be lost."""
     names = [cell.strip() for cell in cells if cell.strip()]
     is_phrase = len(names) == 1 and not re.fullmatch(r"[\w-]{1,40}", names[0])
     if is_phrase or not all(is_text(Cell(name)) for name in names):
         raise UsageError(
-            f"{path}, line {number}: {shown(', '.join(names))} does not look like a header. Make the first "
-            "line name the columns; if it does, name the texts' column with --text-column."
+            f"{path}, line {number}: {shown(', '.join(names))} does not look like a header. If the file has "
+            "none, name its columns with --header, as in `--header label,text`. If that line is the header, "
+            "name the column of texts with --text-column."
         )
 
 
-def _rows(numbered: Iterable[Line], delimiter: str, padded: bool, path: Path) -> Iterator[tuple[str, list[str]]]:
+def _rows(numbered: Iterable[Line], delimiter: str, padded: bool, path: InputPath) -> Iterator[tuple[str, list[str]]]:
     """Rows that are not blank, each with the place where it starts."""
     place, size = "", 0
 

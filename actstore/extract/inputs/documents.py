@@ -1,6 +1,6 @@
 """An input, read once into a temporary file and then given as batches of documents with typed columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from actstore.extract.inputs.columns import ColumnTypes
 from actstore.extract.inputs.paths import Format
 from actstore.extract.inputs.picking import TEXTS, Picker, Rows, numbered_batches
 from actstore.extract.inputs.records import Source
-from actstore.extract.inputs.sources import open_sources, open_table
+from actstore.extract.inputs.sources import Reading, open_sources, open_table
 from actstore.extract.spool import Spool
 
 
@@ -37,12 +37,14 @@ class Corpus:
         format: Format | None = None,
         text_column: str | None = None,
         columns: Sequence[str] | None = None,
+        header: Sequence[str] | None = None,
         encoding: str = "utf-8",
         strip: bool = False,
         limit: int | None = None,
     ) -> None:
+        self.limit = limit
         self._picker = Picker(text_column, columns, strip, limit)
-        self._unread = self._picker.batches(open_sources(inputs, format, text_column, encoding))
+        self._unread = self._picker.batches(open_sources(inputs, Reading(encoding, format, text_column, header)))
         self._spool = Spool()
 
     def __enter__(self) -> Self:
@@ -50,6 +52,10 @@ class Corpus:
 
     def __exit__(self, *_: object) -> None:
         self._spool.close()
+
+    def __len__(self) -> int:
+        """The documents that have been read."""
+        return self._picker.kept
 
     def __iter__(self) -> Iterator[Documents]:
         while self.read_batch():
@@ -69,14 +75,23 @@ class Corpus:
         return len(self._spool)
 
     @property
+    def holds_ids(self) -> bool:
+        """Whether the documents are token ids. It is known once a batch has been read."""
+        return bool(self._picker.holds_ids)
+
+    @property
     def skipped(self) -> int:
         """The empty, null or blank texts that were passed over."""
         return self._picker.skipped
 
-    @property
-    def notes(self) -> list[str]:
-        """The choices that were made in reading it."""
-        return [*self._picker.notes, *self._picker.types.notes()]
+    def notes(self, used: Iterable[str] = ()) -> list[str]:
+        """The choices that were made in reading it. `used` are the columns that a template names."""
+        types = self._picker.types
+        return [*self._picker.guesses.notes(types.holding_text(), used), *types.notes()]
+
+    def texts(self, batch: int) -> pa.Array:
+        """The texts of a batch that has been read. Another thread may ask for them while this one reads on."""
+        return self._spool[batch][TEXTS].combine_chunks()
 
     def documents(self, batch: int) -> Documents:
         """One batch. The types of its columns are final only when the whole input has been read."""

@@ -7,12 +7,11 @@ in C, that gives line numbers, reads the NaN that Python writes, and never turns
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from actstore.errors import UsageError
 from actstore.extract.inputs.named_lists import named_list_records
-from actstore.extract.inputs.paths import extension
+from actstore.extract.inputs.paths import InputPath, extension
 from actstore.extract.inputs.records import MAX_CHARACTERS, Records, as_fields, shown, too_long
 from actstore.extract.inputs.text_files import pieces
 
@@ -22,7 +21,7 @@ _OPENS_WITH_LIST = re.compile(r'\{\s*"(?:[^"\\]|\\.)*+"\s*:\s*\[')
 _LONGEST_TOKEN = len(r"\ud83d\ude00")  # what the end of the buffer may have cut in two
 
 
-def json_records(path: Path, encoding: str) -> Records:
+def json_records(path: InputPath, encoding: str) -> Records:
     reader = _Reader(path, encoding)
     if reader.peek() == "[":
         yield from _list(reader)
@@ -38,7 +37,7 @@ def json_records(path: Path, encoding: str) -> Records:
 class _Reader:
     """A window on the file that holds at least the next value."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
+    def __init__(self, path: InputPath, encoding: str) -> None:
         self._path = path
         self._pieces = pieces(path, encoding)
         self._decoder = json.JSONDecoder(object_pairs_hook=_object)
@@ -53,7 +52,7 @@ class _Reader:
     def broken(self, cause: str) -> UsageError:
         return UsageError(
             f"{self.place}: broken JSON: {cause}. Correct it; the file must hold a list, an object of lists, "
-            "or an object a line."
+            "or one object per line."
         )
 
     def peek(self) -> str:
@@ -69,11 +68,11 @@ class _Reader:
         return self._buffer[self._start :]
 
     def take(self, *expected: str) -> str:
-        if (found := self.peek()) not in expected:
-            instead = repr(found) if found else "the end of the file"
+        if (character := self.peek()) not in expected:
+            instead = repr(character) if character else "the end of the file"
             raise self.broken(f"expected {' or '.join(map(repr, expected))}, found {instead}")
         self._advance(self._start + 1)
-        return found
+        return character
 
     def members(self, opening: str, closing: str) -> Iterator[None]:
         """Stop before each member of a list or an object, for the caller to read it."""

@@ -17,6 +17,6 @@ def named_list_records(lists: Iterable[tuple[str, Records]], where: str) -> Reco
     if len(lengths) > 1 and len(set(lengths.values())) == 1 and not USUAL_NAMES.isdisjoint(map(fold, lengths)):
         raise UsageError(
             f"{where}: the lists {listing(lengths)} may be the columns of one table, or sets of texts. "
-            "Give a table as a list of objects, one a document; for sets, rename the list that is named "
+            "Give a table as a list with one object per document; for sets, rename the list that is named "
             "like a text column."
         )

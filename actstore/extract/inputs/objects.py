@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from actstore.errors import UsageError, listing
 from actstore.extract.inputs.arrow import stream_source
+from actstore.extract.inputs.buckets import BucketPath
 from actstore.extract.inputs.named_lists import named_list_records
 from actstore.extract.inputs.paths import EXTENSIONS, SPREADSHEETS, exists, extension
 from actstore.extract.inputs.records import BATCH_ROWS, Records, Source, as_fields, column_names, fold, shown
@@ -51,6 +52,7 @@ def object_source(data: Any, text_column: str | None, *, as_table: bool = False)
 
 def _is_path(item: str) -> bool:
     known = "\n" not in item and extension(PurePath(item)) in (*EXTENSIONS, *SPREADSHEETS)
+    known = known or (" " not in item and BucketPath.parse(item) is not None)
     return known or (bool(item.strip("./")) and exists(item))  # "." and "/" are tokens more often than inputs
 
 
@@ -88,7 +90,7 @@ def _column_records(data: Mapping[Any, Any], where: str) -> Records:
     columns = [items if isinstance(items, Sized) else list(items) for items in data.values()]
     if len(set(map(len, columns))) > 1:
         lengths = listing(f"{name} has {len(items)}" for name, items in zip(names, columns, strict=True))
-        raise UsageError(f"{where}'s columns differ in length: {lengths}. Give each a value a document.")
+        raise UsageError(f"{where}'s columns differ in length: {lengths}. Give each column one value per document.")
     for index, values in enumerate(zip(*columns, strict=True)):
         yield f"{where}, row {index}", dict(zip(names, values, strict=True))
 

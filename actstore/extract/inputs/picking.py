@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from actstore.errors import UsageError, listing
 from actstore.extract.inputs.columns import ColumnTypes, Places, check_lengths, is_string, python_values
+from actstore.extract.inputs.guesses import Guesses
 from actstore.extract.inputs.records import (
     BATCH_CHARACTERS,
     BATCH_ROWS,
@@ -24,7 +25,7 @@ from actstore.extract.inputs.records import (
     too_long,
     with_column,
 )
-from actstore.extract.inputs.text_column import TOKEN_ID_NAMES, USUAL_NAMES, find_text_column, unknown_column
+from actstore.extract.inputs.text_column import USUAL_NAMES, find_text_column, unknown_column
 from actstore.extract.inputs.values import WHITE_SPACE, plain
 
 TEXTS = ""  # the name of the texts in a batch, which no column of the user's can have
@@ -79,27 +80,22 @@ class Picker:
     types: ColumnTypes = field(default_factory=ColumnTypes)
     kept: int = 0
     skipped: int = 0  # empty, null or blank texts
-    notes: list[str] = field(default_factory=list)
-    _holds_ids: bool | None = None
+    guesses: Guesses = field(default_factory=Guesses)
+    holds_ids: bool | None = None
     _names: dict[str, None] = field(default_factory=dict)  # an ordered set
     _rows: Rows = field(default_factory=Rows)
 
     def batches(self, sources: list[Source]) -> Iterator[pa.Table]:
         """The texts under the name TEXTS, beside their columns as `types` holds them."""
         for source in sources:
-            name, records = find_text_column(source, self.text_column)
-            note = f"The texts are the column {name!r}. For another, use --text-column."
-            if (
-                self.text_column is None
-                and fold(name) not in (*USUAL_NAMES, *TOKEN_ID_NAMES)
-                and note not in self.notes
-            ):
-                self.notes.append(note)
+            column = find_text_column(source, self.text_column)
+            self.guesses.add(source, column)
+            name = column.name
             if source.file_name and fold(name) == "source":
                 name = f"input_{name}"
             has_all_names = source.has_header and len(sources) == 1
             if source.batches is None:
-                yield from self._from_records(source, records, name, has_all_names)
+                yield from self._from_records(source, column.records, name, has_all_names)
             else:
                 yield from self._rows.flush()
                 yield from self._from_arrow(source, name, has_all_names)
@@ -108,7 +104,7 @@ class Picker:
         yield from self._rows.flush()
         where = listing((source.name for source in sources), most=3)
         if not self.kept:
-            raise UsageError(f"{where}: there is no text that is not empty. Check that the input is the right one.")
+            raise UsageError(f"{where}: there is no text, or every text is empty. Check that it is the right input.")
         self._check_columns(where)
 
     def _from_records(self, source: Source, records: Records, name: str, has_all_names: bool) -> Iterator[pa.Table]:
@@ -197,9 +193,9 @@ class Picker:
         return [name for name in names if asked is None or fold(name) in asked]
 
     def _check_alike(self, holds_ids: bool, place: str) -> None:
-        if self._holds_ids not in (None, holds_ids):
+        if self.holds_ids not in (None, holds_ids):
             raise UsageError(f"{place}: texts and token ids are mixed. Give one or the other.")
-        self._holds_ids = holds_ids
+        self.holds_ids = holds_ids
 
     def _check_columns(self, where: str) -> None:
         known = set(map(fold, self._names))

@@ -25,6 +25,7 @@ class Source:
     name: str
     records: Records
     batches: Iterator[pa.RecordBatch] | None = None  # of Parquet and Arrow, whose `records` serve only as a sample
+    format: str | None = None  # of a file
     has_header: bool = False  # every record has the same columns
     may_hold_ids: bool = False
     file_name: str | None = None  # for the column `source`, where there are several files
@@ -33,7 +34,7 @@ class Source:
 def too_long(place: str) -> UsageError:
     return UsageError(
         f"{place}: more than {MAX_CHARACTERS:,} characters, the limit for a document, a line or a record. "
-        "Split it; a text file with a document a line is read with --format lines."
+        "Split it; a text file with one document per line is read with --format lines."
     )
 
 

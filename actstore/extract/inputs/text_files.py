@@ -4,10 +4,12 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
 
 from actstore.errors import UsageError
-from actstore.extract.inputs.paths import unreadable
+from actstore.extract.inputs.paths import COMPRESSIONS, InputPath, compression, unreadable
 from actstore.extract.inputs.records import MAX_CHARACTERS, Records, too_long
 from actstore.extract.inputs.values import Cell
 
@@ -17,18 +19,17 @@ PIECE_CHARACTERS = 1 << 16
 def check_encoding(encoding: str) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
-    except LookupError:
+    except (LookupError, ValueError):
         raise UsageError(
             f"--encoding {encoding!r} is unknown. Give one of Python's, such as utf-8, utf-16 or cp1252."
         ) from None
 
 
-def pieces(path: Path, encoding: str, size: int = PIECE_CHARACTERS) -> Iterator[str]:
+def pieces(path: InputPath, encoding: str, size: int = PIECE_CHARACTERS) -> Iterator[str]:
     """A file's lines, in pieces of at most `size` characters, with no BOM and with LF for every line end."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
     line = 1
     try:
-        with opener(path, "rt", encoding=encoding) as file:
+        with path.open("rb") as raw, io.TextIOWrapper(_decompressed(raw, compression(path)), encoding) as file:
             piece = file.readline(size).removeprefix("\ufeff")
             while piece:
                 if "\0" in piece:
@@ -46,15 +47,22 @@ def pieces(path: Path, encoding: str, size: int = PIECE_CHARACTERS) -> Iterator[
             f"{path}, line {line}: this is not {encoding} text. "
             "Give the file's encoding with --encoding (such as cp1252 or utf-16), or save it as UTF-8."
         ) from None
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+    except (OSError, zlib.error, EOFError) as error:
+        if isinstance(error, OSError) and (error.errno or not compression(path)):
+            raise unreadable(path, error) from None
         raise UsageError(
-            f"{path} is not a whole gzip file ({error}). Copy it again, or drop .gz if it is not compressed."
+            f"{path} is not a whole {COMPRESSIONS[compression(path)]} file ({error}). Copy it again, or drop "
+            f"{compression(path)} from its name if it is not compressed."
         ) from None
-    except OSError as error:
-        raise unreadable(path, error) from None
 
 
-def lines(path: Path, encoding: str) -> Iterator[str]:
+def _decompressed(file: Any, suffix: str) -> Any:
+    if suffix == ".gz":
+        return gzip.GzipFile(fileobj=file)
+    return pa.CompressedInputStream(file, "zstd") if suffix == ".zst" else file
+
+
+def lines(path: InputPath, encoding: str) -> Iterator[str]:
     """A file's lines, with their ends."""
     for number, line in enumerate(pieces(path, encoding, MAX_CHARACTERS + 2), 1):  # room for a BOM and an LF
         if len(line) - line.endswith("\n") > MAX_CHARACTERS:
@@ -62,7 +70,7 @@ def lines(path: Path, encoding: str) -> Iterator[str]:
         yield line
 
 
-def whole_record(path: Path, encoding: str) -> Records:
+def whole_record(path: InputPath, encoding: str) -> Records:
     text = io.StringIO()
     for piece in pieces(path, encoding):
         text.write(piece)
@@ -71,12 +79,12 @@ def whole_record(path: Path, encoding: str) -> Records:
     yield str(path), {"text": text.getvalue()}
 
 
-def line_records(path: Path, encoding: str) -> Records:
+def line_records(path: InputPath, encoding: str) -> Records:
     for number, line in enumerate(lines(path, encoding), 1):
         yield f"{path}, line {number}", {"text": line.removesuffix("\n")}
 
 
-def labelled_records(path: Path, encoding: str) -> Records:
+def labelled_records(path: InputPath, encoding: str) -> Records:
     for place, fields in line_records(path, encoding):
         label, text = [*str.split(fields["text"], maxsplit=1), "", ""][:2]
         yield place, {"text": text, "label": Cell(label)}

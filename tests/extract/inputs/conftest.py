@@ -1,5 +1,6 @@
 import gzip
 
+import pyarrow as pa
 import pytest
 
 from actstore.extract.inputs import Corpus
@@ -7,12 +8,13 @@ from actstore.extract.inputs import Corpus
 
 @pytest.fixture
 def write(tmp_path):
-    """Write a file byte for byte, gzipped if its name says so."""
+    """Write a file byte for byte, compressed if its name says so."""
 
     def write(name, content):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         data = content.encode() if isinstance(content, str) else content
+        data = pa.compress(data, "zstd", asbytes=True) if name.endswith(".zst") else data
         path.write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
         return path
 

@@ -72,3 +72,35 @@ def test_a_file_that_could_be_misread_is_refused_with_the_line_and_the_cause(rea
 def test_naming_the_text_column_vouches_for_an_odd_header(read, write):
     path = write("a.csv", "What was said?,2024\na,1\n")
     assert read(path, text_column="What was said?") == {"texts": ["a"], "2024": [1]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SAVED.removeprefix("text,label\n"),
+        'sep=;\r\n"Well, yes; no";1\r\n"a ""b""\r\nc";0',
+        'Well, yes; no\t1\n"a ""b""\nc"\t0\t\n',
+    ],
+)
+def test_header_names_the_columns_of_a_file_without_one(read, write, content):
+    assert read(write("a.csv", content), header=["text", "label"]) == CLEAN
+
+
+def test_with_one_name_in_header_a_line_is_not_split(read, write):
+    assert read(write("a.csv", "a, b\n7\n"), header=["text"]) == {"texts": ["a, b", "7"]}
+
+
+@pytest.mark.parametrize(
+    ("content", "header", "message"),
+    [
+        ('"2","A title","A text."\n', None, "line 1: .* does not look like a header. .* with header="),
+        ("A title,A text\nb,c\n", None, "unclear .* with header="),
+        ("2;a;b\n", ["label", "text"], r"line 1: the row has 3 cell\(s\), but header= names 2"),
+        ("2,a\n3\n", ["label", "text"], "line 2: the row has 1 cell"),
+        ("Label,text\n2,a\n", ["label", "text"], "line 1: the file has this header already"),
+        ("2,a\n", ["text", "text"], "have the same name"),
+    ],
+)
+def test_a_missing_or_wrong_header_is_refused(read, write, content, header, message):
+    with pytest.raises(UsageError, match=message):
+        read(write("a.csv", content), header=header)

@@ -21,8 +21,8 @@ def test_the_text_column_is_found_where_it_is_clear(read, write, content):
     ("options", "message"),
     [
         ({}, "unclear which column holds the texts: 'prompt', 'story', 'label'"),
-        ({"text_column": "promt"}, "text_column=: .* Did you mean 'prompt'"),
-        ({"text_column": "story", "columns": ["lable"]}, "columns=: .* Did you mean 'label'"),
+        ({"text_column": "promt"}, "'promt', which text_column= names.* Did you mean 'prompt'"),
+        ({"text_column": "story", "columns": ["lable"]}, "'lable', which columns= names.* Did you mean 'label'"),
         ({"format": "xml"}, "format='xml' is unknown"),
     ],
 )

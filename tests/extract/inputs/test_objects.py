@@ -57,7 +57,7 @@ def test_a_dict_of_lists_without_a_text_column_is_sets_of_texts(read):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ([], "no text that is not empty"),
+        ([], "no text, or every text is empty"),
         (None, "of type NoneType"),
         ({"a cat"}, "in a fixed order"),
         ([1, 2], "a string or a list of token ids"),

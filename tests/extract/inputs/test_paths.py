@@ -71,10 +71,10 @@ def test_a_list_of_strings_is_files_only_if_all_of_them_are_paths(read, write):
         ("a.xlsx", "PK", "is a spreadsheet. Save it as CSV"),
         ("a.train", "a", "Give format="),
         ("a.parquet", "a", "not a whole Parquet file"),
-        ("a.txt", "\n \n", "no text that is not empty"),
-        ("a.csv", "text\n", "no text that is not empty"),
-        ("a.csv", "", "no text that is not empty"),
-        ("a.json", "[]", "no text that is not empty"),
+        ("a.txt", "\n \n", "no text, or every text is empty"),
+        ("a.csv", "text\n", "no text, or every text is empty"),
+        ("a.csv", "", "no text, or every text is empty"),
+        ("a.json", "[]", "no text, or every text is empty"),
     ],
 )
 def test_a_file_that_gives_no_documents_is_refused(read, write, name, content, message):

@@ -23,7 +23,7 @@ def test_a_labelled_line_is_a_label_and_a_text(read, write):
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)])
 def test_another_encoding_must_be_named(read, write, encoding, line):
     path = write("a.txt", f"a\n{'e' if encoding == 'utf-16-le' else 'é'}\n".encode(encoding))
-    with pytest.raises(UsageError, match=f"a.txt, line {line}: .*--encoding"):
+    with pytest.raises(UsageError, match=f"a.txt, line {line}: .*encoding="):
         read(path)
     assert read(path, encoding=encoding)["texts"] == ["a", "e" if encoding == "utf-16-le" else "é"]
 
@@ -52,3 +52,14 @@ def test_an_endless_document_is_refused_before_its_end_is_read(read, write, form
     with pytest.raises(UsageError, match="more than 32,000,000 characters"):
         read(path, format=format)
     path.unlink()
+
+
+def test_a_zstandard_file_is_read_through_all_its_frames_and_never_in_part(read, write):
+    first, second = (write("a.jsonl.zst", f'{{"text": "{text}"}}\n' * 3).read_bytes() for text in "aé")
+    path = write("b.jsonl.zst", "")
+    path.write_bytes(first + second)
+    assert read(path) == {"texts": list("aaaééé")}
+    for broken in (first + second[:-3], b"plain text"):
+        path.write_bytes(broken)
+        with pytest.raises(UsageError, match="is not a whole Zstandard file"):
+            read(path)

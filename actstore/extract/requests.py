@@ -1,0 +1,175 @@
+"""From the options of `extract` to the work that is left, by way of its inputs or of the dataset's stored tokens."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from actstore.errors import UsageError
+from actstore.extract.cutting import Cutting
+from actstore.extract.inputs import Corpus
+from actstore.extract.limits import check_shard_rows
+from actstore.extract.plan import Plan
+from actstore.extract.planning import plan_corpus
+from actstore.extract.register import Work, describe, refuse_other_origin
+from actstore.extract.resuming import check_given, own_sites, stored_dataset
+from actstore.extract.sequences import Sequencer
+from actstore.extract.summary import sequence_notes
+from actstore.extract.templates import Template
+from actstore.models.engines import choose_hooks
+from actstore.models.model import DEFAULT_MODEL, Model, find_model
+from actstore.options import Layers, Location, Names
+from actstore.runtime.progress import progress
+from actstore.store.dataset import Dataset
+from actstore.store.layout import DatasetRecord, Dtype, Keep, ModelRecord, Precision
+from actstore.store.storage import Storage
+from actstore.store.store import stored_model
+from actstore.store.writing import check_model
+
+_BATCHES_BEFORE_THE_MODEL = 8  # so that most mistakes in an input show before a model is fetched
+
+
+class Default(str):
+    """A default that can be told from the same value given. Without inputs, the dataset's own setting replaces it."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    work: Work
+    model: Model
+    hooks: list[str]
+    notes: list[str]
+    counts: Counter[str] | None = None  # of what was skipped, split or cut, if inputs were read
+    warnings: list[str] = field(default_factory=list)  # those of the notes that matter even if nothing is run
+
+
+@dataclass(frozen=True)
+class Request:
+    storage: Storage
+    name: str
+    model: Location | None
+    hooks: Names
+    layers: Layers | None
+    cutting: Cutting
+    keep: Keep
+    keep_first: bool
+    dtype: Dtype
+    precision: Precision
+    shard_rows: int | None
+
+    @contextmanager
+    def from_store(self, reading: Mapping[str, Any]) -> Iterator[Task]:
+        """It reads the dataset's records, and none of its tables."""
+        stores_model = stored_model(self.storage)
+        stored = stored_dataset(self.storage, stores_model, self.name)
+        options = {name: getattr(self, name) for name in ("keep", "keep_first", "dtype", "precision", "shard_rows")}
+        options |= {**dataclasses.asdict(self.cutting), **reading}
+        notes = check_given(stored, {name: value for name, value in options.items() if _is_given(value)})
+        model, identity = self._find_model(stores_model)
+        if _is_given(self.hooks) or self.layers is not None:
+            widths = choose_hooks(model, self.hooks if _is_given(self.hooks) else own_sites(stored), self.layers)
+        else:
+            widths = {hook: width for extraction in stored.extractions for hook, width in extraction.hooks.items()}
+        if not widths:
+            raise UsageError(f"{self.name!r} has no hooks. Name the ones to extract with --hooks.")
+        work = Work.find(self.storage, identity, None, stored.record, stored, widths)
+        yield Task(work, model, list(widths), notes, warnings=notes)
+
+    @contextmanager
+    def from_inputs(self, inputs: Any, reading: Mapping[str, Any]) -> Iterator[Task]:
+        if self.keep_first and self.keep != "mean":
+            raise UsageError(
+                "In extract, --keep-first works only with --keep mean. Otherwise give it when you analyse."
+            )
+        stores_model = stored_model(self.storage)
+        stored = Dataset.load(self.storage, stores_model, self.name) if stores_model else None
+        if stored:
+            refuse_other_origin(stored.record, is_import=False)
+        elif self.keep != "stats":
+            check_shard_rows(self.shard_rows)
+        with Corpus(inputs, **reading) as corpus, ExitStack() as plans:
+            with progress("Reading", corpus.limit, "texts") as advance:
+                while corpus.batches < _BATCHES_BEFORE_THE_MODEL and (count := corpus.read_batch()):
+                    advance(count)
+            model, identity = self._find_model(stores_model)
+            widths = choose_hooks(model, self.hooks, self.layers)
+            plan, counts = plans.enter_context(self._plan(corpus, model))
+            notes, warnings = sequence_notes(model, self.cutting, counts), []
+            if stored and counts["own_bos"] and stored.record.digests != plan.digests:
+                as_begun = plans.enter_context(self._plan(corpus, model, always_add_bos=True))
+                if stored.record.digests == as_begun[0].digests:
+                    notes = warnings = [self._two_start_tokens(counts["own_bos"])]
+                    plan, counts = as_begun
+            self._require_sequences(plan, counts)
+            stored = stored or self._made_meanwhile()
+            record = self._describe(plan, model, identity, stored, counts["documents"], reading)
+            work = Work.find(self.storage, identity, plan, record, stored, widths)
+            renamed = [f"Your column {old!r} is named {new!r} in the store." for old, new in plan.renamed.items()]
+            used = Template(self.cutting.template).columns if self.cutting.template else []
+            yield Task(work, model, list(widths), [*corpus.notes(used), *renamed, *notes], counts, warnings)
+
+    def _made_meanwhile(self) -> Dataset | None:
+        """Planning can take hours, in which another run may have made the dataset."""
+        stores_model = stored_model(self.storage)
+        return Dataset.load(self.storage, stores_model, self.name) if stores_model else None
+
+    def _find_model(self, stores_model: ModelRecord | None) -> tuple[Model, ModelRecord]:
+        model = find_model(str(self.model or (stores_model.name if stores_model else DEFAULT_MODEL)))
+        identity = ModelRecord(**model.identity)
+        if stores_model:
+            check_model(self.storage, stores_model, identity)
+        return model, identity
+
+    def _plan(
+        self, corpus: Corpus, model: Model, always_add_bos: bool = False
+    ) -> AbstractContextManager[tuple[Plan, Counter[str]]]:
+        shortest = 2 if self.keep == "mean" and not self.keep_first else 1
+        sequencer = Sequencer(
+            model, self.cutting, holds_ids=corpus.holds_ids, shortest=shortest, always_add_bos=always_add_bos
+        )
+        return plan_corpus(corpus, sequencer, per_token=self.keep in ("all", "stats"))
+
+    def _require_sequences(self, plan: Plan, counts: Counter[str]) -> None:
+        if not plan.sequences:
+            window = self.cutting.window
+            need = f"a window of {window} tokens. Use a shorter --window" if window else "a row. Check the input"
+            raise UsageError(f"None of the {counts['documents']:,} texts is long enough for {need}.")
+
+    def _describe(
+        self,
+        plan: Plan,
+        model: Model,
+        identity: ModelRecord,
+        stored: Dataset | None,
+        documents: int,
+        reading: Mapping[str, Any],
+    ) -> DatasetRecord:
+        usual_rows = stored.record.shard_rows if stored else plan.shard_rows(model.width, self.keep)
+        settings = dataclasses.asdict(self.cutting) | {key: reading[key] for key in ("strip", "limit", "text_column")}
+        return describe(
+            plan,
+            identity,
+            name=self.name,
+            keep=str(self.keep),
+            mean_has_first=self.keep_first,
+            dtype=str(self.dtype),
+            precision=str(self.precision),
+            documents=documents,
+            shard_rows=self.shard_rows or usual_rows,
+            settings=settings,
+        )
+
+    def _two_start_tokens(self, texts: int) -> str:
+        return (
+            f"{self.name!r} was begun by actstore 1.0.0, which put a second BOS token before the {texts:,} texts that "
+            "already began with a start token. The dataset keeps those tokens, so the activations of these texts "
+            "are distorted. For correct ones, extract the texts again under another --name."
+        )
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and value is not False and not isinstance(value, Default)
