@@ -9,6 +9,7 @@ from typing import Any, Self
 import pandas as pd
 
 from actstore.results import Result
+from actstore.store.columns import SPANS
 from actstore.store.selection import Selection, reader_of
 
 FEW_ROWS = 200_000  # whose table is made at once
@@ -26,9 +27,9 @@ class Listing(Result):
         **options: Any,
     ) -> None:
         """`whole` makes the table of `count` rows, and `slices` gives the same rows in bounded memory."""
-        hidden = ["token_id", "document"]
+        hidden = ["token_id", "document", *({"from_end", *SPANS} - set(reader_of(selection).own_columns))]
         if not reader_of(selection).has_tokens:
-            hidden += ["position", "token"]
+            hidden += ["position", "token", *reader_of(selection).token_columns]
         if len(selection.hooks) == 1:
             hidden.append("hook")
         self._selection, self._count = selection, count
@@ -69,7 +70,10 @@ class Listing(Result):
         """A token that is only part of a character is shown by its bytes."""
         records = super()._shown(most)
         partial = [record for record in records if "\ufffd" in (record.get("token") or "")]
-        exact = reader_of(self._selection).token_bytes([(record["sequence"], record["position"]) for record in partial])
+        reader = reader_of(self._selection)
+        exact = reader.token_bytes(
+            [(reader.sequence_key(r.get("dataset"), r["sequence"]), r["position"]) for r in partial]
+        )
         for record, content in zip(partial, exact, strict=True):
             record["token"] = content
         return records

@@ -32,11 +32,12 @@ class Measure:
     kind: type[Statistic]
     take: Callable[[Block], Statistic]
     facts: tuple[object, ...] | None = None  # its name and all that `take` depends on, if it is to be cached
+    merges: bool = False  # whether those of a union's datasets merge into the union's, which numbers its rows anew
 
 
-SUM = Measure(Sum, lambda block: Sum.of(block.rows), ("sum",))
-UNIT_SUM = Measure(UnitSum, lambda block: UnitSum.of(block.rows), ("unit sum",))
-MOMENTS = Measure(Moments, lambda block: Moments.of(block.rows), ("moments",))
+SUM = Measure(Sum, lambda block: Sum.of(block.rows), ("sum",), merges=True)
+UNIT_SUM = Measure(UnitSum, lambda block: UnitSum.of(block.rows), ("unit sum",), merges=True)
+MOMENTS = Measure(Moments, lambda block: Moments.of(block.rows), ("moments",), merges=True)
 ROWS = Measure(Collected, lambda block: Collected(block.rows.astype(np.float32)))
 
 _Wanted = Mapping[str, Sequence[Measure]]  # by hook
@@ -50,39 +51,56 @@ def scan(
 ) -> list[dict[str, list[Any]]]:
     """For each selection and hook, a statistic for each of the measures, which may differ by hook.
 
-    What is cached is not read again. An empty selection is an error.
+    What is cached is not read again, even if it is only one dataset of a union. An empty selection is an error.
     """
     asked = [{h: measures(h) if callable(measures) else measures for h in selection.hooks} for selection in selections]
-    readers = [reader_of(selection) for selection in selections]
-    known = [_known(reader, wanted) for reader, wanted in zip(readers, asked, strict=True)]
+    apart = [_apart(selection, wanted) for selection, wanted in zip(selections, asked, strict=True)]
+    pairs = [(reader, wanted) for readers, wanted in zip(apart, asked, strict=True) for reader in readers]
+    taken, answers = iter(_take(pairs, executor)), []
+    for readers, wanted in zip(apart, asked, strict=True):
+        if not (with_rows := [held for _ in readers if (held := next(taken))]):
+            raise readers[0].empty_error()
+        answers.append(
+            {hook: [_in_turn([held[hook, how] for held in with_rows]) for how in some] for hook, some in wanted.items()}
+        )
+    return answers
+
+
+def is_cached(selection: Selection, measures: Sequence[Measure]) -> bool:
+    """Whether `scan` would read no activations."""
+    wanted = dict.fromkeys(selection.hooks, measures)
+    return all(len(_known(reader, wanted)) == len(wanted) * len(measures) for reader in _apart(selection, wanted))
+
+
+def _apart(selection: Selection, wanted: _Wanted) -> list[Reader]:
+    merges = all(measure.merges for measures in wanted.values() for measure in measures)
+    return reader_of(selection).apart() if merges else [reader_of(selection)]
+
+
+def _in_turn(statistics: Sequence[Statistic]) -> Statistic:
+    return functools.reduce(lambda one, other: one.merge(other), statistics)
+
+
+def _take(pairs: Sequence[tuple[Reader, _Wanted]], executor: Executor) -> list[dict[tuple[str, Measure], Statistic]]:
+    """Each reader's statistics. One without rows has none."""
+    known = [_known(reader, wanted) for reader, wanted in pairs]
     jobs = [
         (reader, held, group)
-        for reader, wanted, held in zip(readers, asked, known, strict=True)
-        for group in _groups(_missing(reader, wanted, held))
+        for (reader, wanted), held in zip(pairs, known, strict=True)
+        for group in _groups(_missing(reader, wanted, held) if reader.record.has_rows else {})
     ]
     leaves = [_leaves(reader, group, len(jobs)) for reader, _, group in jobs]
     folded = executor.compute(
         [_merged(tasks) for tasks in leaves],
         [task for tasks in leaves for task in tasks],
         label="Scanning",
-        check=readers[0].require_visible,
+        check=pairs[0][0].require_visible,
     )
     for (reader, held, group), statistics in zip(jobs, folded, strict=True):
-        if not statistics:
-            raise reader.empty_error()
         taken = {(hook, group[hook][index]): statistic for (hook, index), statistic in statistics.items()}
         held |= taken
         reader.remember([(hook, how.facts, value) for (hook, how), value in taken.items() if how.facts is not None])
-    return [
-        {hook: [held[hook, measure] for measure in some] for hook, some in wanted.items()}
-        for wanted, held in zip(asked, known, strict=True)
-    ]
-
-
-def is_cached(selection: Selection, measures: Sequence[Measure]) -> bool:
-    """Whether `scan` would read no activations."""
-    known = _known(reader_of(selection), dict.fromkeys(selection.hooks, measures))
-    return len(known) == len(selection.hooks) * len(measures)
+    return known
 
 
 def _known(reader: Reader, wanted: _Wanted) -> dict[tuple[str, Measure], Statistic]:
@@ -90,7 +108,7 @@ def _known(reader: Reader, wanted: _Wanted) -> dict[tuple[str, Measure], Statist
         known: dict[tuple[str, Measure], Statistic] = {}
         for hook, measures in wanted.items():
             if not (summary := reader.summary(hook)).moments.count:
-                raise reader.empty_error()
+                return {}
             kept = summary.statistics(reader.view.center_rows)
             known |= {(hook, measure): kept[measure.kind] for measure in measures}
         return known
@@ -134,7 +152,7 @@ def _fold(reader: Reader, wanted: _Wanted, parts: Sequence[int]) -> _Found:
     for block in reader.blocks(list(wanted), reader.pieces(parts=parts)):
         for index, measure in enumerate(wanted[block.hook]):
             _push(stacks.setdefault((block.hook, index), []), measure.take(block))
-    return {key: functools.reduce(lambda one, other: one.merge(other), stack) for key, stack in stacks.items()}
+    return {key: _in_turn(stack) for key, stack in stacks.items()}
 
 
 def _push(stack: list[Statistic], statistic: Statistic) -> None:

@@ -87,7 +87,7 @@ class HookArray:
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.dataset.dtype).newbyteorder("<")
+        return np.dtype(self.dataset.dtype_of(self.hook)).newbyteorder("<")
 
     @functools.cached_property
     def _chunk_bytes(self) -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,13 +16,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from actstore.errors import UsageError
 from actstore.options import Names, split_names
-from actstore.stats import Integers
-from actstore.store.arrays import Read, Values, convert, read_all
+from actstore.stats import Floats, Integers
+from actstore.store.arrays import HookArray, Read, Values, convert, read_all
 from actstore.store.objects import map_ahead
 from actstore.store.reader import Reader
 
 _SHUFFLED_BYTES, _ORDERED_BYTES = 128 << 20, 16 << 20  # of a buffer
 _BLOCK_VALUES = 1 << 17  # stays in the processor's cache while it is gathered and converted
+_ROWS_TO_NORMALIZE_BY = 1 << 17
 
 T = TypeVar("T")
 
@@ -67,23 +70,56 @@ class Epoch:
 
 
 class Batches(IterableDataset[Any]):
-    """What `Selection.batches` returns. Give it to a DataLoader with `batch_size=None`."""
+    """What `Selection.batches` returns. Give it to a DataLoader with `batch_size=None`.
 
-    def __init__(self, reader: Reader, epoch: Epoch, dtype: Any, columns: Names | None) -> None:
-        self._array = reader.only_array()
+    Attributes:
+        means: For each hook, the row that `normalize="center"` subtracts.
+        scales: For each hook, the number that `normalize` then multiplies by.
+    """
+
+    def __init__(self, reader: Reader, epoch: Epoch, dtype: Any, columns: Names | None, normalize: bool | str) -> None:
+        reader.require_complete()
+        self._arrays = {hook: list(reader.arrays(hook).values()) for hook in reader.hooks}
         self._epoch = epoch
         self._dtype = torch_dtype(dtype)
         self._labels = None if columns is None else reader.frame(split_names(columns))
-        self._center_rows = reader.view.center_rows
-        self._means = reader.all_values() if reader.is_averaged else None
-        # The selected rows, as a bit for each stored row. Means are held instead, and each counts as a chunk.
-        self._bits = reader.stored_bits() if self._means is None else np.packbits(np.ones(len(self._means), bool))
-        self._chunk_rows = self._array.chunk_rows if self._means is None else 1
+        self._center_rows = reader.view.center_rows and not reader.is_averaged
+        self._to_unit = normalize == "unit"
+        self.means: dict[str, Floats] = {}
+        self.scales: dict[str, float] = {}
+        # The selected rows, as a bit for each stored row of each dataset. Means are held instead, each as a chunk.
+        self._held = {hook: reader.at(hook).all_values() for hook in reader.hooks} if reader.is_averaged else {}
+        bits = [np.packbits(np.ones(len(reader), bool))] if self._held else reader.stored_bits()
+        self._bits = bits[0] if len(bits) == 1 else np.concatenate(bits)
+        self._firsts = 8 * np.cumsum([0, *map(len, bits)])  # of each dataset's rows among the bits
+        sizes = [array.chunk_rows for arrays in self._arrays.values() for array in arrays]
+        self._chunk_rows = 1 if self._held else math.gcd(*sizes, *self._firsts[1:-1])
         self._counts = _count_by_chunk(self._bits, self._chunk_rows)
         self._rows = int(self._counts.sum())
         if not self._rows:
             raise reader.empty_error()
         self._batches = epoch.batches(self._rows)
+        if normalize and not self._to_unit:
+            self._measure(center=normalize == "center")
+
+    def _measure(self, center: bool) -> None:
+        """Set the means and the scales, from the start of a shuffled epoch that depends on the rows alone."""
+        plain, size = copy.copy(self), 4096
+        plain._epoch = Epoch(size, True, 0, 0, 0, 0, 1, False, size, False)
+        plain._batches = min(plain._epoch.batches(self._rows), _ROWS_TO_NORMALIZE_BY // size)
+        count, sums, squares = 0, dict.fromkeys(self._arrays, np.zeros(1)), dict.fromkeys(self._arrays, 0.0)
+        for values, stored in plain._gathered(range(plain._batches), range(self._rows), "float64"):
+            count += len(stored)
+            for hook, rows in values.items():
+                sums[hook], squares[hook] = sums[hook] + rows.sum(axis=0), squares[hook] + np.vdot(rows, rows)
+        for hook, total in sums.items():
+            mean = total / count
+            power = squares[hook] / count - (mean @ mean if center else 0)
+            if not power > 1e-12 * squares[hook] / count:
+                raise UsageError(f"The rows at {hook} do not vary, so they cannot be scaled. Leave out normalize=.")
+            self.scales[hook] = math.sqrt(len(mean) / power)
+            if center:
+                self.means[hook] = mean
 
     def __len__(self) -> int:
         return max(self._batches - self._epoch.start, 0)
@@ -93,34 +129,54 @@ class Batches(IterableDataset[Any]):
         wanted, stretch = epoch.turns(self._rows, *((worker.id, worker.num_workers) if worker else (0, 1)))
         if not wanted:
             return
-        centred = self._center_rows and self._means is None
-        kind = "float64" if centred else numpy_dtype(self._dtype)
-        block = max(_BLOCK_VALUES // self._array.width, 1)
-        buffers = _in_background(self._loaded(self._buffers(stretch, epoch.bound(self._rows, wanted[0]))))
-        begin, values, stored, order = next(buffers)
         # Each chunk's first selected row, by its number among the selected rows
         firsts = None if self._labels is None else np.cumsum(self._counts, dtype=np.int64) - self._counts
-        for batch in wanted:
+        kind = "float64" if self._center_rows else numpy_dtype(self._dtype)
+        if kind == "float16" and (self.scales or self._to_unit):
+            kind = "float32"
+        for values, stored in self._gathered(wanted, stretch, kind):
+            tensors = {hook: torch.from_numpy(self._normalized(hook, values[hook])).to(self._dtype) for hook in values}
+            batch = tensors if len(tensors) > 1 else tensors.popitem()[1]
+            if self._labels is None or firsts is None:
+                yield batch
+                continue
+            chunks, within = np.divmod(stored, self._chunk_rows)
+            earlier = (self._selected_in(chunks) & (np.arange(self._chunk_rows) < within[:, None])).sum(axis=1)
+            yield batch, self._labels.take(firsts[chunks] + earlier)
+
+    def _gathered(self, batches: range, stretch: range, kind: str) -> Iterator[tuple[dict[str, Values], Integers]]:
+        """Each batch's values by hook, and their stored rows."""
+        epoch, widths = self._epoch, {hook: arrays[0].width for hook, arrays in self._arrays.items()}
+        block = max(_BLOCK_VALUES // max(widths.values()), 1)
+        buffers = _in_background(self._loaded(self._buffers(stretch, epoch.bound(self._rows, batches[0]))))
+        begin, values, stored, order = next(buffers)
+        for batch in batches:
             start, stop = epoch.bound(self._rows, batch), epoch.bound(self._rows, batch + 1)
-            out, out_stored = np.empty((stop - start, self._array.width), kind), np.empty(stop - start, np.int64)
-            at = start
+            out = {hook: np.empty((stop - start, width), kind) for hook, width in widths.items()}
+            out_stored, at = np.empty(stop - start, np.int64), start
             while at < stop:
                 while at >= begin + len(order):
                     begin, values, stored, order = next(buffers)
                 rows = order[at - begin : min(stop, at + block) - begin]
                 where = slice(at - start, at - start + len(rows))
-                _take(values, rows, out[where])
+                for hook in out:
+                    _take(values[hook], rows, out[hook][where])
                 out_stored[where] = stored[rows]
                 at += len(rows)
-            if centred:
-                out -= out.mean(axis=1, keepdims=True)
-            tensor = torch.from_numpy(out).to(self._dtype)
-            if self._labels is None or firsts is None:
-                yield tensor
-                continue
-            chunks, within = np.divmod(out_stored, self._chunk_rows)
-            earlier = (self._selected_in(chunks) & (np.arange(self._chunk_rows) < within[:, None])).sum(axis=1)
-            yield tensor, self._labels.take(firsts[chunks] + earlier)
+            if self._center_rows:
+                for taken in out.values():
+                    taken -= taken.mean(axis=1, keepdims=True)
+            yield out, out_stored
+
+    def _normalized(self, hook: str, rows: Values) -> Values:
+        if hook in self.means:
+            rows -= self.means[hook].astype(rows.dtype)
+        if hook in self.scales:
+            rows *= self.scales[hook]
+        if self._to_unit:
+            norms = np.linalg.norm(rows, axis=1, keepdims=True)
+            np.divide(rows, norms, out=rows, where=norms > 0)
+        return rows
 
     def _selected_in(self, chunks: Integers) -> NDArray[np.bool_]:
         """(chunks, rows in a chunk): which rows are selected."""
@@ -135,7 +191,8 @@ class Batches(IterableDataset[Any]):
             np.random.default_rng([epoch.seed, epoch.epoch]).shuffle(chunks)
         ends, offset = np.cumsum(self._counts[chunks], dtype=np.int64), epoch.share(self._rows).start
         size = _SHUFFLED_BYTES if epoch.shuffle else _ORDERED_BYTES
-        step = min(epoch.buffer_rows or max(size // (self._array.width * self._array.dtype.itemsize), 1), self._rows)
+        row_bytes = sum(arrays[0].width * arrays[0].dtype.itemsize for arrays in self._arrays.values())
+        step = min(epoch.buffer_rows or max(size // row_bytes, 1), self._rows)
         for begin in range(resume_at - (resume_at - stretch.start) % step, stretch.stop, step):
             start, stop = offset + begin, offset + min(begin + step, stretch.stop)
             first, last = np.searchsorted(ends, [start, stop - 1], side="right")
@@ -143,18 +200,28 @@ class Batches(IterableDataset[Any]):
             which, within = (axis[skipped : skipped + stop - start] for axis in np.nonzero(self._selected_in(some)))
             yield begin, np.sort(some[which] * self._chunk_rows + within)
 
-    def _loaded(self, buffers: Iterator[tuple[int, Integers]]) -> Iterator[tuple[int, Values, Integers, Integers]]:
-        """Each buffer's start, its values, their stored rows, and the order to give them in."""
-        array, epoch = self._array, self._epoch
-        if self._means is None:
-            loaded = read_all(array.storage, (Read(array, rows, array.dtype, (begin, rows)) for begin, rows in buffers))
-        else:
-            loaded = (((begin, rows), self._means[rows]) for begin, rows in buffers)
-        for (begin, rows), values in loaded:
+    def _loaded(
+        self, buffers: Iterator[tuple[int, Integers]]
+    ) -> Iterator[tuple[int, dict[str, Values], Integers, Integers]]:
+        """Each buffer's start, its values by hook, their stored rows, and the order to give them in."""
+        epoch, (buffers, ahead) = self._epoch, itertools.tee(buffers)
+        reads = (read for _, rows in ahead for arrays in self._arrays.values() for read in self._reads(arrays, rows))
+        answers = read_all(next(iter(self._arrays.values()))[0].storage, reads)
+        for begin, rows in buffers:
+            values = {}
+            for hook, arrays in self._arrays.items():
+                some = [self._held[hook][rows]] if self._held else [next(answers)[1] for _ in arrays]
+                values[hook] = some[0] if len(some) == 1 else np.concatenate(some)
             order = np.arange(len(rows))
             if epoch.shuffle:
                 np.random.default_rng([epoch.seed, epoch.epoch, epoch.rank + 1, begin]).shuffle(order)
             yield begin, values, rows, order
+
+    def _reads(self, arrays: list[HookArray], rows: Integers) -> Iterator[Read[None]]:
+        """A read for each dataset."""
+        by_dataset = np.split(rows, np.searchsorted(rows, self._firsts[1:-1]))
+        for array, first, some in zip(arrays, self._firsts[:-1], by_dataset, strict=True):
+            yield Read(array, some - first, array.dtype, None)
 
 
 def _count_by_chunk(bits: NDArray[np.uint8], chunk_rows: int) -> NDArray[np.unsignedinteger[Any]]:

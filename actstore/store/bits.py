@@ -4,24 +4,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actstore.store import index
+from actstore.store.members import Member
 from actstore.store.rowset import RowSet
 
 Bits = NDArray[np.uint8]
 
 
-def selected_bits(rowset: RowSet) -> Bits:
-    """Packed as by `numpy.packbits`, with zeros up to a multiple of 64 bits. The rows must not be means of rows."""
-    record, view, whole = rowset.dataset.record, rowset.view, rowset.passes_whole()
-    bits, parts = np.zeros(-(-record.rows // 64) * 8, np.uint8), rowset.in_doubt()
+def selected_bits(rowset: RowSet) -> list[Bits]:
+    """For each dataset, packed as by `numpy.packbits` and filled up to a multiple of 64. Not for means of rows."""
+    return [_bits_of(member, rowset) for member in rowset.members]
+
+
+def _bits_of(member: Member, rowset: RowSet) -> Bits:
+    dataset, view, whole, before = member.dataset, rowset.view, member.passes_whole, member.membership.parts
+    record = dataset.record
+    bits, parts = np.zeros(-(-record.rows // 64) * 8, np.uint8), [before + part for part in member.in_doubt()]
     if rowset.is_sampled or (view.pool and record.per_token):
-        parts = rowset.parts()
+        parts = [part for part in rowset.parts() if before <= part < before + record.parts]
     elif whole.any():
-        starts = np.append(0, np.cumsum(index.row_counts(rowset.dataset, without_first=False, pooled=False)))
+        starts = np.append(0, np.cumsum(index.row_counts(dataset, without_first=False, pooled=False)))
         for start, stop in starts[np.flatnonzero(np.diff(whole, prepend=False, append=False))].reshape(-1, 2).tolist():
             _set_range(bits, start, stop)
         if view.drops_first and record.has_position_zero:
             done = 0
-            for firsts in index.first_positions(rowset.dataset):
+            for firsts in index.first_positions(dataset):
                 some = bits[done : done + len(firsts)]
                 some &= ~firsts[: len(some)]
                 done += len(firsts)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from actstore.stats import Floats, Integers
 from actstore.store.arrays import HookArray, Read, read_all
+from actstore.store.dataset import Dataset
+from actstore.store.objects import Storage
 from actstore.store.pieces import Piece
 
 BLOCK_VALUES = 3 << 20  # 4,096 rows of width 768: enough for a fast Gram product, and 24 MB in float64
@@ -41,8 +44,9 @@ class Block:
 
 @dataclass(frozen=True)
 class Stretch:
-    """Neighbouring pieces, without their tables."""
+    """Neighbouring pieces of one dataset, without their tables."""
 
+    dataset: Dataset
     parts: Integers
     starts: Integers  # of each piece, among the stretch's rows
     stored: Integers
@@ -64,6 +68,11 @@ class Stretch:
 
 
 def stretches(pieces: Iterable[Piece]) -> Iterator[Stretch]:
+    for _, alike in itertools.groupby(pieces, lambda piece: piece.dataset.name):
+        yield from _stretches(alike)
+
+
+def _stretches(pieces: Iterable[Piece]) -> Iterator[Stretch]:
     parts: list[int] = []
     held: list[tuple[Integers, ...]] = []
     count = 0
@@ -73,27 +82,30 @@ def stretches(pieces: Iterable[Piece]) -> Iterator[Stretch]:
             (piece.stored, piece.positions, piece.sequence_numbers, *([] if piece.sizes is None else [piece.sizes]))
         )
         if (count := count + len(piece.stored)) >= _FEWEST_ROWS:
-            yield _joined(parts, held)
+            yield _joined(piece.dataset, parts, held)
             parts, held, count = [], [], 0
     if held:
-        yield _joined(parts, held)
+        yield _joined(piece.dataset, parts, held)
 
 
-def _joined(parts: list[int], held: list[tuple[Integers, ...]]) -> Stretch:
+def _joined(dataset: Dataset, parts: list[int], held: list[tuple[Integers, ...]]) -> Stretch:
     stored, positions, sequences, *sizes = held[0] if len(held) == 1 else map(np.concatenate, zip(*held, strict=True))
     starts = np.cumsum([0, *(len(arrays[1]) for arrays in held[:-1])])
-    return Stretch(np.array(parts), starts, stored, positions, sequences, np.cumsum(sizes[0]) if sizes else None)
+    ends = np.cumsum(sizes[0]) if sizes else None
+    return Stretch(dataset, np.array(parts), starts, stored, positions, sequences, ends)
 
 
-def read_blocks(pieces: Iterable[Piece], arrays: Sequence[tuple[str, HookArray]], center_rows: bool) -> Iterator[Block]:
-    """The blocks of each hook come in the order of the rows."""
+def read_blocks(
+    storage: Storage, pieces: Iterable[Piece], arrays: Mapping[str, Mapping[str, HookArray]], center_rows: bool
+) -> Iterator[Block]:
+    """`arrays` are by dataset and by hook. The blocks of each hook come in the order of the rows."""
     reads = (
         Read(array, stretch.stored[stored], np.float64, (hook, stretch, where, stored.start))
         for stretch in stretches(pieces)
-        for hook, array in arrays
+        for hook, array in arrays[stretch.dataset.name].items()
         for where, stored in stretch.spans(max(BLOCK_VALUES // array.width, 1))
     )
-    for (hook, stretch, where, offset), values in read_all(arrays[0][1].storage, reads):
+    for (hook, stretch, where, offset), values in read_all(storage, reads):
         if stretch.ends is not None:
             values = np.stack([group.mean(axis=0) for group in np.split(values, stretch.ends[where][:-1] - offset)])
         if center_rows:

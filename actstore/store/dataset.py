@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +12,20 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import ClusterError, DamagedError, IncompleteError
-from actstore.hooks import HookMenu, canonical, depth_of, in_order, layer_of, site_of
+from actstore.hooks import canonical, depth_of, in_order, layer_of, site_of
 from actstore.store.arrays import HookArray
-from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord, Receipt, dataset_key
+from actstore.store.columns import Columns
+from actstore.store.layout import (
+    LOSS,
+    POOLED,
+    AnnotationRecord,
+    DatasetRecord,
+    ExtractionRecord,
+    ModelRecord,
+    Receipt,
+    dataset_key,
+    token_field,
+)
 from actstore.store.objects import Request
 from actstore.store.storage import Storage
 from actstore.store.tables import decode_table, has_fields
@@ -31,6 +43,7 @@ SEQUENCE_FIELDS = pa.schema(
 )
 
 _REWRITE_TABLES = "Run the command that made the dataset again: it rewrites the tables from the inputs."
+_ANNOTATE_AGAIN = "Run annotate again with --overwrite, and a table that has a value for every row."
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Dataset:
     record: DatasetRecord
     extractions: tuple[ExtractionRecord, ...]
     marked: frozenset[str]  # the fingerprints of the extractions that are complete
+    annotations: tuple[AnnotationRecord, ...] = ()  # in the order of writing
     index: dict[str, pa.Table] = field(default_factory=dict, compare=False, repr=False)  # as much as has been read
 
     @classmethod
@@ -55,7 +69,13 @@ class Dataset:
         names = [folder + key for key in keys if key.endswith(".json")]
         extractions = tuple(storage.map(functools.partial(_read_extraction, storage, record), names))
         marked = frozenset(key.removesuffix(".complete") for key in keys if key.endswith(".complete"))
-        return cls(storage, model, record, extractions, marked)
+        numbered = list(enumerate((folder + key for key in keys if key.endswith(".annotation")), 1))
+        annotations = tuple(storage.map(lambda pair: _read_annotation(storage, *pair), numbered))
+        return cls(storage, model, record, extractions, marked, annotations)
+
+    def as_of(self, annotations: int) -> Dataset:
+        """The dataset as it was after its first few annotations."""
+        return dataclasses.replace(self, annotations=self.annotations[:annotations])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "index": {}}
@@ -66,27 +86,43 @@ class Dataset:
 
     @property
     def complete(self) -> bool:
-        return bool(self.extractions) and all(self.is_complete(self.source(hook)[0]) for hook in self.hooks)
+        return bool(self.extractions) and all(self.is_complete(self.source(name)[0]) for name in self.arrays)
 
     @property
     def resume_advice(self) -> str:
-        return "Run the command that made it again to resume."
+        if self.record.is_imported:
+            return "Run the import that made it again to resume."
+        return f"Resume it with `actstore extract STORE --name {self.name}`."
 
     def is_complete(self, extraction: ExtractionRecord) -> bool:
         return extraction.fingerprint in self.marked
 
     @property
-    def hooks(self) -> list[str]:
-        """Every hook that was asked for, complete or not, under the name that it was extracted by."""
+    def arrays(self) -> list[str]:
+        """Every array that was asked for, complete or not, under the name that it was extracted by."""
         names = {canonical(hook): hook for extraction in self.extractions for hook in extraction.hooks}
         return in_order(names.values())
 
-    def menu(self, hooks: Sequence[str] | None = None) -> HookMenu:
-        """The hooks to pick from: all, or those that an earlier selection left."""
-        if hooks is not None and list(hooks) != self.hooks:
-            return HookMenu(f"This selection of {self.name!r}", hooks, self.layers)
-        verb = "import" if self.record.is_imported else "extract"
-        return HookMenu(repr(self.name), self.hooks, self.layers, f"Add it by running {verb} again with {{flag}}.")
+    @property
+    def hooks(self) -> list[str]:
+        """The arrays of activations."""
+        return [name for name in self.arrays if not self.record.is_column(name)]
+
+    @functools.cached_property
+    def columns(self) -> Columns:
+        has_loss = self.record.is_column(LOSS) and any(
+            LOSS in e.hooks and self.is_complete(e) for e in self.extractions
+        )
+        return Columns.of(self.record, self.annotations, has_loss)
+
+    @functools.cached_property
+    def annotated(self) -> dict[str, AnnotationRecord]:
+        """The latest annotation of each field that has one."""
+        return {name: annotation for annotation in self.annotations for name in annotation.fields}
+
+    def width(self, hook: str) -> int:
+        extraction, name = self.source(hook)
+        return extraction.hooks[name]
 
     @property
     def layers(self) -> int:
@@ -140,13 +176,32 @@ class Dataset:
         return next(self.tables([part], columns))
 
     def tables(self, parts: Sequence[int], columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """`sequences` of each part, with their reads overlapped."""
-        named = [*SEQUENCE_FIELDS.names, *self.record.columns] if columns is None else columns
-        wanted = list(dict.fromkeys([*named, "sequence", "first_row", "token_count"]))
-        contents = self.storage.read_many(Request(self.record.table_key("sequences", part)) for part in parts)
-        for part, content in zip(parts, contents, strict=True):
-            key, check = self.record.table_key("sequences", part), functools.partial(self._fits_part, part)
-            yield decode_table(self.storage, key, content, wanted, advice=_REWRITE_TABLES, check=check)
+        """`sequences` of each part, with their reads overlapped. An annotated field has its latest values."""
+        record, storage = self.record, self.storage
+        stored = [*SEQUENCE_FIELDS.names, *record.columns, *map(token_field, record.token_columns)]
+        always = ["sequence", "first_row", "token_count", *([POOLED] if record.pools_some else [])]
+        wanted = dict.fromkeys([*([*stored, *self.annotated] if columns is None else columns), *always])
+        own = [name for name in wanted if name not in self.annotated]
+        added = [(a, some) for a in self.annotations if (some := [n for n in wanted if self.annotated.get(n) is a])]
+        contents = storage.read_many(
+            Request(key)
+            for part in parts
+            for key in (record.table_key("sequences", part), *(annotation.table_key(part) for annotation, _ in added))
+        )
+        for part in parts:
+            key, check = record.table_key("sequences", part), functools.partial(self._fits_part, part)
+            table = decode_table(storage, key, next(contents), own, advice=_REWRITE_TABLES, check=check)
+            for annotation, names in added:
+                more = self.decode_annotation(annotation, part, next(contents), names)
+                table = pa.table([*table.columns, *more.columns], [*table.column_names, *more.column_names])
+            yield table
+
+    def decode_annotation(
+        self, annotation: AnnotationRecord, part: int, content: bytes | None, fields: Sequence[str]
+    ) -> pa.Table:
+        """Every annotation was written with a seal, so a table without one is damaged."""
+        key = annotation.table_key(part)
+        return decode_table(self.storage, key, content, fields, advice=_ANNOTATE_AGAIN, check=lambda _: False)
 
     def _fits_part(self, part: int, table: pa.Table) -> bool:
         """Whether these sequences follow each other, and fill the part from their first to its end."""
@@ -186,3 +241,10 @@ def _read_extraction(storage: Storage, record: DatasetRecord, key: str) -> Extra
     if record.shard_rows % extraction.chunk_rows:
         raise DamagedError(f"{storage.url(key)} is damaged: its chunks do not fit the shards. {extraction.advice}")
     return extraction
+
+
+def _read_annotation(storage: Storage, number: int, key: str) -> AnnotationRecord:
+    annotation = AnnotationRecord.decode(storage, key, storage.read(key) or b"")
+    if annotation.key != key or annotation.number != number:
+        raise DamagedError(f"{storage.url(key)} is a copy, or the one before it is missing. {annotation.advice}")
+    return annotation

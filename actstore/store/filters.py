@@ -15,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from actstore.errors import UsageError, listing, suggestion
+from actstore.store.columns import how_to_get
 
 MAX_FILTER_CHARACTERS = 100_000
 
@@ -56,7 +57,7 @@ def columns_of(predicate: str, known: Sequence[str]) -> list[str]:
     used = []
     for name in _names_in(predicate):
         if name.lower() not in spellings:
-            step = suggestion(name, known) or " Text goes in single quotes: genre = 'fantasy'."
+            step = how_to_get(name) or suggestion(name, known) or " Text goes in single quotes: genre = 'fantasy'."
             raise _refusal(predicate, f"there is no column {name!r:.80}, only {listing(known, 30)}.{step}")
         used.append(spellings[name.lower()])
     return list(dict.fromkeys(used))
@@ -78,7 +79,7 @@ def query(table: pa.Table, name: str, statement: str) -> pa.Table:
 
     def answer(sql: duckdb.DuckDBPyConnection) -> pa.Table:
         try:
-            return sql.register(name, table).execute(statement).to_arrow_table()
+            return sql.register(name, table).sql(statement).to_arrow_table()
         finally:
             sql.unregister(name)
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _ROWS_TO_JUDGE_BY = 1 << 20
+_OBJECT_BYTES = 40  # of a whole number in a column with NULLs, which pandas holds as a Python object
 
 
 def to_frame(
@@ -28,9 +29,13 @@ def to_frame(
     import pandas as pd
 
     tables, size, rows, free = [], 0, 0, free_memory()
+    shared: list[str] | None = None  # the first piece decides, since the datasets of a union may differ
     for piece in pieces:
-        tables.append(piece.table(columns, shared=piece.texts_among(columns) if per_token else ()))
-        size, rows = size + tables[-1].get_total_buffer_size(), rows + len(piece)
+        shared = (piece.texts_among(columns) if per_token else []) if shared is None else shared
+        tables.append(piece.table(columns, shared))
+        as_objects = sum(1 for column in tables[-1].columns if column.null_count and pa.types.is_integer(column.type))
+        size += tables[-1].get_total_buffer_size() + _OBJECT_BYTES * as_objects * len(piece) // 2
+        rows += len(piece)
         if 2 * size * (count() / rows if rows > _ROWS_TO_JUDGE_BY else 1) > free:
             raise UsageError(
                 f"The table of these rows of {piece.dataset.name!r} would not fit in memory. Narrow it with "

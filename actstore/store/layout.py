@@ -14,6 +14,8 @@ FORMAT = 1
 STORE_KEY = "actstore.json"
 VOCABULARY_KEY = "vocabulary.parquet"
 DATASET_FOLDERS = ("receipts", "cache", "catalog", "data")  # each has a folder a dataset; removed in this order
+LOSS = "loss"  # an array of an extraction that is a column of the rows, and not a hook
+POOLED = "tokens:pooled"  # with `--keep last|mean --where`, the field that says which tokens passed
 REPAIR = "Run `actstore verify STORE --repair`."
 
 Keep = Literal["all", "last", "mean", "stats"]
@@ -112,6 +114,7 @@ class DatasetRecord(Record):
     columns: list[str]
     digests: dict[str, str]
     settings: dict[str, Any]
+    token_columns: list[str] = []
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
@@ -151,11 +154,22 @@ class DatasetRecord(Record):
 
     @property
     def has_position_zero(self) -> bool:
-        return self.pooling in (None, "last") and not self.first_position
+        return self.pooling in (None, "last") and not self.first_position and not self.pools_some
+
+    @property
+    def pools_some(self) -> bool:
+        """Whether only the tokens that passed a filter were pooled."""
+        return self.pooling is not None and self.settings.get("where") is not None
 
     @property
     def repair_advice(self) -> str:
         return "Run the import that made it again: it writes the damaged parts anew." if self.is_imported else REPAIR
+
+    def is_column(self, array: str) -> bool:
+        return array == LOSS and not self.is_imported
+
+    def dtype_of(self, array: str) -> Dtype:
+        return "float32" if self.is_column(array) else self.dtype
 
     def rows_of(self, part: int) -> range:
         return range(part * self.shard_rows, min((part + 1) * self.shard_rows, self.rows))
@@ -224,6 +238,33 @@ class ExtractionRecord(Record):
         return f"{self.partial_summaries_prefix}{hook}/{part:08}.parquet"
 
 
+class AnnotationRecord(Record):
+    """Columns that were added to a dataset, or that replace earlier ones. Writing this record commits them."""
+
+    advice = "Restore it from a copy, or delete it and the later .annotation files and run annotate again."
+
+    dataset: str  # NAME/FINGERPRINT
+    number: _Size  # from 1, in the order of writing
+    fingerprint: _Digest  # random, so that no two annotations share a table or a cached result
+    columns: list[str]
+    token_columns: list[str]
+
+    @property
+    def key(self) -> str:
+        return f"catalog/{self.dataset}/{self.number:08}.annotation"
+
+    @property
+    def tables_prefix(self) -> str:
+        return f"data/{self.dataset}/annotations/{self.fingerprint}/"
+
+    @property
+    def fields(self) -> list[str]:
+        return [*self.columns, *map(token_field, self.token_columns)]
+
+    def table_key(self, part: int) -> str:
+        return f"{self.tables_prefix}{part:08}.parquet"
+
+
 class Receipt(Record):
     """Written once every shard of a part is. For each hook, `crcs` and `sums` tie each chunk to its place."""
 
@@ -243,6 +284,11 @@ class Receipt(Record):
 
 def dataset_key(name: str) -> str:
     return f"catalog/{name}/dataset.json"
+
+
+def token_field(column: str) -> str:
+    """The field of a table of sequences that holds a token column, as a list for each sequence."""
+    return f"tokens:{column}"
 
 
 def vector_key(name: str) -> str:

@@ -6,8 +6,9 @@ Cutting at sequences, not at shards, means that no sequence is split between two
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,39 +16,58 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from actstore.stats import Integers
+from actstore.store.characters import character_spans
+from actstore.store.columns import BUILT_IN, DOCUMENT_KEY, SEQUENCE_KEY, SPANS
 from actstore.store.dataset import Dataset
+from actstore.store.layout import LOSS, POOLED, token_field
 from actstore.store.vocabulary import vocabulary
 
-TOKEN_COLUMNS = ("position", "token", "token_id")
-OWN_COLUMNS = ("sequence", *TOKEN_COLUMNS, "document", "text")
+OWN_COLUMNS = BUILT_IN
 NO_POSITION = -1  # of a row that stands for a whole sequence
 
 
-def stored_columns(columns: Sequence[str]) -> list[str]:
-    """The columns of a table of sequences that a piece needs, to give these columns of its rows."""
-    needed = {"token_ids" if name in ("token", "token_id") else name for name in columns}
-    return sorted(needed - {"position", "dataset"} | {"sequence", "first_row", "token_count"})
+@dataclass(frozen=True)
+class Membership:
+    """How a dataset fits into a union: what comes before it, and the columns that it lacks or has in another type."""
+
+    parts: int = 0
+    sequences: int = 0
+    documents: int = 0
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)
+
+
+ALONE = Membership()
 
 
 @dataclass(frozen=True)
 class Piece:
     dataset: Dataset
-    part: int
+    part: int  # in a union, numbered through all its datasets
     sequences: pa.Table  # every sequence that starts in the part
     stored: Integers  # the stored rows to read, ascending
     owners: Integers  # for each row of the piece, its sequence's index in `sequences`
     positions: Integers  # for each row of the piece
+    membership: Membership
     sizes: Integers | None = None  # if the rows are means: how many of `stored` go into each
 
     @classmethod
-    def of(cls, dataset: Dataset, part: int, table: pa.Table, skip: int = 0, picks: Integers | None = None) -> Piece:
+    def of(
+        cls,
+        dataset: Dataset,
+        part: int,
+        table: pa.Table,
+        skip: int = 0,
+        picks: Integers | None = None,
+        membership: Membership = ALONE,
+    ) -> Piece:
         """The rows of these sequences, without the first `skip` tokens of each. `picks` takes only some of those."""
         first_rows, counts, record = _numbers(table, "first_row"), _numbers(table, "token_count"), dataset.record
+        part += membership.parts
         if not record.per_token:
-            positions = counts - 1 if record.pooling == "last" else np.full(len(table), NO_POSITION)
+            positions = _last_positions(table) if record.pooling == "last" else np.full(len(table), NO_POSITION)
             owners = np.flatnonzero(positions != 0) if skip else np.arange(len(table))
             owners = owners if picks is None else owners[picks]
-            return cls(dataset, part, table, first_rows[owners], owners, positions[owners])
+            return cls(dataset, part, table, first_rows[owners], owners, positions[owners], membership)
         ends = np.cumsum(counts - skip)
         if picks is None:
             owners = np.repeat(np.arange(len(table)), counts - skip)
@@ -55,14 +75,16 @@ class Piece:
         else:
             owners = np.searchsorted(ends, picks, side="right")
         places = picks - (ends - counts)[owners]
-        return cls(dataset, part, table, first_rows[owners] + places, owners, places + record.first_position)
+        stored = first_rows[owners] + places
+        return cls(dataset, part, table, stored, owners, places + record.first_position, membership)
 
     def __len__(self) -> int:
         return len(self.owners)
 
     @property
     def sequence_numbers(self) -> Integers:
-        return _numbers(self.sequences, "sequence")[self.owners]
+        """For each row. In a union they are numbered through all its datasets, unlike the column `sequence`."""
+        return (_numbers(self.sequences, "sequence") + self.membership.sequences)[self.owners]
 
     def keep(self, mask: NDArray[np.bool_]) -> Piece:
         stored = self.stored[mask if self.sizes is None else np.repeat(mask, self.sizes)]
@@ -90,17 +112,17 @@ class Piece:
 
         if not len(self):
             return self
-        if set(columns) & set(TOKEN_COLUMNS):
+        if any(map(self.dataset.columns.is_of_tokens, columns)):
             return self.keep(evaluate(predicate, self.table(columns, shared=self.texts_among(columns))))
         # Judging each sequence once spares judging it again for every token.
-        owners = np.arange(len(self.sequences))
-        whole = dataclasses.replace(self, owners=owners, positions=np.full(len(owners), NO_POSITION))
-        return self.keep(evaluate(predicate, whole.table(columns or ["sequence"]))[self.owners])
+        values = {name: self._of_sequences(name) for name in columns or ["sequence"]}
+        return self.keep(evaluate(predicate, pa.table(values))[self.owners])
 
     def texts_among(self, columns: Sequence[str]) -> list[str]:
         """Those of the columns that hold a text for each sequence."""
-        fields = (field for field in self.sequences.schema if field.name in columns)
-        return [field.name for field in fields if field.type in (pa.string(), pa.large_string())]
+        types = {field.name: field.type for field in self.sequences.schema} | dict(self.membership.types)
+        texts = [name for name in columns if types.get(name) in (pa.string(), pa.large_string())]
+        return [name for name in texts if not self.dataset.columns.is_of_tokens(name)]
 
     def table(self, columns: Sequence[str], shared: Collection[str] = ()) -> pa.Table:
         """The named columns of each row. The `shared` ones hold each sequence's value once, in a dictionary."""
@@ -124,26 +146,90 @@ class Piece:
             yield self.sequences["token_ids"][owner].values, text, position
 
     def _shared(self, name: str) -> pa.Array:
+        if self.dataset.columns.is_of_tokens(name):  # as it may be in another dataset of a union
+            return self._column(name).dictionary_encode()
         is_new = np.diff(self.owners, prepend=-1) != 0
-        values = self.sequences[name].take(self.owners[is_new]).combine_chunks()
+        values = pa.chunked_array(self._of_sequences(name).take(self.owners[is_new])).combine_chunks()
         return values.dictionary_encode().take(np.cumsum(is_new) - 1)
 
     def _column(self, name: str) -> Any:
+        if self.dataset.columns.is_of_tokens(name):
+            return self._as_in_union(name, self._of_tokens(name))
+        return self._of_sequences(name).take(self.owners)
+
+    def _as_in_union(self, name: str, values: Any) -> Any:
+        kind = self.membership.types.get(name)
+        return values if kind is None else values.cast(kind, safe=False)
+
+    def _of_sequences(self, name: str) -> pa.ChunkedArray:
+        """A value for each of `sequences`."""
+        if name == "dataset":
+            return pa.chunked_array([pa.repeat(self.dataset.name, len(self.sequences))])
+        if name == SEQUENCE_KEY:
+            return pa.chunked_array([_numbers(self.sequences, "sequence") + self.membership.sequences])
+        if name == DOCUMENT_KEY:
+            return pa.chunked_array([_numbers(self.sequences, "document") + self.membership.documents])
+        if name not in self.dataset.columns.names:
+            return pa.chunked_array([pa.nulls(len(self.sequences), self.membership.types[name])])
+        return self._as_in_union(name, self.sequences[name])
+
+    def _of_tokens(self, name: str) -> pa.Array:
+        """A value for each row, which is NULL for a mean."""
+        if name in self.dataset.columns.of_tokens:
+            return self._items(token_field(name))
         if name == "position":
             return pa.array(self.positions, pa.int32(), mask=self.positions == NO_POSITION)
+        if name == "from_end":
+            lasts = _numbers(self.sequences, "token_count") - 1 + self.dataset.record.first_position
+            return pa.array(lasts[self.owners] - self.positions, pa.int32(), mask=self.positions == NO_POSITION)
+        if name in SPANS:
+            return self._spans[SPANS.index(name)]
+        if name == LOSS:
+            return self._loss()
+        ids = self._items("token_ids")
         if name == "token_id":
-            lists = self.sequences["token_ids"].combine_chunks()
-            unknown = (self.positions == NO_POSITION) | np.asarray(lists.is_null())[self.owners]
-            return lists.values.take(pa.array(np.asarray(lists.offsets)[self.owners] + self.positions, mask=unknown))
-        if name == "token":
-            ids = self._column("token_id")
-            if ids.null_count == len(ids):
-                return pa.nulls(len(ids), pa.string())
-            return vocabulary(self.dataset.storage, self.dataset.model).tokens.take(ids)
-        if name == "dataset":
-            return pa.repeat(self.dataset.name, len(self))
-        return self.sequences[name].take(self.owners)
+            return ids
+        if ids.null_count == len(ids):
+            return pa.nulls(len(ids), pa.string())
+        return vocabulary(self.dataset.storage, self.dataset.model).tokens.take(ids)
+
+    def _items(self, name: str) -> pa.Array:
+        """Each row's item of a field that holds a list for each sequence."""
+        lists = self.sequences[name].combine_chunks()
+        unknown = (self.positions == NO_POSITION) | np.asarray(lists.is_null())[self.owners]
+        indices = np.asarray(lists.offsets)[self.owners] + self.positions - self.dataset.record.first_position
+        return lists.values.take(pa.array(indices, mask=unknown))
+
+    @functools.cached_property
+    def _spans(self) -> list[pa.Array]:
+        """Each row's first character, and the one after its last."""
+        if not len(self) or (self.positions == NO_POSITION).all():
+            return [pa.nulls(len(self), pa.int32())] * 2
+        owners, among = np.unique(self.owners, return_inverse=True)
+        sequences, words = self.sequences.take(owners), vocabulary(self.dataset.storage, self.dataset.model)
+        counts = _numbers(sequences, "token_count")
+        tokens = (np.cumsum(counts) - counts)[among] + self.positions
+        return [ends.take(tokens) for ends in character_spans(words, sequences)]
+
+    def _loss(self) -> pa.Array:
+        """For a mean of rows, the mean of their losses."""
+        losses = self.dataset.array(LOSS).read(self.stored)[:, 0] if len(self) else np.empty(0, np.float32)
+        if self.sizes is None or not len(self):
+            return pa.array(losses, mask=self.positions == 0)
+        starts = np.cumsum(self.sizes) - self.sizes
+        counts = self.sizes - (self.stored[starts] == _numbers(self.sequences, "first_row")[self.owners])
+        means = np.add.reduceat(losses, starts, dtype=np.float64) / np.maximum(counts, 1)
+        return pa.array(means.astype(np.float32), mask=counts == 0)
 
 
 def _numbers(table: pa.Table, name: str) -> Integers:
     return np.asarray(table[name].to_numpy(), dtype=np.int64)
+
+
+def _last_positions(table: pa.Table) -> Integers:
+    """Of each sequence's last token or, if only some tokens were pooled, of the last of those."""
+    counts = _numbers(table, "token_count")
+    if POOLED not in table.column_names:
+        return counts - 1
+    pooled, ends = np.flatnonzero(table[POOLED].combine_chunks().flatten()), np.cumsum(counts)
+    return np.asarray(pooled[np.searchsorted(pooled, ends) - 1] - (ends - counts))

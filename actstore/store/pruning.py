@@ -52,7 +52,7 @@ class Outcomes:
 
 
 def outcomes(predicate: str, facts: pa.Table) -> Outcomes:
-    """`facts` is the index's table of parts."""
+    """`facts` is what `index.bounds` gives."""
     return _Judge(facts).of(filters.syntax_tree(predicate))
 
 

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from actstore.hooks import describe_hooks
 from actstore.options import Count, Layers, Names, Seed, checked
 from actstore.results import Result, check_suffix, replacing
 from actstore.store.arrays import Values
-from actstore.store.dataset import Dataset
 from actstore.store.reader import Reader
 from actstore.store.rowset import Pool, RowSet, View
+from actstore.store.unions import Union
 
 if TYPE_CHECKING:
     import dask.array
@@ -32,10 +32,12 @@ if TYPE_CHECKING:
 
     from actstore.store.batches import Batches
 
+Normalize = bool | Literal["scale", "center", "unit"]
+
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Rows and hooks of one dataset. Nothing is read until it is asked for.
+    """Rows and hooks of one dataset, or of a union of datasets. Nothing is read until it is asked for.
 
     Get one from a store, as `store["stories"]`, and narrow it with `select`.
 
@@ -68,8 +70,8 @@ class Selection:
             hooks: Use only these hooks: full names, globs, sites such as resid_post, or resid. Default: all that
                 are stored.
             layers: Use only these layers, as in 0-3,7.
-            where: Use only the rows that pass this DuckDB condition. It can name position, token, token_id,
-                sequence, document, text, dataset and your own columns.
+            where: Use only the rows that pass this DuckDB condition. It can name your own columns, and position,
+                from_end, token, token_id, char_start, char_end, role, turn, loss, sequence, document, text and dataset.
             pool: Reduce each sequence to one vector: its last token, or the mean over its tokens.
             keep_first: Keep the rows at position 0, which analyses, pooling, scores and batches otherwise leave out.
             center_rows: Subtract from each row the mean of its own coordinates, as TransformerLens does.
@@ -86,8 +88,8 @@ class Selection:
         view = dataclasses.replace(view, **changes, **{k: v for k, v in given.items() if v is not None})
         return Selection(
             name or (self.name if where is None else f"{self.name}[{where}]"),
-            tuple(self._dataset.menu(self.hooks).pick(hooks, layers)),
-            self._rowset if view == self._rowset.view else RowSet(self._dataset, view),
+            tuple(self._rowset.union.menu(self.hooks).pick(hooks, layers)),
+            self._rowset if view == self._rowset.view else RowSet(self._rowset.union, view),
         )
 
     def __len__(self) -> int:
@@ -96,7 +98,7 @@ class Selection:
     @property
     def columns(self) -> list[str]:
         """The columns of `rows`."""
-        return self._rowset.columns
+        return list(self._rowset.union.columns)
 
     @functools.cached_property
     def rows(self) -> pd.DataFrame:
@@ -160,11 +162,13 @@ class Selection:
         drop_last: bool = False,
         buffer_rows: Count | None = None,
         split_workers: bool = False,
+        normalize: Normalize = False,
     ) -> Batches:
-        """One epoch of (size, width) tensors of the one selected hook, without position 0 unless that is kept.
+        """One epoch of (size, width) tensors, without position 0 unless that is kept.
 
-        The result is a torch IterableDataset with a length. It reads ahead in the background, and its memory holds
-        three buffers and about five bits for each stored row.
+        If several hooks are selected, each batch is a dict with a tensor for each hook, and their rows match. The
+        result is a torch IterableDataset with a length. It reads ahead in the background, and its memory holds three
+        buffers and about five bits for each stored row.
 
         Args:
             size: The number of rows in a batch.
@@ -175,16 +179,20 @@ class Selection:
             dtype: A torch or NumPy float type, or its name.
             columns: Yield (tensor, DataFrame) pairs with these columns of `rows`, which are held in memory.
             drop_last: Give full batches only.
-            buffer_rows: The number of rows that are shuffled together. Default: 128 MB of rows.
+            buffer_rows: The number of rows that are shuffled together. Default: 128 MB of rows, over all hooks.
             split_workers: Let each DataLoader worker read only its share of the epoch. Each row still comes once,
                 but the order then depends on the number of workers.
+            normalize: True or "scale" multiplies each hook's rows by one number, so that their mean squared norm is
+                the width. "center" first subtracts the mean row. "unit" scales each row to length 1. The mean and the
+                scale come from 131,072 random rows, or from all if there are fewer, and are the same for every seed
+                and rank. The result keeps them by hook, in `means` and `scales`.
         """
         from actstore.store.batches import Batches, Epoch
 
         if rank >= world_size:
             raise UsageError(f"There is no rank {rank} among {world_size}. Ranks count from 0.")
         order = Epoch(size, shuffle, seed, epoch, start, rank, world_size, drop_last, buffer_rows, split_workers)
-        return Batches(reader_of(as_analysed(self)), order, dtype, columns)
+        return Batches(reader_of(as_analysed(self)), order, dtype, columns, normalize)
 
     def __repr__(self) -> str:
         view = dataclasses.asdict(self._rowset.view)
@@ -200,17 +208,13 @@ class Selection:
 
     def _repr_html_(self) -> str:
         heading = f"<p><code>{html.escape(repr(self))}</code></p>"
-        if not self._dataset.record.has_rows:
+        if not self._rowset.union.record.has_rows:
             return heading
         piece = next(self._rowset.pieces(self.columns), None)
         if piece is None:
             return f"{heading}<p>No rows.</p>"
         first = piece.take(slice(5)).table(self.columns).to_pandas()
         return heading + Result(first, notes=["The first rows."])._repr_html_()
-
-    @property
-    def _dataset(self) -> Dataset:
-        return self._rowset.dataset
 
 
 Selections = Selection | Sequence[Selection]
@@ -225,9 +229,10 @@ def as_analysed(selection: Selection) -> Selection:
     """The selection as analyses see it: known to be complete, and without position 0 unless that is to be kept."""
     reader = reader_of(selection)
     reader.require_complete()
-    record = reader.record
-    if record.is_imported and record.has_position_zero and not reader.view.keep_first:
-        _note_first_rows(selection._dataset.storage.url(record.folder), record.name, record.sequences)
+    for dataset in selection._rowset.union.datasets:
+        record = dataset.record
+        if record.is_imported and record.has_position_zero and not reader.view.keep_first:
+            _note_first_rows(dataset.storage.url(record.folder), record.name, record.sequences)
     return (
         selection if reader.view.drop_first else with_view(selection, dataclasses.replace(reader.view, drop_first=True))
     )
@@ -246,7 +251,15 @@ def _note_first_rows(url: str, name: str, count: int) -> None:
 
 def with_view(selection: Selection, view: View) -> Selection:
     """The same dataset and hooks, with other rows."""
-    return dataclasses.replace(selection, _rowset=RowSet(selection._dataset, view))
+    return dataclasses.replace(selection, _rowset=RowSet(selection._rowset.union, view))
+
+
+def as_of(selection: Selection, annotations: Sequence[int]) -> Selection:
+    """All of its rows, with the columns that each of its datasets had after so many annotations."""
+    datasets = [
+        dataset.as_of(count) for dataset, count in zip(selection._rowset.union.datasets, annotations, strict=False)
+    ]
+    return dataclasses.replace(selection, _rowset=RowSet(Union.of(datasets)))
 
 
 def as_list(selections: Selections) -> list[Selection]:

@@ -17,10 +17,12 @@ from actstore.store.layout import FORMAT, STORE_KEY, ModelRecord, StoreRecord, i
 from actstore.store.rowset import RowSet
 from actstore.store.selection import Selection
 from actstore.store.storage import Storage, open_storage
+from actstore.store.unions import Union
 from actstore.store.vectors import Vectors
 
 _INFO_COLUMNS = ("dataset", "documents", "sequences", "rows", "keep", "hooks", "bytes", "parts", "parts_done")
 _NAME_AND_FILTER = re.compile(r"\s*([^\[\]]*?)\s*\[(.*)\]\s*", re.DOTALL)
+_FILTER_THEN_NAME = re.compile(r"^[^'\[\]]*\[(?:[^'\[\]]|'[^']*')*\]\s*\+")
 
 
 def open_store(store: str | Path | Store) -> Store:
@@ -36,7 +38,8 @@ def open_store(store: str | Path | Store) -> Store:
 
 def store_of(selection: Selection) -> Store:
     """The store that a selection is from."""
-    return Store(selection._dataset.storage, selection._dataset.model)
+    dataset = selection._rowset.union.first
+    return Store(dataset.storage, dataset.model)
 
 
 def stored_model(storage: Storage) -> ModelRecord | None:
@@ -65,6 +68,8 @@ def stored_model(storage: Storage) -> ModelRecord | None:
 class Store(Mapping[str, Selection]):
     """Datasets by name: `store["stories"]`, or with a filter `store["stories[genre = 'fantasy']"]`.
 
+    `store["week1+week2"]` is the union of two datasets: the rows of the first, and then those of the second.
+
     Attributes:
         location: The folder or the URL.
         model: The name, the digest of the weights and the size of the model.
@@ -86,15 +91,23 @@ class Store(Mapping[str, Selection]):
 
     def __getitem__(self, name: str) -> Selection:
         match = _NAME_AND_FILTER.fullmatch(str(name))
-        dataset = self._dataset(match[1] if match else str(name))
-        whole = Selection(dataset.name, tuple(dataset.hooks), RowSet(dataset))
+        if _FILTER_THEN_NAME.search(str(name)):
+            raise UsageError(
+                f"In {name!r:.200}, a filter stands before a +. Put one filter at the end, where it can "
+                "name the dataset: \"a+b[dataset = 'b' OR genre = 'fantasy']\"."
+            )
+        names = [part.strip() for part in (match[1] if match else str(name)).split("+")]
+        union = Union.of(list(self._storage.map(self._dataset, names)) if len(names) > 1 else [self._dataset(names[0])])
+        whole = Selection(union.name, tuple(union.hooks), RowSet(union))
         return whole.select(where=match[2]) if match else whole
 
     def _dataset(self, name: str) -> Dataset:
         dataset = Dataset.load(self._storage, self.model, name) if is_name(name) else None
         if dataset is None:
             step = suggestion(name, self) or " Choose one of those, or make it with `actstore extract`."
-            if "[" in name:
+            if "+" in name:
+                step = " This takes one dataset, and not a union. Name each in turn."
+            elif "[" in name:
                 step = " A filter goes in brackets, all within quotes: \"stories[genre = 'fantasy']\"."
             raise NotFoundError(f"{self.location} has no dataset {name!r:.100}: it has {listing(self)}.{step}")
         return dataset
@@ -102,10 +115,18 @@ class Store(Mapping[str, Selection]):
     def info(self, name: str | None = None) -> Result:
         """A table with a row for each dataset or, given a name, for each hook of that dataset."""
         if name is not None:
-            dataset = self._dataset(name)
-            columns = f"Its own columns: {listing(dataset.record.columns, 30)}."
-            return Result([_hook_line(dataset, hook) for hook in dataset.hooks], notes=[columns])
-        names, lines, notes = list(self), [], [f"Model: {self.model.name}. Vectors: {listing(self.vectors)}."]
+            datasets = [self._dataset(part.strip()) for part in name.split("+")]
+            lines = [
+                {**({"dataset": dataset.name} if len(datasets) > 1 else {}), **_hook_line(dataset, hook)}
+                for dataset in datasets
+                for hook in dataset.hooks
+            ]
+            return Result(lines, notes=_about_columns(datasets))
+        names, lines, notes = (
+            list(self),
+            list[dict[str, Any]](),
+            [f"Model: {self.model.name}. Vectors: {listing(self.vectors)}."],
+        )
         for name, loaded in zip(names, self._storage.map(self._dataset_or_damage, names), strict=True):
             if isinstance(loaded, DamagedError):
                 lines.append({**dict.fromkeys(_INFO_COLUMNS), "dataset": name, "hooks": "damaged", "complete": False})
@@ -153,6 +174,15 @@ def dataset_line(dataset: Dataset) -> dict[str, Any]:
         "parts_done": record.parts if dataset.complete else min(unfinished, default=0),
         "complete": dataset.complete,
     }
+
+
+def _about_columns(datasets: list[Dataset]) -> list[str]:
+    own = dict.fromkeys(name for dataset in datasets for name in dataset.columns.of_sequences)
+    tokens = dict.fromkeys(name for d in datasets for name in (*d.columns.of_tokens, *d.columns.derived))
+    return [
+        f"Its own columns: {listing(own, 30)}.",
+        *([f"Columns of tokens: {listing(tokens, 30)}."] if tokens else []),
+    ]
 
 
 def _hook_line(dataset: Dataset, hook: str) -> dict[str, Any]:

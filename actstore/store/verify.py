@@ -119,7 +119,10 @@ def _check_part(dataset: Dataset, part: int) -> tuple[list[Problem], int]:
     problems: list[Problem] = []
     storage, record, doubled = dataset.storage, dataset.record, 0
     with _noting(problems, dataset, part, record.table_key("sequences", part)):
-        doubled = _count_second_bos(dataset, dataset.sequences(part))
+        doubled = _count_second_bos(dataset, dataset.as_of(0).sequences(part))
+    for annotation in {annotation.number: annotation for annotation in dataset.annotated.values()}.values():
+        with _noting(problems, dataset, part, ""):
+            dataset.decode_annotation(annotation, part, storage.read(annotation.table_key(part)), annotation.fields)
     done = [e for e in dataset.extractions if dataset.is_complete(e) or storage.read(e.receipt_key(part)) is not None]
     if done and record.has_rows:
         with _noting(problems, dataset, part, record.table_key("rows", part)):

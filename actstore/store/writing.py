@@ -85,7 +85,7 @@ def is_intact(storage: Storage, key: str) -> bool:
 def has_sequences(dataset: Dataset, part: int) -> bool:
     """Whether a part's table of sequences is there, and undamaged."""
     try:
-        dataset.sequences(part)
+        dataset.as_of(0).sequences(part)
     except DamagedError:
         return False
     return True
@@ -134,7 +134,7 @@ def zarr_documents(record: DatasetRecord, extraction: ExtractionRecord) -> dict[
         group.create_array(
             hook,
             shape=(record.rows, width),
-            dtype=record.dtype,
+            dtype=record.dtype_of(hook),
             shards=(record.shard_rows, width),
             chunks=(extraction.chunk_rows, width),
             compressors=Crc32cCodec(),
@@ -169,7 +169,9 @@ def write_part(
         if not isinstance(content, np.ndarray):
             write_summaries(storage, extraction.summary_key(hook, part), content)
             return None
-        if content.shape != (len(record.rows_of(part)), extraction.hooks[hook]) or content.dtype != record.dtype:
+        if content.shape != (len(record.rows_of(part)), extraction.hooks[hook]) or content.dtype != record.dtype_of(
+            hook
+        ):
             raise ValueError(f"Part {part} of {hook} was computed as {content.dtype} of the shape {content.shape}.")
         shard, crcs = encode_shard(content, record.shard_rows, extraction.chunk_rows)
         storage.write(extraction.shard_key(hook, part), shard)

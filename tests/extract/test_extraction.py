@@ -124,7 +124,7 @@ def test_keep_stats_stores_the_moments_and_refuses_what_needs_rows(extract, tiny
     dataset, _ = extract(stories, keep="stats", shard_rows=100)
     for keep_first in (False, True):
         rows = np.vstack([own[not keep_first :] for own in oracles.rows(tiny, stories.text, HOOK)])
-        summary = stored_summary(dataset._dataset, HOOK, keep_first)
+        summary = stored_summary(dataset._rowset.union.first, HOOK, keep_first)
         assert summary.moments.count == len(rows)
         assert oracles.row_error(summary.moments.gram, rows.T @ rows) < 1e-4
         assert oracles.row_error(summary.units.total, (rows.T / np.linalg.norm(rows, axis=1)).sum(axis=1)) < 1e-4

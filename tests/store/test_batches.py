@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -127,3 +130,45 @@ def test_a_forked_worker_on_a_bucket_is_told_to_spawn(bucket):
     with pytest.raises(UsageError, match="multiprocessing_context='spawn'"):
         list(DataLoader(epoch, batch_size=None, num_workers=1, multiprocessing_context="fork", timeout=120))
     assert len(list(DataLoader(epoch, batch_size=None, num_workers=1, multiprocessing_context="spawn"))) == 4
+
+
+@pytest.mark.parametrize("start", [0, 5])
+def test_split_workers_each_read_their_own_share_and_can_resume(made, monkeypatch, start):
+    def share(worker, start):
+        monkeypatch.setattr("actstore.store.batches.get_worker_info", lambda: SimpleNamespace(id=worker, num_workers=3))
+        with counting_reads() as reads:
+            given = numbers(made.batches(100, shuffle=True, buffer_rows=256, split_workers=True, start=start))
+        assert sum(size for key, size in reads if ".zarr" in key) < 0.5 * ROWS * 8
+        return given
+
+    def epoch(start):
+        turns = itertools.zip_longest(*(share(worker, start) for worker in range(3)))
+        return [batch for turn in turns for batch in turn if batch]
+
+    assert sorted(row for batch in epoch(0) for row in batch) == TRAINED
+    assert epoch(start) == epoch(0)[start:]
+
+
+@pytest.mark.parametrize("pool", [None, "mean"])
+def test_several_hooks_come_row_for_row(store, pool):
+    stories = store["stories"].select(pool=pool)
+    batches = list(stories.batches(10, shuffle=True, buffer_rows=70, columns="sequence"))
+    order = np.concatenate([rows.index for _, rows in batches])
+    assert list(batches[0][0]) == list(stories.hooks)
+    for hook in stories.hooks:
+        expected = stories.select(hooks=hook, where="position > 0").to_numpy()[order]
+        np.testing.assert_array_equal(torch.cat([by_hook[hook] for by_hook, _ in batches]), expected)
+
+
+@pytest.mark.parametrize("normalize", [True, "center", "unit"])
+def test_normalized_rows_are_those_of_numpy(store, normalize):
+    stories = store["stories"].select(where="position > 0", hooks="resid_post")
+    batches = stories.batches(50, normalize=normalize)
+    for hook in stories.hooks:
+        rows = stories.select(hooks=hook).to_numpy("float64")
+        centred = rows - rows.mean(axis=0) * (normalize == "center")
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True) if normalize == "unit" else np.sqrt(np.mean(centred**2))
+        given = torch.cat([batch[hook] for batch in batches]).numpy()
+        np.testing.assert_allclose(given, centred / lengths, atol=1e-5)
+        if normalize != "unit":
+            np.testing.assert_allclose(given / batches.scales[hook] + batches.means.get(hook, 0), rows, atol=1e-4)

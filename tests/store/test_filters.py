@@ -1,3 +1,10 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
 import pandas as pd
 import pytest
 
@@ -87,3 +94,28 @@ def test_a_filter_may_be_as_long_as_the_limit_and_no_longer(made):
     assert len(made.select(where=where)) == 2
     with pytest.raises(UsageError, match="100,001 characters, and the limit is 100,000"):
         made.select(where=where + " ")
+
+
+def test_a_filter_runs_in_utc_whatever_the_machines_time_zone(tmp_path):
+    times = pd.to_datetime(["2023-12-31 23:30Z", "2024-01-01 00:30Z", "2024-12-31 23:30Z"])
+    put(tmp_path, random_rows(3), metadata=pd.DataFrame({"t": times}))
+    command = [sys.executable, "-m", "actstore", "query", tmp_path, "made[year(t) = 2024]", "--json"]
+    done = subprocess.run(command, env={**os.environ, "TZ": "Asia/Tokyo"}, capture_output=True, check=True)
+    assert [row["sequence"] for row in json.loads(done.stdout)] == [1, 2]
+
+
+def test_a_costly_filter_stops_at_ctrl_c(tmp_path):
+    put(tmp_path, random_rows(3))
+    announce = (
+        "from actstore.store import filters as f; e = f.evaluate; f.evaluate = lambda *a: print(flush=True) or e(*a)"
+    )
+    where = "levenshtein(repeat('a', 900000 + sequence), repeat('b', 900000)) > 0"
+    command = [sys.executable, "-c", f"{announce}; import actstore.__main__", "query", tmp_path, f"made[{where}]"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            time.sleep(0.5)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
