@@ -1,14 +1,13 @@
 """Computing parts from the stored tokens and writing them: the same code in this process and on a worker."""
 
-from __future__ import annotations
-
+import contextlib
+import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from actstore.errors import UsageError
 from actstore.models.engines import Engine, make_engine
@@ -17,10 +16,11 @@ from actstore.options import Device
 from actstore.runtime.progress import Advance, note
 from actstore.store import writing
 from actstore.store.dataset import Dataset
-from actstore.store.layout import ExtractionRecord
+from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord
 
-if TYPE_CHECKING:
-    from actstore.extract.sinks import Sink
+_MOST_PARTS_IN_FLIGHT = 32
+_MOST_BYTES_IN_FLIGHT = 1 << 30  # of values that are being written, unless one part has more
+_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -34,97 +34,64 @@ class Job:
 
     def check(self) -> None:
         self.dataset.require_visible()
-        _model(self.model, self.dataset.model.weights)
+        _model(self.model, self.dataset.model)
 
     def __call__(self, parts: Sequence[int]) -> tuple[int, int]:
         """On a worker: write some parts, and say how many, and how many tokens they took."""
         self.dataset.require_visible()
         hooks, precision = tuple(self.extraction.hooks), self.dataset.record.precision
-        engine = _engine(self.model, self.dataset.model.weights, hooks, precision, self.device)
+        with _LOADING:
+            engine = _engine(self.model, self.dataset.model, hooks, precision, self.device)
+        if engine.warning:
+            note(engine.warning)
         return len(parts), write_parts(self.dataset, self.extraction, engine, parts, lambda rows: None)
 
 
-def _model(name: str, weights: str | None) -> Model:
+def _model(name: str, stored: ModelRecord) -> Model:
     model = find_model(name)
-    if model.weights != weights:
-        raise UsageError(
-            f"The weights of {name} here ({model.weights:.8}) are not those of the store ({weights!s:.8}). "
-            "Put the same files on every node."
-        )
+    if difference := stored.difference(ModelRecord(**model.identity)):
+        raise UsageError(f"{name} here is not the store's model: {difference}. Put the same files on every node.")
     return model
 
 
 @functools.lru_cache(maxsize=1)
-def _engine(name: str, weights: str | None, hooks: tuple[str, ...], precision: str, device: Device) -> Engine:
+def _engine(name: str, stored: ModelRecord, hooks: tuple[str, ...], precision: str, device: Device) -> Engine:
     """A worker holds its model from one task to the next."""
-    return make_engine(_model(name, weights), hooks, precision, device)
+    _engine.cache_clear()  # or a GPU would have to hold the old model beside the new
+    return make_engine(_model(name, stored), hooks, precision, device)
 
 
 def write_parts(
     dataset: Dataset, extraction: ExtractionRecord, engine: Engine, parts: Iterable[int], advance: Advance
 ) -> int:
-    """Each part is written while the next is computed, so memory holds two. Returns the tokens that were run."""
+    """Parts are written on other threads while later ones are computed. Returns the tokens that were run.
+
+    The model waits only once the writers hold as much as they may. After an error, the writes that have begun end.
+    """
+    from actstore.extract.computing import compute_parts
 
     def write(part: int, results: Mapping[str, Callable[[], Any]]) -> None:
         writing.write_part(dataset, extraction, part, {hook: result() for hook, result in results.items()})
 
-    tokens = 0
-    with ThreadPoolExecutor(1) as writer:
-        written: Future[None] | None = None
-        for part in parts:
-            results, count = _compute_within_memory(dataset, extraction, engine, part, advance)
-            tokens += count
-            if written:
-                written.result()
-            written = writer.submit(write, part, results)
-            del results
-        if written:
-            written.result()
+    most, tokens = _parts_in_flight(dataset.record, extraction), 0
+    flying: set[Future[None]] = set()
+    with (
+        ThreadPoolExecutor(most) as writers,
+        contextlib.closing(compute_parts(dataset, extraction, engine, parts, advance)) as all_computed,
+    ):
+        for computed in all_computed:
+            landed, flying = wait(flying, None if len(flying) == most else 0, FIRST_COMPLETED)
+            for future in landed:
+                future.result()
+            flying.add(writers.submit(contextvars.copy_context().run, write, computed.part, computed.results))
+            tokens += computed.tokens
+            del computed
+        for future in flying:
+            future.result()
     return tokens
 
 
-def _compute_within_memory(
-    dataset: Dataset, extraction: ExtractionRecord, engine: Engine, part: int, advance: Advance
-) -> tuple[dict[str, Callable[[], Any]], int]:
-    import torch
-
-    from actstore.models.devices import full_float32
-
-    while True:
-        try:
-            with full_float32():
-                return _compute(dataset, extraction, engine, part, advance)
-        except torch.OutOfMemoryError:
-            if engine.budget == 1:
-                raise UsageError(
-                    "The GPU ran out of memory with one sequence at a time. Use a shorter --max-tokens, fewer "
-                    "hooks, a smaller --shard-rows, or --device cpu."
-                ) from None
-        engine.budget = engine.budget // 2 if engine.budget > 128 else 1
-        torch.cuda.empty_cache()
-        note(f"The GPU ran out of memory. Going on with batches of {engine.budget} tokens, or one sequence.")
-
-
-def _compute(
-    dataset: Dataset, extraction: ExtractionRecord, engine: Engine, part: int, advance: Advance
-) -> tuple[dict[str, Callable[[], Any]], int]:
-    from actstore.extract.sinks import Routing, RowSink, SummarySink
-
-    record, rows, table = dataset.record, dataset.record.rows_of(part), dataset.sequences_touching(part)
-    first_rows, lengths = np.asarray(table["first_row"]), np.asarray(table["token_count"], np.int64)
-    sequences = np.split(np.asarray(table["token_ids"].combine_chunks().flatten(), np.int64), np.cumsum(lengths)[:-1])
-    if record.per_token:  # what reaches into the next part changes no row of this one
-        lengths = np.minimum(lengths, rows.stop - first_rows)
-        sequences[-1] = sequences[-1][: lengths[-1]]
-    sinks: dict[str, Sink] = {
-        hook: SummarySink(hook, width, engine.device)
-        if not record.has_rows
-        else RowSink(record, hook, len(rows), width, engine.device)
-        for hook, width in extraction.hooks.items()
-    }
-    for batch in engine.batches(sequences):
-        routing = Routing.of(first_rows[batch], lengths[batch], rows, record.per_token, engine.device)
-        for hook, values in engine.forward([sequences[index] for index in batch], record.keep == "last"):
-            sinks[hook].add(values, routing)
-        advance(sum(map(len, routing.by_first.values())))
-    return {hook: sink.finish() for hook, sink in sinks.items()}, len(rows) if record.per_token else int(lengths.sum())
+def _parts_in_flight(record: DatasetRecord, extraction: ExtractionRecord) -> int:
+    size = sum(map(record.bytes_of, extraction.hooks.values()))
+    part_size = size / record.parts if record.has_rows else 2 * size  # statistics are stored as triangles
+    return min(max(int(_MOST_BYTES_IN_FLIGHT / part_size), 1), _MOST_PARTS_IN_FLIGHT)

@@ -2,44 +2,63 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from actstore.errors import UsageError
+from actstore.hooks import LOSS
+from actstore.models.grams import gram_for
+from actstore.models.packing import positions_in
 from actstore.stats import Integers, Moments, Summary, UnitSum
 from actstore.store.arrays import Values
 from actstore.store.layout import DatasetRecord
 from actstore.store.summaries import Summaries
 
 
+class Pool(NamedTuple):
+    tokens: Tensor  # of a batch, those that are averaged
+    counts: Tensor  # how many of them each sequence has
+
+
 @dataclass(frozen=True)
 class Routing:
     """Where in a part the rows of one batch belong."""
 
-    lengths: Tensor  # of the batch's sequences
-    starts: Tensor  # their first tokens, among the batch's
-    targets: Tensor  # each row's place in the part; one past its end for rows of a neighbouring part
+    rows: int  # how many lie inside the part
+    targets: Tensor  # each row's index in the part; one past its end for rows of a neighbouring part
     by_first: dict[bool, Tensor]  # the rows inside the part that are, and are not, at position 0
+    pool: Pool | None = None
+    loss_pool: Pool | None = None  # the same without position 0, which has no loss
 
     @classmethod
-    def of(
-        cls, first_rows: Integers, lengths: Integers, rows: range, per_token: bool, device: torch.device
-    ) -> "Routing":
-        starts, positions = np.cumsum(lengths) - lengths, np.zeros_like(first_rows)
-        if per_token:
-            positions = np.arange(lengths.sum()) - np.repeat(starts, lengths)
-            first_rows = np.repeat(first_rows, lengths)
-        targets = first_rows + positions - rows.start
-        inside = (targets >= 0) & (targets < len(rows))
+    def of_tokens(cls, starts: Integers, lengths: Integers, rows: int, device: torch.device, skipped: int = 0) -> Self:
+        """For sequences that start at these indices of a part of `rows` rows, after their `skipped` first tokens."""
+        positions = positions_in(lengths)
+        targets = np.repeat(starts, lengths) + positions
+        inside, is_first = (targets >= 0) & (targets < rows), positions + skipped == 0
+        by_first = {first: _on(device, np.flatnonzero(inside & (is_first == first))) for first in (True, False)}
+        return cls(int(inside.sum()), _on(device, np.where(inside, targets, rows)), by_first)
 
-        def moved(array: Integers) -> Tensor:
-            return torch.tensor(array, dtype=torch.long, device=device)
+    @classmethod
+    def of_sequences(
+        cls, targets: Integers, lengths: Integers, pooled: NDArray[np.bool_] | None, device: torch.device
+    ) -> Self:
+        """For one row per sequence: the mean of its `pooled` tokens, or without those, the one row that it is given."""
 
-        by_first = {first: moved(np.flatnonzero(inside & ((positions == 0) == first))) for first in (True, False)}
-        return cls(moved(lengths), moved(starts), moved(np.where(inside, targets, len(rows))), by_first)
+        def pool(chosen: NDArray[np.bool_]) -> Pool:
+            counts = np.add.reduceat(chosen, np.cumsum(lengths) - lengths, dtype=np.int64)
+            return Pool(_on(device, np.flatnonzero(chosen)), _on(device, counts))
+
+        pools = () if pooled is None else (pool(pooled), pool(pooled & (positions_in(lengths) > 0)))
+        return cls(len(targets), _on(device, targets), {}, *pools)
+
+
+def _on(device: torch.device, indices: Integers) -> Tensor:
+    return torch.from_numpy(indices.astype(np.int64)).to(device)
 
 
 class Sink(Protocol):
@@ -51,30 +70,31 @@ class Sink(Protocol):
         """Start moving the result off the device. The function waits for it, and may be called on any thread."""
 
 
+def sink_for(record: DatasetRecord, hook: str, rows: int, width: int, device: torch.device) -> Sink:
+    if not record.has_rows:
+        return SummarySink(hook, width, device)
+    return RowSink(hook, "float32" if hook == LOSS else record.dtype, rows, width, device)
+
+
 class RowSink:
-    def __init__(self, record: DatasetRecord, hook: str, rows: int, width: int, device: torch.device) -> None:
-        self._record, self._hook = record, hook
-        self._rows = torch.empty((rows + 1, width), dtype=getattr(torch, record.dtype), device=device)
+    def __init__(self, hook: str, dtype: str, rows: int, width: int, device: torch.device) -> None:
+        self._hook, self._dtype = hook, dtype
+        self._rows = torch.empty((rows + 1, width), dtype=getattr(torch, dtype), device=device)
 
     def add(self, values: Tensor, routing: Routing) -> None:
-        if self._record.keep == "mean":
-            values = values.double()
-            totals, counts = (
-                torch.segment_reduce(values, "sum", lengths=routing.lengths, unsafe=True),
-                routing.lengths,
-            )
-            if not self._record.mean_has_first:
-                totals, counts = totals - values[routing.starts], counts - 1
-            values = totals / counts[:, None]
+        if pool := routing.loss_pool if self._hook == LOSS else routing.pool:
+            chosen = values.index_select(0, pool.tokens).double()
+            totals = torch.segment_reduce(chosen, "sum", lengths=pool.counts, unsafe=True, initial=0)
+            values = totals / pool.counts.clamp(min=1)[:, None]
         self._rows.index_copy_(0, routing.targets, values.to(self._rows.dtype))
 
     def finish(self) -> Callable[[], Values]:
-        rows = self._rows[:-1]
+        rows, hook, dtype = self._rows[:-1], self._hook, self._dtype  # the result must not keep the device's copy
         (values, extremes), wait = _to_host(rows, torch.stack(torch.aminmax(rows)))
 
         def result() -> Values:
             wait()
-            require_finite(bool(extremes.isfinite().all()), self._hook, self._record.dtype)
+            require_finite(bool(extremes.isfinite().all()), hook, dtype)
             return values.numpy()
 
         return result
@@ -106,20 +126,22 @@ class SummarySink:
             rows = rows - self._shifts[first]
             self._counts[first] += len(rows)
             self._totals[first] += rows.sum(dim=0)
-            self._grams[first].addmm_(rows.T, rows)
+            self._grams[first] += gram_for(rows.device)(rows)
 
     def finish(self) -> Callable[[], Summaries]:
-        summaries = {first: self._summary(first) for first in self._counts}
-        return lambda: summaries
-
-    def _summary(self, first: bool) -> Summary:
         sums = (self._shifts, self._totals, self._grams, self._units, self._nonzero)
-        shift, total, gram, units, nonzero = (tensors[first].cpu().numpy() for tensors in sums)
-        require_finite(bool(np.isfinite(gram).all()), self._hook, "float32")
-        count = self._counts[first]
-        step = total / max(count, 1)
-        raw, centred = (UnitSum(int(n), count - int(n), unit) for n, unit in zip(nonzero, units, strict=True))
-        return Summary(Moments(count, shift + step, gram - count * np.outer(step, step)), raw, centred)
+        moving = {first: _to_host(*(tensors[first] for tensors in sums)) for first in self._counts}
+        hook, counts = self._hook, self._counts
+        return lambda: {first: _summary(hook, counts[first], *moving[first]) for first in counts}
+
+
+def _summary(hook: str, count: int, sums: list[Tensor], wait: Callable[[], None]) -> Summary:
+    wait()
+    shift, total, gram, units, nonzero = (tensor.numpy() for tensor in sums)
+    require_finite(bool(np.isfinite(gram).all()), hook, "float32")
+    step = total / max(count, 1)
+    raw, centred = (UnitSum(int(n), count - int(n), unit) for n, unit in zip(nonzero, units, strict=True))
+    return Summary(Moments(count, shift + step, gram - count * np.outer(step, step)), raw, centred)
 
 
 def _to_host(*tensors: Tensor) -> tuple[list[Tensor], Callable[[], None]]:

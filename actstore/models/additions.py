@@ -11,6 +11,7 @@ from torch import Tensor
 from actstore.errors import UsageError
 from actstore.hooks import layer_of, site_of
 from actstore.models.lens import hooked
+from actstore.models.loading import blocks_of
 from actstore.stats import Floats
 
 BLOCK_SITES = ("resid_pre", "resid_post")  # what a Hugging Face model shows without TransformerLens
@@ -82,9 +83,7 @@ def hugging_face_model(model: Any) -> Any:
 
 
 def _on_block(inner: Any, hook: str, function: Any) -> Any:
-    count = inner.config.get_text_config().num_hidden_layers
-    lists = (found for found in inner.modules() if isinstance(found, torch.nn.ModuleList) and len(found) == count)
-    blocks = next(lists, None)
+    blocks = blocks_of(inner)
     if blocks is None or site_of(hook) not in BLOCK_SITES:
         raise UsageError(f"A Hugging Face model does not show {hook}. Load it with TransformerLens's bridge.")
 

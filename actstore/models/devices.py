@@ -4,14 +4,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from rich.filesize import decimal
 
 from actstore.errors import UsageError
+from actstore.models.model import Model
 
 
 def choose_device(device: str = "auto") -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device cuda was asked for, but torch sees no GPU here. Drop it to run on the CPU.")
     return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+@contextmanager
+def fitting(model: Model, device: torch.device) -> Iterator[None]:
+    """While a model is moved to a device: explain if it does not fit."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        size = sum(file.stat().st_size for file in model.weight_files)
+        raise UsageError(
+            f"{model.name} does not fit the GPU: its weights take {decimal(size)} as they are stored, up to twice "
+            f"that in float32, and the GPU has {decimal(torch.cuda.get_device_properties(device).total_memory)}. "
+            "Use a larger GPU or --device cpu. To extract, you can also use --precision fast, or only earlier --layers."
+        ) from None
 
 
 def has_bfloat16(device: torch.device) -> bool:

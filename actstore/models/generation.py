@@ -14,10 +14,10 @@ from torch import Tensor
 from actstore.errors import UsageError
 from actstore.hooks import site_of
 from actstore.models.additions import BLOCK_SITES, adding, hugging_face_model
-from actstore.models.devices import choose_device, full_float32
+from actstore.models.devices import choose_device, fitting, full_float32
 from actstore.models.lens import bridge_on
+from actstore.models.loading import load_causal_model
 from actstore.models.model import Model
-from actstore.models.weights import load_causal_model
 from actstore.stats import Floats
 
 _BATCH_SEQUENCES, _BATCH_TOKENS = 64, 16_384
@@ -58,7 +58,8 @@ class Generator:
     def __init__(self, model: Model, hooks: Sequence[str], device: str) -> None:
         self._device = choose_device(device)
         if all(site_of(hook) in BLOCK_SITES for hook in hooks):
-            self._steerable = load_causal_model(model, model.weights).to(self._device)
+            with fitting(model, self._device):
+                self._steerable = load_causal_model(model, model.version).to(self._device)
         else:
             self._steerable = bridge_on(model, self._device)
         self._model = hugging_face_model(self._steerable)

@@ -4,28 +4,44 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from actstore.errors import UsageError
-from actstore.models.devices import choose_device, full_float32
+from actstore.hooks import LOSS
+from actstore.models.devices import choose_device, fitting, full_float32
+from actstore.models.loading import load_whole, loading
+from actstore.models.losses import padded_losses
 from actstore.models.model import Model
-from actstore.models.weights import loading
 from actstore.stats import Floats
 
 
 @functools.lru_cache(maxsize=1)
-def load_bridge(model: Model, weights: str) -> Any:
-    """The model in TransformerLens, in float32. `weights` is there for the cache: a folder may be saved over."""
+def load_bridge(model: Model, version: str) -> Any:
+    """The model in TransformerLens, in float32. `version` is the model's, since a folder may be saved over."""
+    return boot_bridge(model, hf_model=load_whole(model) if model.adapter else None)
+
+
+def boot_bridge(model: Model, **options: Any) -> Any:
     from transformer_lens.model_bridge import TransformerBridge  # ten seconds
 
-    with loading(model):
-        return TransformerBridge.boot_transformers(str(model.folder), device="cpu", dtype=torch.float32).eval()
+    # It is given only token ids. Loading a multimodal model's processor, it would run `pip install torchvision`, which
+    # can replace torch.
+    only_ids = mock.patch.multiple(
+        "transformer_lens.model_bridge.sources.transformers.source",
+        load_modality_processor=lambda *_: None,
+        skip_tokenizer_for_modality=lambda _: True,
+    )
+    with loading(model), only_ids:
+        folder = str(model.checkpoint)
+        return TransformerBridge.boot_transformers(folder, device="cpu", dtype=torch.float32, **options).eval()
 
 
 def bridge_on(model: Model, device: torch.device) -> Any:
-    return load_bridge(model, model.weights).to(device, print_details=False)
+    with fitting(model, device):
+        return load_bridge(model, model.version).to(device, print_details=False)
 
 
 @contextlib.contextmanager
@@ -46,8 +62,8 @@ class _AllTaken(Exception):
     """Ends a forward pass once the deepest hook has been seen."""
 
 
-def run_with_hooks(bridge: Any, tokens: Tensor, mask: Tensor, hooks: Sequence[str]) -> dict[str, Tensor]:
-    """The hooks' values for a padded batch, shaped as in TransformerLens. Nothing deeper is computed."""
+def run_with_hooks(bridge: Any, tokens: Tensor, hooks: Sequence[str]) -> dict[str, Tensor]:
+    """The hooks' values for a batch, shaped as in TransformerLens. Nothing deeper is computed."""
     taken: dict[str, Tensor] = {}
 
     def take(values: Tensor, hook: Any, name: str) -> None:
@@ -56,8 +72,9 @@ def run_with_hooks(bridge: Any, tokens: Tensor, mask: Tensor, hooks: Sequence[st
             raise _AllTaken
 
     with contextlib.suppress(_AllTaken), torch.no_grad():
-        functions = [(name, functools.partial(take, name=name)) for name in hooks]
-        bridge.run_with_hooks(tokens, fwd_hooks=functions, attention_mask=mask.long(), return_type=None)
+        functions = [(name, functools.partial(take, name=name)) for name in hooks if name != LOSS]
+        logits = bridge.run_with_hooks(tokens, fwd_hooks=functions, attention_mask=torch.ones_like(tokens))
+        taken[LOSS] = padded_losses(logits, tokens)
     return taken
 
 
@@ -68,7 +85,7 @@ def run_alone(model: Model, ids: Sequence[int], hooks: Sequence[str], device: st
         raise UsageError(f"{model.name} has no {lacking[0]} in TransformerLens. Choose another model.")
     tokens = torch.tensor([ids], device=chosen)
     with full_float32():
-        taken = run_with_hooks(bridge, tokens, torch.ones_like(tokens), hooks)
+        taken = run_with_hooks(bridge, tokens, hooks)
     return {hook: taken[hook][0].double().cpu().numpy() for hook in hooks}
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import json
-import re
-import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,19 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from actstore.errors import UsageError
+from actstore.models import files
+from actstore.models.families import FAMILIES, HIDDEN_UNITS, WRAPPERS, Family
+from actstore.models.identity import settings_of, tokenizer_digest
 
 DEFAULT_MODEL = "gpt2"
 GPT2_ACTIVATIONS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "none"}  # to torch's approximations
 
-_SMALL_FILES = ["config.json", "generation_config.json", "token*", "special_tokens_map.json", "vocab*", "merges.txt"]
-_WEIGHT_FILES = (["model*.safetensors", "model.safetensors.index.json"], ["pytorch_model*.bin", "*.bin.index.json"])
+_POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
 _GPT2_DEFAULTS = {
     "n_layer": 12,
     "n_head": 12,
     "n_embd": 768,
+    "n_inner": None,
     "n_positions": 1024,
     "vocab_size": 50257,
     "bos_token_id": 50256,
@@ -38,30 +41,90 @@ _GPT2_DEFAULTS = {
 @dataclass(frozen=True)
 class Model:
     name: str  # on the Hugging Face Hub, or an absolute path
-    folder: Path
+    folder: Path  # has the tokenizer, and the weights unless they are a base model's
+    base: Path | None = None  # the model that the adapter changes
+    adapter: Path | None = None
+
+    @property
+    def checkpoint(self) -> Path:
+        """The folder of the weights and their config.json."""
+        return self.base or self.folder
 
     @functools.cached_property
-    def config(self) -> dict[str, Any]:
-        """The configuration, with GPT-2's names for the sizes whatever the architecture."""
+    def _settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The whole configuration and that of the language model in it, with all defaults filled in."""
         try:
-            written = json.loads((self.folder / "config.json").read_bytes())
+            written = json.loads((self.checkpoint / "config.json").read_bytes())
             if written.get("model_type") == "gpt2":  # transformers takes seconds to import
-                return {**_GPT2_DEFAULTS, **written}
+                return ({**_GPT2_DEFAULTS, **written},) * 2
             from transformers import AutoConfig
 
-            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False).get_text_config()
-            return {
+            whole = AutoConfig.from_pretrained(self.checkpoint, trust_remote_code=False)
+            config = whole.get_text_config()
+            return whole.to_dict(), config.to_dict() | {
                 "model_type": config.model_type,
                 "n_layer": config.num_hidden_layers,
                 "n_head": getattr(config, "num_attention_heads", 0),
                 "n_embd": config.hidden_size,
+                "n_inner": getattr(config, "intermediate_size", None),
                 "n_positions": getattr(config, "max_position_embeddings", 2048),
                 "vocab_size": config.vocab_size,
-                "bos_token_id": getattr(config, "bos_token_id", None),
-                "eos_token_id": getattr(config, "eos_token_id", None),
             }
-        except (OSError, ValueError, AttributeError) as error:
+        except Exception as error:  # transformers checks a configuration with errors of many kinds
             raise self.unusable(error) from error
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The language model's configuration, with GPT-2's names for the sizes whatever the architecture."""
+        return self._settings[1]
+
+    @functools.cached_property
+    def adapter_config(self) -> dict[str, Any]:
+        return _read_json(self.adapter / files.ADAPTER_CONFIG) if self.adapter else {}
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self._settings[0].get("is_encoder_decoder"))
+
+    @functools.cached_property
+    def is_encoder(self) -> bool:
+        """Whether a token sees those after it, as in BERT."""
+        if self.config.get("use_bidirectional_attention") in (True, "all") or self.config.get("is_causal") is False:
+            return True
+        if self.config["model_type"] in FAMILIES or self.config.get("is_decoder") or self.is_encoder_decoder:
+            return False
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        return self.config["model_type"] in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    @property
+    def family(self) -> Family | None:
+        """None unless it is a decoder whose modules are known."""
+        kind = self.config["model_type"]
+        if kind not in FAMILIES or self._settings[0]["model_type"] not in (kind, *WRAPPERS) or self.is_encoder:
+            return None
+        if self.config.get("use_parallel_residual") and kind == "gpt_neox":
+            return dataclasses.replace(FAMILIES[kind], after_attention=None)
+        return FAMILIES[kind]
+
+    @property
+    def family_hooks(self) -> dict[str, int]:
+        """The hooks whose modules are known, and their widths."""
+        ends = self.family.taps if self.family else {}
+        widths = {end: self.hidden_units if end == HIDDEN_UNITS else self.width for end in ends}
+        return {f"blocks.{layer}.{end}": width for layer in range(self.layers) for end, width in widths.items()}
+
+    @property
+    def rope_switches(self) -> list[int]:
+        """The lengths past which LongRoPE changes its frequencies, for all the tokens in a call of the model.
+
+        Dynamic RoPE does the same only past the context, which no sequence exceeds.
+        """
+        written = self.config.get("rope_parameters") or {}
+        kinds = [written] if "rope_type" in written else [kind for kind in written.values() if isinstance(kind, dict)]
+        scaled = (kind for kind in kinds if kind.get("rope_type", "default") != "default")
+        switching = (k for k in scaled if k["rope_type"] == "longrope" or self.config["model_type"] == "phimoe")
+        return sorted({kind["original_max_position_embeddings"] for kind in switching})
 
     @property
     def layers(self) -> int:
@@ -76,7 +139,14 @@ class Model:
         return int(self.config["n_embd"])
 
     @property
+    def hidden_units(self) -> int:
+        """Of one block's MLP."""
+        return int(self.config["n_inner"] or 4 * self.width)
+
+    @property
     def context(self) -> int:
+        if self.config["model_type"] in _POSITIONS_AFTER_PADDING:
+            return int(self.config["n_positions"] - (self.config.get("pad_token_id") or 0) - 1)
         return int(self.config["n_positions"])
 
     @property
@@ -85,48 +155,72 @@ class Model:
 
     @property
     def bos(self) -> int:
-        """The token put before a text. A model without a BOS gets its EOS, as in TransformerLens."""
+        """The token put before a text. A model without a BOS gets its EOS, which parts documents in training."""
         for token in (self.config.get("bos_token_id"), self.config.get("eos_token_id")):
             if isinstance(token, int) and token < self.vocabulary_size:
                 return token
         raise UsageError(f"{self.name} has no BOS token in its config.json. Pass --no-bos.")
 
-    @property
+    @functools.cached_property
     def ends(self) -> set[int]:
-        """The tokens that end a generated text."""
-        ends = self.config.get("eos_token_id")
-        return set(ends) if isinstance(ends, list) else {ends} if isinstance(ends, int) else set()
+        """The tokens that end a generated text. A chat model often names its turn's end in generation_config.json."""
+        generation = (_read_json(folder / "generation_config.json") for folder in {self.checkpoint, self.folder})
+        named = [config.get("eos_token_id") for config in (*self._settings, *generation)]
+        tokens = (token for ends in named for token in (ends if isinstance(ends, list) else [ends]))
+        return {token for token in tokens if isinstance(token, int)}
 
     @property
     def weight_files(self) -> list[Path]:
-        return _weight_files(self.folder)
+        return files.weight_files(self.checkpoint)
 
     @property
     def is_plain_gpt2(self) -> bool:
         """Whether its weights can be read by GPT-2's names, without transformers."""
-        return bool(self.config["model_type"] == "gpt2" and self.weight_files[0].suffix == ".safetensors")
+        is_gpt2 = self.config["model_type"] == "gpt2" and self.family is not None
+        return is_gpt2 and not self.adapter and self.weight_files[0].suffix == ".safetensors"
 
     @functools.cached_property
     def weights(self) -> str:
-        """A digest of the weight files, the same for any copy of them."""
-        return hashlib.sha256(" ".join(map(_digest, self.weight_files)).encode()).hexdigest()[:32]
+        """A digest of the weight files and the adapter's, the same for any copy of them."""
+        adapter = self.adapter and files.adapter_weights(self.adapter)
+        with ThreadPoolExecutor() as pool:
+            digests = pool.map(files.digest, [*self.weight_files, adapter] if adapter else self.weight_files)
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a store and a vector record of it: all that decides its values."""
+        config = {"is_causal": True, **self._settings[0]}  # any decoder obeys it, though few name it
+        return {
+            "name": self.name,
+            "weights": self.weights,
+            "layers": self.layers,
+            "width": self.width,
+            "tokenizer": tokenizer_digest(self.tokenizer) if self.tokenizer else None,
+            "config": settings_of(config, self.adapter_config),
+        }
 
     @property
-    def identity(self) -> dict[str, Any]:
-        """What a store and a vector record of it."""
-        return {"name": self.name, "weights": self.weights, "layers": self.layers, "width": self.width}
+    def version(self) -> str:
+        """A key for a cache of loaded models, since a folder may be saved over."""
+        return json.dumps([self.weights, settings_of(self._settings[0], self.adapter_config)])
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         """Callers add the BOS themselves, so that there is never a second one. None if the model has no tokenizer."""
-        if self.config["model_type"] == "gpt2" and (self.folder / "tokenizer.json").exists():
-            tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        elif any(self.folder.glob("token*")) or any(self.folder.glob("vocab*")):
-            from transformers import AutoTokenizer
-
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).backend_tokenizer
-        else:
+        if not _has_tokenizer(self.folder):
             return None
+        is_gpt2 = self.config["model_type"] == "gpt2"
+        try:
+            if is_gpt2 and (self.folder / "tokenizer.json").exists():
+                tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+            else:
+                from transformers import AutoTokenizer
+
+                tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).backend_tokenizer
+        except Exception as error:  # the library raises nothing narrower
+            reason = str(error).partition("\n")[0]
+            raise UsageError(f"Cannot load the tokenizer of {self.name}: {reason:.300}. Save it again.") from error
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -162,57 +256,43 @@ class Model:
 
     def unusable(self, error: Exception) -> UsageError:
         reason = str(error).partition("\n")[0]
-        return UsageError(f"Cannot load {self.name}: {reason:.300}. Name a language model that TransformerLens runs.")
+        return UsageError(f"Cannot load {self.name}: {reason:.300}. Name a language model that transformers runs.")
 
 
 def find_model(name: str, *, download: bool = True) -> Model:
-    """A checkpoint folder, or `NAME` or `NAME@REVISION` on the Hugging Face Hub. The local cache comes first."""
-    folder = Path(name).expanduser()
-    if (folder / "config.json").is_file():
-        if not _weight_files(folder):
-            raise UsageError(f"{name} has no model.safetensors. Save the model there with save_pretrained.")
-        return Model(str(folder.resolve()), folder.resolve())
-    if folder.is_absolute() or name.startswith(".") or len(folder.parts) > 2:
-        raise UsageError(f"Cannot find the model {name!r}: it is no folder with a config.json. Name one with --model.")
-    # The short names that TransformerLens users type
-    name = re.sub(r"^pythia-", "EleutherAI/pythia-", re.sub(r"^gpt2-small$", "gpt2", name))
-    reason = "it has no weights"
-    for offline in (True, False) if download else (True,):
-        for weights in _WEIGHT_FILES:
-            try:
-                folder = _snapshot(name, [*_SMALL_FILES, *weights], offline)
-            except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library
-                reason = re.split(r"\n|\. | \(Request ID", str(error))[0].rstrip(".")
-                break
-            if _weight_files(folder) and (folder / "config.json").exists():
-                return Model(name, folder)
-    raise UsageError(
-        f"Cannot find the model {name!r} ({textwrap.shorten(reason, 160)}). Give its name on huggingface.co, "
-        "such as gpt2 or EleutherAI/pythia-70m, or a checkpoint's folder."
-    )
+    """A model or a LoRA adapter: its folder, or `NAME` or `NAME@REVISION` on the Hugging Face Hub."""
+    name, folder = files.find_folder(name, download)
+    if not (folder / files.ADAPTER_CONFIG).is_file() or not files.adapter_weights(folder):
+        return Model(name, folder)
+    config = _read_json(folder / files.ADAPTER_CONFIG)
+    if config.get("peft_type") != "LORA" or config.get("layer_replication") or config.get("alora_invocation_tokens"):
+        raise UsageError(
+            f"{name} is not a LoRA adapter that can be merged into its base model's weights. Merge it with peft if "
+            "you can, and give the folder of the merged model."
+        )
+    if (folder / "config.json").is_file() and files.weight_files(folder):
+        return Model(name, folder, folder, folder)
+    base_name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not base_name or not isinstance(base_name, str):
+        raise UsageError(f"{name} names no base model. Set base_model_name_or_path in its {files.ADAPTER_CONFIG}.")
+    try:
+        is_on_hub = revision and not Path(base_name).is_dir()
+        _, base = files.find_folder(f"{base_name}@{revision}" if is_on_hub else base_name, download)
+    except UsageError as error:
+        where = f"{name} is an adapter for the model that base_model_name_or_path names in its {files.ADAPTER_CONFIG}"
+        raise type(error)(f"{where}. {error.args[0]}") from None
+    if not files.weight_files(base):
+        raise UsageError(f"{name} is an adapter for another adapter, {base_name}. Merge that one with peft first.")
+    return Model(name, folder if _has_tokenizer(folder) else base, base, folder)
 
 
-def _snapshot(name: str, files: list[str], offline: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    repository, _, revision = name.partition("@")
-    return Path(
-        snapshot_download(repository, revision=revision or None, allow_patterns=files, local_files_only=offline)
-    )
+def _has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("token*")) or any(folder.glob("vocab*"))
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """A checkpoint's weights, or nothing while a download of them is unfinished."""
-    for pattern, _ in _WEIGHT_FILES:
-        files = sorted(folder.glob(pattern))
-        shards = re.search(r"-of-(\d+)\.", files[0].name) if files else None
-        if files and (shards is None or int(shards[1]) == len(files)):
-            return files
-    return []
-
-
-def _digest(file: Path) -> str:
-    if re.fullmatch("[0-9a-f]{64}", blob := file.resolve().name):
-        return blob  # the Hub's cache names a large file by its SHA-256
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+def _read_json(file: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"{file} is not a JSON object: {error}. Correct it, or save the model again.") from None

@@ -1,34 +1,44 @@
 """Sequences packed end to end without padding, with the tokens of a common prefix held once.
 
 In a causal model a token's activations depend only on the tokens up to it. So the BOS, a template's opening words
-and repeated texts need computing once a batch. A *node* is one such distinct prefix.
+and repeated texts need computing once a batch. A *node* is one such distinct prefix, and a sequence's *path* is the
+nodes of its tokens. A node is *owned* by the first sequence that has it.
 """
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from actstore.stats import Integers
 
-_MOST_SHARING = 8  # tokens a node: attention still sees every sequence whole, and its memory must stay bounded
-_LEAST_FILL = 0.85  # of a sequence in an attention group
+_MOST_SHARING = 8  # tokens per node: every sequence still gets all its rows, and their memory must stay bounded
 
 
-def shared_prefix(one: Integers, other: Integers) -> int:
-    length = min(len(one), len(other))
-    differs = one[:length] != other[:length]
-    return int(differs.argmax()) if differs.any() else length
+def lengths_of(sequences: Sequence[Integers]) -> Integers:
+    return np.fromiter(map(len, sequences), np.int64, len(sequences))
+
+
+def positions_in(lengths: Integers) -> Integers:
+    """Each token's position, for sequences of these lengths laid end to end."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def _shared_prefixes(tokens: Integers, lengths: Integers, positions: Integers) -> Integers:
+    """How many tokens each sequence starts with in common with the one before it."""
+    before = np.repeat(np.append(0, lengths[:-1]), lengths)
+    same = (positions < before) & (tokens == tokens[np.arange(len(tokens)) - before])
+    return np.minimum.reduceat(np.where(same, np.repeat(lengths, lengths), positions), np.cumsum(lengths) - lengths)
 
 
 def prefix_batches(sequences: Sequence[Integers], budget: int) -> list[list[int]]:
     """Batches of about `budget` nodes, in an order that puts common prefixes side by side."""
+    order = sorted(range(len(sequences)), key=[sequence.tobytes() for sequence in sequences].__getitem__)
+    lengths = lengths_of(sequences)[order]
+    shared = _shared_prefixes(np.concatenate([sequences[index] for index in order]), lengths, positions_in(lengths))
     batches: list[list[int]] = []
     nodes = tokens = 0
-    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
-        length = len(sequences[index])
-        new = length - shared_prefix(sequences[batches[-1][-1]], sequences[index]) if batches else length
+    for index, length, new in zip(order, lengths.tolist(), (lengths - shared).tolist(), strict=True):
         if not batches or nodes + new > budget or tokens + length > _MOST_SHARING * budget:
             batches.append([])
             nodes, tokens, new = 0, 0, length
@@ -37,36 +47,76 @@ def prefix_batches(sequences: Sequence[Integers], budget: int) -> list[list[int]
     return batches
 
 
+def length_batches(sequences: Sequence[Integers], budget: int, pads: bool) -> list[list[int]]:
+    """Batches of at most `budget` tokens with their padding, or unless it `pads`, of one length each."""
+    lengths = lengths_of(sequences).tolist()
+    batches: list[list[int]] = []
+    longest = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        fits = lengths[index] == longest or (pads and lengths[index] >= 0.8 * longest)
+        if not batches or not fits or (len(batches[-1]) + 1) * longest > budget:
+            batches.append([])
+            longest = lengths[index]
+        batches[-1].append(index)
+    return batches
+
+
+def padded(sequences: Sequence[Integers], last_only: bool) -> tuple[Integers, Integers, Integers]:
+    """A batch padded on the right: its tokens, its mask, and the flat indices of the rows that are asked for."""
+    lengths = lengths_of(sequences)
+    mask = np.arange(lengths.max()) < lengths[:, None]  # never from the ids: GPT-2's padding id is also its BOS
+    tokens, rows = np.zeros(mask.shape, np.int64), np.flatnonzero(mask)
+    tokens[mask] = np.concatenate(sequences)
+    return tokens, mask.astype(np.int64), rows[np.cumsum(lengths) - 1] if last_only else rows
+
+
+def apart_by_length(
+    batches: Callable[[Sequence[Integers]], list[list[int]]], sequences: Sequence[Integers], switches: Sequence[int]
+) -> list[list[int]]:
+    """`batches`, such that none has sequences on both sides of a length at which the model changes."""
+    if not switches:
+        return batches(sequences)
+    sides = np.searchsorted(switches, lengths_of(sequences))
+    groups = [np.flatnonzero(sides == side).tolist() for side in np.unique(sides)]
+    return [[group[at] for at in batch] for group in groups for batch in batches([sequences[at] for at in group])]
+
+
 @dataclass(frozen=True)
 class Packing:
     tokens: Integers  # of each node
     positions: Integers  # of each node
-    paths: list[Integers]  # the nodes of each sequence
+    nodes: Integers  # all paths, end to end
+    lengths: Integers  # of each sequence
+    shared: Integers  # for each sequence, how many of its first nodes it does not own
 
     @classmethod
     def of(cls, sequences: Sequence[Integers]) -> "Packing":
-        shared = [0, *itertools.starmap(shared_prefix, itertools.pairwise(sequences))]
-        paths, nodes = [np.arange(0)], 0
-        for sequence, common in zip(sequences, shared, strict=True):
-            new = len(sequence) - common
-            paths.append(np.concatenate([paths[-1][:common], np.arange(nodes, nodes + new)]))
-            nodes += new
-        tokens = [sequence[common:] for sequence, common in zip(sequences, shared, strict=True)]
-        positions = [np.arange(common, len(sequence)) for sequence, common in zip(sequences, shared, strict=True)]
-        return cls(np.concatenate(tokens).astype(np.int64), np.concatenate(positions), paths[1:])
+        tokens, lengths = np.concatenate(sequences).astype(np.int64), lengths_of(sequences)
+        positions = positions_in(lengths)
+        shared = _shared_prefixes(tokens, lengths, positions)
+        owned = positions >= np.repeat(shared, lengths)
+        # A token that is not owned has the node of the nearest owned one above it, at the same position.
+        order, nodes = np.argsort(positions, kind="stable"), np.cumsum(owned) - 1
+        nodes[order] = nodes[order][np.maximum.accumulate(np.where(owned[order], np.arange(len(order)), 0))]
+        return cls(tokens[owned], positions[owned], nodes, lengths, shared)
 
-    def groups(self, multiple: int = 1) -> list[Integers]:
-        """The paths as (sequences, length) matrices of like lengths, each rounded up to a `multiple`.
+    @property
+    def starts(self) -> Integers:
+        """Where each path starts in `nodes`."""
+        return np.cumsum(self.lengths) - self.lengths
 
-        A shorter path repeats its last node, which a causal mask keeps from every real one.
-        """
-        grouped: list[list[Integers]] = []
-        for path in sorted(self.paths, key=len, reverse=True):
-            if not grouped or len(path) < _LEAST_FILL * len(grouped[-1][0]):
-                grouped.append([])
-            grouped[-1].append(path)
-        spans = [np.arange(len(group[0]) + -len(group[0]) % multiple) for group in grouped]
-        return [
-            np.stack([path.take(span, mode="clip") for path in group])
-            for group, span in zip(grouped, spans, strict=True)
-        ]
+    @property
+    def parents(self) -> Integers:
+        """The node before each node. It means nothing at position 0."""
+        parents = np.zeros_like(self.tokens)
+        parents[self.nodes[1:]] = self.nodes[:-1]
+        return parents
+
+    def rows(self, last_only: bool) -> Integers:
+        """The nodes whose values are asked for."""
+        return self.nodes[np.cumsum(self.lengths) - 1] if last_only else self.nodes
+
+    def spans(self, sequences: Integers, length: int) -> Integers:
+        """Paths as a (sequences, length) matrix. A shorter one repeats its last node, which no earlier one can see."""
+        positions = np.minimum(np.arange(length), self.lengths[sequences, None] - 1)
+        return self.nodes[self.starts[sequences, None] + positions]

@@ -11,9 +11,9 @@ _GELU_ROWS = 256  # at a time: a larger scratch array would be new pages from th
 
 
 class Linear(Protocol):
-    """x @ weight + bias, for a (inputs, outputs) weight. The result has the weight's dtype."""
+    """x @ weight + bias, for a (inputs, outputs) weight."""
 
-    def __init__(self, weight: Tensor, bias: Tensor) -> None: ...
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None: ...
 
     def __call__(self, x: Tensor) -> Tensor: ...
 
@@ -23,17 +23,27 @@ class Linear(Protocol):
 class TorchLinear:
     """torch's own product: cuBLAS, MKL or Accelerate."""
 
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = weight, bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.addmm(self._bias, x, self._weight)
+        return functional.linear(x, self._weight.T, self._bias)
 
     def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
-        if x.is_cuda and approximate == "tanh":  # cuBLASLt applies it before the product leaves the chip
+        if x.is_cuda and approximate == "tanh" and self._bias is not None:  # cuBLASLt fuses it in
             return torch._addmm_activation(self._bias, x, self._weight, use_gelu=True)
         if approximate == "tanh" and x.dtype == torch.float32:
             return _tanh_gelu_in_place(self(x))
+        return functional.gelu(self(x), approximate=approximate)
+
+
+class WideningLinear(TorchLinear):
+    """Keeps a half-precision weight as it is, and widens it for each product: float32's values in half its memory."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self._weight.T.to(x.dtype), self._bias)
+
+    def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
         return functional.gelu(self(x), approximate=approximate)
 
 
@@ -48,7 +58,7 @@ def _tanh_gelu_in_place(x: Tensor) -> Tensor:
 class OneDnnLinear:
     """oneDNN's product, with the weights laid out for it once, and the bias and the GELU fused in."""
 
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.t(), 1024), bias
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -58,6 +68,17 @@ class OneDnnLinear:
     def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
         result: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "gelu", [], approximate)
         return result
+
+
+class Product(torch.nn.Module):
+    """A Linear in the place of a model's own linear layer."""
+
+    def __init__(self, linear: Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._linear, self._dtype = linear, dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._linear(x.to(self._dtype))
 
 
 def linear_for(device: torch.device) -> type[Linear]:

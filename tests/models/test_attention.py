@@ -4,30 +4,65 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from actstore.models.attention import BandedAttention, FusedAttention
+from actstore.models.attention import BandedAttention, FusedAttention, Heads, Scoring
+from actstore.models.grams import integer_gram
 from actstore.models.packing import Packing
 
-HEADS, WIDTH, SCALE = 3, 4, 0.3
+CPU, HEADS, WIDTH = torch.device("cpu"), Heads(6, 3), 4
 KINDS = {
-    "banded": lambda packing: BandedAttention(packing, HEADS, torch.float32),
-    "fused": lambda packing: FusedAttention(packing, HEADS, torch.device("cpu"), varlen=False),
+    "banded": lambda packing: BandedAttention(packing, HEADS, CPU),
+    "fused": lambda packing: FusedAttention(packing, HEADS, CPU, varlen=False),
 }
+SCORINGS = st.builds(
+    Scoring,
+    st.just(0.3),
+    st.sampled_from([None, 1, 5, 64, 200]),
+    st.sampled_from([None, 0.7]),
+    st.sampled_from([None, torch.arange(6.0)]),
+)
 
 
-def plain_attention(qkv):
-    query, key, value = qkv.double().view(len(qkv), 3, HEADS, WIDTH).permute(1, 2, 0, 3)
-    scores = (query @ key.mT * SCALE).masked_fill(torch.ones(len(qkv), len(qkv)).triu(1) > 0, -torch.inf)
-    return (scores.softmax(-1) @ value).transpose(0, 1).flatten(1).float()
+def plain_attention(query, key, value, scoring):
+    query, key, value = (x.double().repeat_interleave(6 // x.shape[1], 1).transpose(0, 1) for x in (query, key, value))
+    scores, count = query @ key.mT * scoring.scale, query.shape[1]
+    if scoring.cap:
+        scores = scoring.cap * (scores / scoring.cap).tanh()
+    back = torch.arange(count)[:, None] - torch.arange(count)
+    weights = scores.exp() * ((back >= 0) & (back < (scoring.window or count)))
+    totals = weights.sum(-1, keepdim=True) + (0 if scoring.sinks is None else scoring.sinks.exp()[:, None, None])
+    return (weights / totals @ value).transpose(0, 1).flatten(1).float()
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@given(texts=st.lists(st.tuples(st.integers(0, 300), st.integers(1, 300)), min_size=1, max_size=8))
-@example(texts=[(0, 127), (0, 128), (0, 129), (1, 1500)])
-@example(texts=[(1, 255)] * 20)
-def test_each_sequence_attends_as_if_it_were_alone(kind, texts):
+@given(texts=st.lists(st.tuples(st.integers(0, 200), st.integers(1, 200)), min_size=1, max_size=6), scoring=SCORINGS)
+@example(texts=[(0, 127), (0, 128), (0, 129), (1, 700)], scoring=Scoring(0.3))
+@example(texts=[(1, 255)] * 6, scoring=Scoring(0.3))
+def test_each_sequence_attends_as_if_it_were_alone(kind, texts, scoring):
     sequences = [np.array([0] * shared + [number] * own) for number, (shared, own) in enumerate(texts, 1)]
-    packing = Packing.of(sequences)
-    qkv = torch.randn(len(packing.tokens), 3 * HEADS * WIDTH, generator=torch.manual_seed(0))
-    mixed = KINDS[kind](packing)(qkv, SCALE)
-    for path in packing.paths:
-        torch.testing.assert_close(mixed[path], plain_attention(qkv[path]))
+    packing, random = Packing.of(sequences), torch.manual_seed(0)
+    qkv = [torch.randn(len(packing.tokens), heads, WIDTH, generator=random) for heads in (6, 3, 3)]
+    mixed = KINDS[kind](packing)(*qkv, scoring)
+    for path in np.split(packing.nodes, packing.starts[1:]):
+        torch.testing.assert_close(mixed[path], plain_attention(*(x[path] for x in qkv), scoring))
+
+
+@given(sequences=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=6), min_size=1, max_size=12))
+def test_sorted_sequences_have_one_node_for_each_distinct_prefix(sequences):
+    sequences.sort()
+    packing = Packing.of([np.array(ids) for ids in sequences])
+    prefixes = [tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))]
+    assert len(set(zip(prefixes, packing.nodes, strict=True))) == len(set(prefixes)) == len(packing.tokens)
+    assert packing.tokens[packing.nodes].tolist() == [prefix[-1] for prefix in prefixes]
+
+
+def test_the_integer_gram_matrix_keeps_the_small_singular_values():
+    random = np.random.default_rng(0)
+    mixing = np.linalg.qr(random.normal(size=(20, 20)))[0] * np.logspace(3, -2, 20)
+    rows = torch.from_numpy(random.normal(size=(70_000, 20)) @ mixing.T)
+    rows[:, 3] = 0
+    ours, true = integer_gram(rows), rows.T @ rows
+    assert (ours - true).abs().max() < 1e-13 * true.abs().max()
+    values = torch.linalg.eigvalsh(ours).flip(0)[:19].sqrt()
+    torch.testing.assert_close(values, torch.linalg.svdvals(rows)[:19], rtol=1e-4, atol=0)
+    rows[0, 0] = torch.inf
+    assert not integer_gram(rows).isfinite().all()

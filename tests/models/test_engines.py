@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 import actstore as ax
 from actstore.hooks import SITES, hook_name
 from actstore.models import products
-from actstore.models.devices import full_float32, has_bfloat16
+from actstore.models.devices import has_bfloat16
 from actstore.models.engines import make_engine
 from actstore.models.gpt2 import Gpt2Engine
 from actstore.models.model import find_model
 from tests import oracles
+from tests.models.checkpoints import run
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 ONEDNN = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -21,18 +22,6 @@ ONEDNN = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="th
 
 def every_hook(layers):
     return [hook_name(0, "resid_pre"), *(hook_name(layer, site) for layer in range(layers) for site in SITES[1:])]
-
-
-def run(engine, sequences, last_only=False):
-    """For each sequence, its rows by hook."""
-    found, arrays = [{} for _ in sequences], [np.array(ids) for ids in sequences]
-    with full_float32():
-        for batch in engine.batches(arrays):
-            ends = np.cumsum([1 if last_only else len(sequences[index]) for index in batch])
-            for hook, values in engine.forward([arrays[index] for index in batch], last_only):
-                for index, rows in zip(batch, np.split(values.float().cpu().numpy(), ends[:-1]), strict=True):
-                    found[index][hook] = rows
-    return found
 
 
 def lens_cache(name, sequences, hooks):

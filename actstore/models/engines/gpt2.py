@@ -1,10 +1,9 @@
 """What the GPT-2 engine serves. Its forward pass is in models/gpt2.py, so that this file needs no torch."""
 
-from actstore.hooks import SITES, hook_name
 from actstore.models.model import GPT2_ACTIVATIONS, Model
 
 
 def served_hooks(model: Model) -> dict[str, int]:
     if not model.is_plain_gpt2 or model.config["activation_function"] not in GPT2_ACTIVATIONS:
         return {}
-    return {hook_name(layer, site): model.width for layer in range(model.layers) for site in SITES}
+    return model.family_hooks

@@ -1,23 +1,33 @@
 """The general engine: any hook of any model that TransformerLens runs."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from actstore.models.devices import product_dtype
-from actstore.models.lens import bridge_on, load_bridge, run_with_hooks
+from actstore.models.engines.protocol import Pass, Take
+from actstore.models.hollow import HollowTensors
+from actstore.models.lens import boot_bridge, bridge_on, load_bridge, run_with_hooks
 from actstore.models.model import Model
+from actstore.models.packing import apart_by_length, length_batches, padded
 from actstore.stats import Integers
 
 
 def probe_hooks(model: Model) -> tuple[dict[str, int], set[str]]:
-    """The width of each hook that gives one vector a token, and the names of the other hooks.
+    """The width of each hook that gives one vector per token, and the names of the other hooks."""
+    from transformer_lens.model_bridge import TransformerBridge  # noqa: F401  # so that its own tensors are not hollow
 
-    Two runs of different shapes tell them apart, since a count of heads can pass for a length in one.
-    """
-    bridge = load_bridge(model, model.weights)
+    try:
+        with HollowTensors():  # type: ignore[no-untyped-call]
+            return _probe(boot_bridge(model, load_weights=False))
+    except Exception:  # a model that cannot be built without its weights. Any other fault shows again here.
+        return _probe(load_bridge(model, model.version))
+
+
+def _probe(bridge: Any) -> tuple[dict[str, int], set[str]]:
+    """Two runs of different shapes tell the hooks apart, since a count of heads can pass for a length in one."""
     device = next(bridge.parameters()).device
     runs = []
     for shape in ((2, 3), (3, 4)):
@@ -35,30 +45,32 @@ def probe_hooks(model: Model) -> tuple[dict[str, int], set[str]]:
 
 
 class LensEngine:
+    """Padding is never masked: a row of a mask that hides every key gives NaN in bfloat16.
+
+    A known decoder is padded on the right, where causality hides it. Any other model gets one length at a time.
+    """
+
+    warning: str | None = None
+
     def __init__(self, model: Model, hooks: Sequence[str], precision: str, device: torch.device) -> None:
         self.device = device
         self.budget = 8192 if device.type == "cuda" else 1024
+        self.may_cut = model.family is not None and not model.rope_switches
+        self._model, self._hooks = model, list(hooks)
         self._bridge = bridge_on(model, device)
-        self._hooks = list(hooks)
         self._dtype = product_dtype(precision, device)
 
     def batches(self, sequences: Sequence[Integers]) -> list[list[int]]:
-        """By length, so that there is little padding."""
-        batches: list[list[int]] = []
-        for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
-            if not batches or (len(batches[-1]) + 1) * len(sequences[batches[-1][0]]) > self.budget:
-                batches.append([])
-            batches[-1].append(index)
-        return batches
+        batches = functools.partial(length_batches, budget=self.budget, pads=self._model.family is not None)
+        return apart_by_length(batches, sequences, self._model.rope_switches)
 
-    def forward(self, sequences: Sequence[Integers], last_only: bool) -> Iterator[tuple[str, Tensor]]:
-        tokens = pad_sequence([torch.tensor(ids, dtype=torch.long) for ids in sequences], batch_first=True)
-        # The mask comes from the lengths: GPT-2's padding id is also its BOS, and may stand in a text.
-        lengths, positions = torch.tensor([[len(ids)] for ids in sequences]), torch.arange(tokens.shape[1])
-        real = (positions < lengths).to(self.device)
-        kept = (positions == lengths - 1).to(self.device) if last_only else real
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            taken = run_with_hooks(self._bridge, tokens.to(self.device), real, self._hooks)
-        for hook in self._hooks:
-            values = taken.pop(hook)[kept]
-            yield hook, values.reshape(len(values), -1)
+    def prepare(self, sequences: Sequence[Integers], last_only: bool) -> Pass:
+        tokens, _, rows = (torch.from_numpy(array).to(self.device) for array in padded(sequences, last_only))
+
+        def run(take: Take) -> None:
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+                taken = run_with_hooks(self._bridge, tokens, self._hooks)
+            for hook in self._hooks:
+                take(hook, taken.pop(hook).reshape(tokens.numel(), -1).index_select(0, rows))
+
+        return run

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -13,15 +15,17 @@ def gpu_of(monkeypatch):
     """Stands in for a GPU that holds so many tokens. It runs out in mid-batch, after a hook has been taken."""
 
     def limit(most):
-        forward = Gpt2Engine.forward
+        prepare = Gpt2Engine.prepare
 
         def within(engine, sequences, last_only):
-            for found in forward(engine, sequences, last_only):
-                yield found
+            def take_and_fail(take, hook, values):
+                take(hook, values)
                 if sum(map(len, sequences)) > most:
                     raise torch.OutOfMemoryError("CUDA out of memory.")
 
-        monkeypatch.setattr(Gpt2Engine, "forward", within)
+            return lambda take: prepare(engine, sequences, last_only)(functools.partial(take_and_fail, take))
+
+        monkeypatch.setattr(Gpt2Engine, "prepare", within)
 
     return limit
 
