@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from actstore import analyze
     from actstore.classifiers.classification import classify
     from actstore.classifiers.probes import probe
+    from actstore.commands.annotation import annotate
+    from actstore.commands.copying import copy
     from actstore.commands.upkeep import remove, verify
     from actstore.errors import ActstoreError
     from actstore.extract.extraction import extract_activations
@@ -31,7 +33,9 @@ __all__ = [
     "Store",
     "Vector",
     "analyze",
+    "annotate",
     "classify",
+    "copy",
     "extract_activations",
     "import_activations",
     "open_store",
@@ -53,7 +57,9 @@ _HOMES = {
     "Selection": "store.selection",
     "Store": "store.store",
     "Vector": "store.vectors",
+    "annotate": "commands.annotation",
     "classify": "classifiers.classification",
+    "copy": "commands.copying",
     "extract_activations": "extract.extraction",
     "import_activations": "extract.importing",
     "open_store": "store.store",
