@@ -1,6 +1,7 @@
 """Statistics that can be taken block by block and merged in any grouping, in float64."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
@@ -44,16 +45,18 @@ class UnitSum:
     count: int
     zeros: int
     total: Floats
+    lengths: float = math.nan  # the sum of the rows' lengths; NaN where 1.0.0 cached or stored this
 
     @classmethod
     def of(cls, rows: Floats) -> Self:
         norms = np.sqrt(np.vecdot(rows, rows))
         count = int(np.count_nonzero(norms))
         weights = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
-        return cls(count, len(rows) - count, weights @ rows)
+        return cls(count, len(rows) - count, weights @ rows, float(norms.sum()))
 
     def merge(self, other: Self) -> Self:
-        return type(self)(self.count + other.count, self.zeros + other.zeros, self.total + other.total)
+        counts = self.count + other.count, self.zeros + other.zeros
+        return type(self)(*counts, self.total + other.total, self.lengths + other.lengths)
 
 
 @dataclass(frozen=True)

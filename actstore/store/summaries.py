@@ -27,6 +27,8 @@ def write_summaries(storage: Storage, key: str, summaries: Summaries) -> None:
         "unit_sum": [summary.units.total for summary in both],
         "centred_unit_count": [summary.centred_units.count for summary in both],
         "centred_unit_sum": [summary.centred_units.total for summary in both],
+        "unit_lengths": [summary.units.lengths for summary in both],
+        "centred_unit_lengths": [summary.centred_units.lengths for summary in both],
     }
     write_table(storage, key, pa.table(columns))
 
@@ -36,7 +38,6 @@ def read_summaries(storage: Storage, key: str) -> Summaries:
 
 
 def _summaries(table: pa.Table) -> Summaries:
-
     def summary(line: int) -> Summary:
         count, mean = table["count"][line].as_py(), np.array(table["mean"][line].values)
         scatter = np.zeros((len(mean), len(mean)))
@@ -45,7 +46,8 @@ def _summaries(table: pa.Table) -> Summaries:
 
         def units(name: str) -> UnitSum:
             nonzero = table[f"{name}_count"][line].as_py()
-            return UnitSum(nonzero, count - nonzero, np.array(table[f"{name}_sum"][line].values))
+            lengths = table[f"{name}_lengths"][line].as_py() if f"{name}_lengths" in table.column_names else np.nan
+            return UnitSum(nonzero, count - nonzero, np.array(table[f"{name}_sum"][line].values), lengths)
 
         return Summary(Moments(count, mean, scatter), units("unit"), units("centred_unit"))
 

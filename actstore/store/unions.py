@@ -80,9 +80,11 @@ class Union:
 
     @functools.cached_property
     def columns(self) -> list[str]:
-        names = [name for dataset in self.datasets for name in dataset.columns.names]
+        own = [dataset.columns for dataset in self.datasets]
+        kinds = [*(c.of_sequences for c in own), *(c.of_tokens for c in own), *(c.derived for c in own)]
         told_apart = ["dataset"] if len(self.datasets) > 1 else []
-        return list(dict.fromkeys([*told_apart, *names, *self.memberships[0].types]))
+        names = [*told_apart, *BUILT_IN, *(name for kind in kinds for name in kind), *self.memberships[0].types]
+        return list(dict.fromkeys(names))
 
     def menu(self, hooks: Sequence[str]) -> HookMenu:
         """The hooks to pick from: all, or those that an earlier selection left."""

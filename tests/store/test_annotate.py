@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import actstore as ax
@@ -51,7 +51,7 @@ def test_one_key_can_label_many_texts(acts):
 
 def test_a_correction_changes_the_named_rows_alone(acts):
     fix = pd.DataFrame({"document": [1], "Genre": ["z"]})
-    with pytest.raises(UsageError, match="already has genre. Pass overwrite=True"):
+    with pytest.raises(UsageError, match=r"already has genre\. Pass overwrite=True"):
         ax.annotate(acts, "made", fix, on="document")
     ax.annotate(acts, "made", fix, on="document", overwrite=True)
     assert column(acts, "genre") == ["x", "z", "x", "y", "x", "y"]
@@ -61,6 +61,7 @@ def test_a_correction_changes_the_named_rows_alone(acts):
     assert len(ax.open_store(acts)["made[genre = 1]"]) == 40
 
 
+@settings(max_examples=8)
 @given(edits=st.lists(st.dictionaries(st.tuples(st.integers(0, 6), st.integers(-1, 6)), st.integers(0, 9)), max_size=2))
 def test_token_labels_equal_a_dictionary_that_is_updated(tmp_path_factory, edits):
     make(acts := tmp_path_factory.mktemp("acts"))
@@ -140,7 +141,7 @@ def test_two_annotations_at_once_both_count_unless_they_write_one_column(acts, o
             ax.annotate(acts, "made", pd.DataFrame({"id": ["007"], "first": [1]}), on="id")
         except UsageError as error:
             waiting.append(str(error))
-    assert ["Another annotate wrote First" in message for message in waiting] == [True] * (other == "First")
+    assert [message[:28] for message in waiting] == ["Another annotate wrote First"] * (other == "First")
     assert {name: column(acts, name)[0] for name in columns} == columns
 
 

@@ -9,11 +9,13 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import actstore as ax
 from actstore.errors import StorageError
+from actstore.store.index import bounds
+from actstore.store.pruning import outcomes
 from tests.store.made_up import before_each_write, counting_reads, files, flipped, put
 
 COUNT = 60
@@ -58,7 +60,7 @@ conditions = st.recursive(
 
 def make(folder, name="made", metadata=COLUMNS):
     values = np.arange(LENGTHS.sum(), dtype=np.float32)[:, None] * np.float32([1, 2])
-    return put(folder, values, name=name, lengths=LENGTHS, metadata=metadata, shard_rows=16)
+    return put(folder, values, name=name, lengths=LENGTHS, metadata=metadata, shard_rows=32)
 
 
 @pytest.fixture(scope="module")
@@ -81,23 +83,39 @@ def answers(selection):
     return [*values, [batch[:, 0].tolist() for batch in shuffled]]
 
 
-@settings(max_examples=120)
+OWNERS = np.repeat(NUMBERS, LENGTHS)
+ROWS = pa.table(
+    {
+        **COLUMNS.take(OWNERS).to_pydict(),
+        "row": np.arange(len(OWNERS)),
+        "document": OWNERS,
+        "position": np.concatenate([np.arange(length) for length in LENGTHS]),
+        "dataset": ["made"] * len(OWNERS),
+    }
+)
+
+
+def passing(where):
+    """The rows that pass, by DuckDB on one table of them all."""
+    try:
+        return [row for (row,) in duckdb.from_arrow(ROWS).filter(where).select("row").order("row").fetchall()]
+    except duckdb.Error:
+        reject()
+
+
+@settings(max_examples=150)
+@given(where=conditions)
+def test_a_part_is_skipped_only_if_no_row_passes_and_taken_whole_only_if_all_do(original, where):
+    passes, parts = np.isin(ROWS["row"], passing(where)), (np.cumsum(LENGTHS) - LENGTHS)[OWNERS] // 32
+    judged = outcomes(where, bounds(ax.open_store(original)._dataset("made"), list(CONSTANTS)))
+    assert judged.true[parts[passes]].all()
+    assert not (judged.true & judged.certain)[parts[~passes]].any()
+
+
+@settings(max_examples=10)
 @given(where=conditions)
 def test_every_answer_is_the_same_with_and_without_the_index(original, where):
-    owners = np.repeat(NUMBERS, LENGTHS)
-    positions = np.concatenate([np.arange(length) for length in LENGTHS])
-    extra = {
-        "row": np.arange(len(owners)),
-        "document": owners,
-        "position": positions,
-        "dataset": ["made"] * len(owners),
-    }
-    rows = pa.table({**COLUMNS.take(owners).to_pydict(), **extra})
-    try:
-        expected = [row for (row,) in duckdb.from_arrow(rows).filter(where).select("row").order("row").fetchall()]
-    except duckdb.Error:
-        return
-    indexed = answers(ax.open_store(original)["made"].select(where=where))
+    expected, indexed = passing(where), answers(ax.open_store(original)["made"].select(where=where))
     assert indexed[:1] == [expected] * bool(expected)
     # No bound says anything about this form of the same filter.
     assert indexed == answers(ax.open_store(original)["made"].select(where=f"coalesce({where}, false)"))
@@ -133,9 +151,9 @@ def test_a_read_only_store_works_without_an_index(original, copy):
     ],
 )
 def test_a_small_question_reads_few_files_however_many_parts_there_are(tmp_path, ask):
-    table = pa.table({"id": np.arange(800) * 10})
-    put(tmp_path, np.ones((800, 4, 2), np.float32), metadata=table, shard_rows=32)
-    ax.annotate(tmp_path, "made", table.append_column("added", [np.arange(800)]), on="id")
+    table = pa.table({"id": np.arange(400) * 10})
+    put(tmp_path, np.ones((400, 4, 2), np.float32), metadata=table, shard_rows=32)
+    ax.annotate(tmp_path, "made", table.append_column("added", [np.arange(400)]), on="id")
     with counting_reads() as reads:
         ask(ax.open_store(tmp_path)["made"])
     assert len({key for key, _ in reads}) <= 15

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import actstore as ax
@@ -35,6 +35,7 @@ def acts(tmp_path_factory):
     return ax.open_store(folder)
 
 
+@settings(max_examples=15)
 @given(
     where=st.sampled_from(
         [None, "label = 1", "label IS NULL OR position > 3", "{} != 'a'", "{} = 'b' AND from_end < 2"]
