@@ -17,6 +17,12 @@ from actstore.runtime.private import ray_home
 from tests.runtime.tap import Tap
 
 ROOT = Path(__file__).parents[1]
+NODE_SETTINGS = {"HF_HUB_OFFLINE": "1", "RAY_enable_worker_prestart": "0", "RAY_memory_monitor_refresh_ms": "0"}
+HEAD_OPTIONS = [
+    *("--head", "--block", "--num-cpus=0", "--num-gpus=0", "--object-store-memory=100000000"),
+    *("--no-monitor", "--disable-usage-stats", "--include-log-monitor=false"),
+    *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+]
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` picks by the marks
@@ -109,10 +115,8 @@ class Cluster:
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "PYTHONPATH": str(ROOT),
             "PYTHONUNBUFFERED": "1",
-            "HF_HUB_OFFLINE": "1",
             "RAY_TMPDIR": str(self._home),
-            "RAY_enable_worker_prestart": "0",
-            "RAY_memory_monitor_refresh_ms": "0",
+            **NODE_SETTINGS,
             # A dead node refuses a check at once, so it is found soon; a busy one is given long.
             "RAY_health_check_period_ms": "300",
             "RAY_health_check_timeout_ms": "60000",
@@ -121,12 +125,9 @@ class Cluster:
     def start(self, dashboard):
         port, web = free_port(), free_port()
         self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{web}"
-        options = [f"--port={port}", f"--ray-client-server-port={free_port()}", "--num-cpus=0", "--num-gpus=0"]
+        here = ["--node-ip-address=127.0.0.1", f"--port={port}", f"--ray-client-server-port={free_port()}"]
         served = [f"--include-dashboard={dashboard}", "--dashboard-host=127.0.0.1", f"--dashboard-port={web}"]
-        quiet = ["--no-monitor", "--disable-usage-stats", "--include-log-monitor=false"]
-        ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-        head = ["--head", "--block", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-        self._node(["ray.scripts.scripts", "start", *head, *options, *served, *quiet, *ports]).wait()
+        self._node(["ray.scripts.scripts", "start", *HEAD_OPTIONS, *here, *served]).wait()
 
     def add(self, count=1, cpus=1, gpus=0, labels=None):
         options = json.dumps({"gcs_address": self.address, "num_cpus": cpus, "num_gpus": gpus, "labels": labels})

@@ -29,7 +29,8 @@ def _free_ports(count):
         return [listener.getsockname()[1] for listener in sockets]
 
 
-def _wait_until_writable(environment, server, log):
+def becomes_writable(environment, is_running=lambda: True):
+    """Wait for the server, and make the bucket."""
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
@@ -43,27 +44,29 @@ def _wait_until_writable(environment, server, log):
         config=Config(retries={"max_attempts": 0}, proxies={}, read_timeout=20),
     )
     deadline = time.monotonic() + 120
-    while server.poll() is None and time.monotonic() < deadline:
+    while is_running() and time.monotonic() < deadline:
         with contextlib.suppress(BotoCoreError, ClientError):
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=BUCKET)
             for key in ("first", "second"):  # after its first write it warms up for 15 seconds
                 client.put_object(Bucket=BUCKET, Key=key, Body=b"ready")
-            return
+            return True
         time.sleep(0.2)
-    pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
+    return False
 
 
-@pytest.fixture(scope="session")
-def s3_environment(tmp_path_factory):
-    """Starts SeaweedFS with the bucket `tests`, and gives the environment variables that lead to it alone."""
+def find_weed():
     weed = shutil.which("weed") or shutil.which("weed", path=Path(__file__).parents[1] / ".tools/seaweedfs/bin")
     if weed is None:
         pytest.skip("needs SeaweedFS: micromamba create -p .tools/seaweedfs -c conda-forge seaweedfs")
-    folder = tmp_path_factory.mktemp("seaweedfs")
+    return weed
+
+
+def prepare_server(weed, folder, host):
+    """The command that starts SeaweedFS in `folder`, and the environment variables that lead to it alone."""
     flags = [f"-{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
     ports = dict(zip(flags, _free_ports(len(flags)), strict=True))
-    endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
+    endpoint = f"http://{host}:{ports['-s3.port']}"
     environment = {
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_ENDPOINT_URL_S3": endpoint,
@@ -76,23 +79,33 @@ def s3_environment(tmp_path_factory):
     user = {"name": "tests", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
     command = [
-        *(weed, "server", "-s3", "-dir=.", "-s3.config=s3.json", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+        *(weed, "server", "-s3", "-dir=.", "-s3.config=s3.json", f"-ip={host}", f"-ip.bind={host}"),
         *("-master.telemetry=false", "-master.peers=none", "-s3.port.iceberg=0"),
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
         *("-master.volumeSizeLimitMB=1024", "-volume.max=64", "-volume.minFreeSpace=0"),
         *(f"{flag}={port}" for flag, port in ports.items()),
     ]
+    return command, environment
+
+
+@pytest.fixture(scope="session")
+def s3_environment(tmp_path_factory):
+    """Starts SeaweedFS with the bucket `tests`, and gives the environment variables that lead to it alone."""
+    folder = tmp_path_factory.mktemp("seaweedfs")
+    command, environment = prepare_server(find_weed(), folder, "127.0.0.1")
     private = {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)}
     with (folder / "log").open("wb") as log:
         server = subprocess.Popen(command, cwd=folder, env=private, stdout=log, stderr=log)
     try:
-        _wait_until_writable(environment, server, folder / "log")
+        if not becomes_writable(environment, lambda: server.poll() is None):
+            pytest.fail(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-3000:]}")
         yield environment
     finally:
         server.kill()
         server.wait()
         for service in _SERVICES:  # it has no option for where these go
-            Path(f"/tmp/seaweedfs-{service}-grpc-{ports[f'-{service}.port.grpc']}.sock").unlink(missing_ok=True)
+            port = next(word for word in command[1:] if word.startswith(f"-{service}.port.grpc=")).partition("=")[2]
+            Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 @pytest.fixture

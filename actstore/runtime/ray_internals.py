@@ -9,7 +9,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -105,7 +105,8 @@ def quiet_driver() -> Iterator[None]:
     said: set[str] = set()
 
     def first_line(data: dict[str, Any], ignore_prefix: bool) -> None:
-        message = "\n".join(data["lines"]).strip().partition("\n")[0].partition(" Last 20 lines")[0]
+        message = "\n".join(data["lines"]).strip().partition("\n")[0]
+        message = message.partition(" Last 20 lines")[0].partition(" This can happen")[0]
         if message not in said:
             said.add(message)
             note(harmless(f"Ray reports: {message:.400}"))
@@ -119,6 +120,16 @@ def quiet_driver() -> Iterator[None]:
             stack.callback(_replace, name, _replace(name, value))
         with environment({"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}):
             yield
+
+
+def lost_links_noticed() -> AbstractContextManager[None]:
+    """Around a connection, before `reread_token`.
+
+    A node whose link is cut closes no connection. Ray runs its task again only when a ping fails, which by default
+    takes seven minutes. Ray's servers refuse pings that come more often than once a minute.
+    """
+    settings = {"RAY_grpc_client_keepalive_time_ms": "60000", "RAY_grpc_client_keepalive_timeout_ms": "30000"}
+    return environment({name: os.environ.get(name, value) for name, value in settings.items()})
 
 
 def local_services() -> dict[str, psutil.Process]:

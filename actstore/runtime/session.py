@@ -86,6 +86,7 @@ def _join(stack: ExitStack, address: str, credentials: Mapping[str, str] | None 
             stack.enter_context(ray_internals.loopback_addresses())
     stack.enter_context(environment(NO_REPORTS))
     stack.enter_context(ray_internals.quiet_driver())
+    stack.enter_context(ray_internals.lost_links_noticed())
     stack.enter_context(token(credentials or {}))
     import ray
 

@@ -123,7 +123,7 @@ def test_a_submitted_job_gives_the_result_of_a_local_run(cluster, job, file, buc
 
 def test_a_job_outlasts_a_killed_worker_and_a_killed_node(cluster, job, file, bucket, local):
     def held(count):
-        return wait_for(lambda: (events := cluster.tap.events("held"))[count - 1 :] and events, job, id)
+        return wait_for(lambda: (events := cluster.tap.holders())[count - 1 :] and events, job, id)
 
     cluster.tap.hold(from_part=3)
     id = job("submit", file, "--store", bucket)[1][0]["id"]
@@ -145,7 +145,7 @@ def test_a_stopped_job_resumes_when_it_is_submitted_again(cluster, job, file, bu
     parts = len(list((local / "acts/receipts").rglob("*.json")))
     cluster.tap.hold(from_part=3)
     id = job("submit", file, "--store", bucket)[1][0]["id"]
-    wait_for(lambda: len(cluster.tap.events("held")) == 2, job, id)
+    wait_for(lambda: len(cluster.tap.holders()) == 2, job, id)
     done = len(cluster.tap.events("written"))
     wait_for(lambda: status(job, id)["done"] == done, job, id)
     expected = {"status": "running", "step": 1, "steps": 3, "command": "extract", "total": parts, "unit": "parts"}

@@ -1,4 +1,4 @@
-"""One more node for a cluster on loopback. `ray start --address` takes only clusters that listen on the network."""
+"""One more node for a cluster. `ray start --address` refuses to run with the settings that keep Ray on loopback."""
 
 import json
 import os
@@ -14,7 +14,7 @@ if __name__ == "__main__":
     small = {"object_store_memory": 100_000_000, "include_log_monitor": False}
     # Nodes that start together would pick the same names.
     sockets = {f"{name}_socket_name": str(Path.home() / f"{name}-{os.getpid()}") for name in ("raylet", "plasma_store")}
-    given = json.loads(sys.argv[1])
-    node = Node(RayParams(node_ip_address="127.0.0.1", **ports, **small, **sockets, **given), head=False)
+    given = {"node_ip_address": "127.0.0.1", **json.loads(sys.argv[1])}
+    node = Node(RayParams(**ports, **small, **sockets, **given), head=False)
     print("This node will now block.")
     signal.pause()

@@ -6,6 +6,7 @@ It records who wrote each part, and can hold workers there or fail them, so that
 import json
 import os
 import shutil
+import socket
 import time
 from pathlib import Path
 
@@ -35,10 +36,17 @@ class Tap:
             (self._folder / f"fail-{part}-{number}").touch()
 
     def events(self, kind):
-        """Of the kind 'held', 'failed' or 'written': each with its part, pid, node and GPUs."""
+        """Of the kind 'held', 'failed' or 'written': each with its part, pid, node, host and GPUs."""
         log = self._folder / "events"
         lines = log.read_text().split("\n")[:-1] if log.exists() else []
         return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+    def holders(self):
+        """The first 'held' event of each process. A worker writes several parts at once."""
+        first = {}
+        for event in self.events("held"):
+            first.setdefault((event["node"], event["pid"]), event)
+        return list(first.values())
 
 
 def install():
@@ -52,8 +60,9 @@ def install():
 
     def record(kind, part):
         node, gpus = ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        event = {"kind": kind, "part": part, "pid": os.getpid(), "node": node, "host": socket.gethostname()}
         with (folder / "events").open("a") as log:
-            log.write(json.dumps({"kind": kind, "part": part, "pid": os.getpid(), "node": node, "gpus": gpus}) + "\n")
+            log.write(json.dumps({**event, "gpus": gpus}) + "\n")
 
     def is_held(part):
         try:
