@@ -54,14 +54,20 @@ class Executor:
             return scheduler(results, leaves, advance, check)
 
     def map(
-        self, function: Callable[[T], U], items: Iterable[T], *, check: Callable[[], object], device: str
+        self,
+        function: Callable[[T], U],
+        items: Iterable[T],
+        *,
+        check: Callable[[], object],
+        device: str,
+        overlap: int = 1,
     ) -> Iterator[U]:
         """A function that runs a model, applied to each item. Results come in the order in which they finish.
 
-        Call it inside a `session`. `check` is as in `compute`.
+        Call it inside a `session`. `check` is as in `compute`. A GPU's worker runs `overlap` calls at once, in threads.
         """
         if not self.on_ray:
             return map(function, items)
         from actstore.runtime.workers import map_on_workers
 
-        return map_on_workers(function, items, check=check, device=device, most=self.workers)
+        return map_on_workers(function, items, check=check, device=device, most=self.workers, overlap=overlap)

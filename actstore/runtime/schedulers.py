@@ -42,8 +42,8 @@ def on_ray(
     import ray
     from ray.util.dask import ray_dask_get
 
+    from actstore.runtime.calls import RETRIED, plain_errors
     from actstore.runtime.placement import Room, check_nodes, place
-    from actstore.runtime.workers import RETRIED, plain_errors
 
     placement = dataclasses.replace(place("cpu"), cpus=1)
     check_nodes(placement, check)

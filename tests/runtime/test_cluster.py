@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -96,7 +97,7 @@ def test_a_passing_storage_error_is_retried(cluster, extract):
 
 
 def test_a_lasting_storage_error_ends_the_run_with_its_own_message(cluster, extract, monkeypatch):
-    from actstore.runtime.workers import RETRIED
+    from actstore.runtime.calls import RETRIED
 
     monkeypatch.setitem(RETRIED, "max_retries", 1)
     cluster.tap.fail(part=23, times=9)
@@ -163,16 +164,47 @@ def test_a_cluster_that_grows_from_no_gpus_gets_one_worker_a_gpu(cluster, extrac
     cluster.tap.hold(from_part=0)
     run = background(extract, "ray", address=cluster.address, device="auto")
     eventually(lambda: said.append(capsys.readouterr().err) or "No node has a GPU now" in "".join(said), "the note")
-    for held in (1, 2):
+    for count in (1, 2):
         cluster.add(cpus=4, gpus=1)
-        eventually(lambda held=held: len(cluster.tap.events("held")) >= held or run.done(), "the new node to work")
+        eventually(lambda count=count: len(cluster.tap.holders()) >= count or run.done(), "the new node to work")
+    on_gpu_nodes = {sum(node.runs(event["pid"]) for node in cluster.nodes[4:]) for event in cluster.tap.events("held")}
     cluster.tap.release()
     run.result()
 
+    assert on_gpu_nodes == {1}
     workers = {(event["node"], event["pid"], event["gpus"]) for event in cluster.tap.events("written")}
     assert len(workers) == len({node for node, _, _ in workers}) == 2
     assert all(gpus and "," not in gpus for _, _, gpus in workers)
-    assert {sum(node.runs(pid) for node in cluster.nodes[4:]) for _, pid, _ in workers} == {1}
+
+
+def test_each_gpu_has_one_process_at_a_time_through_failures(cluster, tmp_path, capsys):
+    import ray
+    import torch
+
+    def work(item):
+        gpu = os.environ["CUDA_VISIBLE_DEVICES"]
+        (tmp_path / f"started-{gpu}").touch()
+        while len(list(tmp_path.glob("started-*"))) < 2:
+            time.sleep(0.05)
+        if item in (5, 9) and not (tried := tmp_path / f"tried-{item}").exists():
+            tried.write_text(str(os.getpid()))
+            if item == 5:
+                raise StorageError("The bucket is busy.")
+            os._exit(1)
+        return item, gpu, os.getpid()
+
+    cluster.add(cpus=0, gpus=2)
+    items, gpus, pids = zip(*on_workers(work, range(30), overlap=2), strict=True)
+
+    assert sorted(items) == list(range(30))
+    survivors = {(gpu, pid) for gpu, pid in zip(gpus, pids, strict=True)}
+    survivors -= {(gpu, int((tmp_path / "tried-9").read_text())) for gpu in gpus}
+    assert len(survivors) == len({gpu for gpu, _ in survivors}) == len({pid for _, pid in survivors}) >= 1
+    eventually(lambda: ray.available_resources().get("GPU") == 2, "the GPUs to be free")
+    if not torch.cuda.is_available():
+        assert capsys.readouterr().err.count("sees none there, so it computes on the CPU") == 1
+        with pytest.raises(ClusterError, match=r"^device='cuda' was asked for\. Ray gave a GPU .* sees none there"):
+            on_workers(str, [0], device="cuda")
 
 
 def test_losing_the_last_gpu_is_explained_and_then_given_up_on(cluster, background, tmp_path, capsys, monkeypatch):
