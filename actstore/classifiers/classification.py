@@ -1,10 +1,6 @@
 """`classify` (AtDotLLM): a text's score is its pooled row's dot product with a vector."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,6 +10,7 @@ from actstore.analyze.feature_vectors import MovedModel, model_of
 from actstore.analyze.provenance import identities, selection_of
 from actstore.analyze.scores import along, score_rows
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled
+from actstore.classifiers.new_texts import temporary_dataset
 from actstore.classifiers.thresholds import Saved, Threshold, best_threshold, scoring_of
 from actstore.errors import UsageError, listing, spelled
 from actstore.options import Address, Device, Inputs, Layers, Names, Workers, checked
@@ -22,12 +19,10 @@ from actstore.runtime.executor import Executor
 from actstore.stats import Floats
 from actstore.store.rowset import Pool, View
 from actstore.store.selection import Selection, Selections, as_list, reader_of, with_view
-from actstore.store.store import open_store, store_of
-from actstore.store.vectors import Vector, as_vectors, pooling_of, preparation_of
+from actstore.store.store import store_of
+from actstore.store.vectors import Vector, as_vectors, pooling_of
 
 Mask = NDArray[np.bool_]
-
-_PREPARATION = ("template", "no_bos", "strip", "max_tokens")  # the options of extract that shape a text
 
 
 @checked
@@ -85,44 +80,11 @@ def classify(
         return _classify(vector, selections, positive, saved, Executor(workers, address), check_seen=True)
     new = inputs if text is None else [text] if isinstance(text, str) else list(text)
     running = {"model": model_of(vector, model).name, "device": device, "workers": workers, "address": address}
-    with _temporary_dataset(new, vector, vector._menu().pick(hooks, layers), view, running) as (selection, notes):
+    picked = vector._menu().pick(hooks, layers)
+    with temporary_dataset(new, vector, picked, view, running, has_columns=text is None) as (selection, notes):
         result = _classify(vector, [selection], positive, saved, Executor(), check_seen=False)
     result.notes += map(spelled, notes)
     return result
-
-
-@contextmanager
-def _temporary_dataset(
-    inputs: Any, vector: Vector, hooks: list[str], view: dict[str, Any], running: dict[str, Any]
-) -> Iterator[tuple[Selection, list[str]]]:
-    """New texts, run as the vector's own were, in a temporary store that holds a row for each."""
-    from actstore.extract.extraction import extract_activations
-
-    if running["address"] is not None:
-        raise UsageError("New texts are scored on this machine. Leave out --address, or extract them first.")
-    keep: Pool = view["pool"] or "mean"
-    settings = preparation_of(vector)
-    preparation = {name: settings[name] for name in _PREPARATION if settings.get(name)}
-    with tempfile.TemporaryDirectory() as folder:
-        summary = extract_activations(
-            Path(folder),
-            inputs,
-            name="new",
-            hooks=hooks,
-            keep=keep,
-            keep_first=keep == "mean" and view["keep_first"],
-            dtype="float32",
-            **preparation,
-            **running,
-        )
-        flags = " ".join(_as_flag(name, value) for name, value in preparation.items())
-        notes = [f"The texts were prepared as the vector's were, with {flags}."] if flags else []
-        yield open_store(folder)["new"].select(**view), [*notes, *summary.notes]
-
-
-def _as_flag(name: str, value: object) -> str:
-    flag = f"--{name.replace('_', '-')}"
-    return flag if value is True else f"{flag} {value!r}"
 
 
 def _classify(

@@ -46,7 +46,6 @@ class Spans:
 class Cutting:
     """How documents become sequences. Every length counts the special tokens, such as the BOS."""
 
-    template: str | None = None
     no_bos: bool = False
     max_tokens: int | None = None
     window: int | None = None

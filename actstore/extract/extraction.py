@@ -8,9 +8,11 @@ from actstore.errors import DamagedError
 from actstore.extract.cutting import Cutting
 from actstore.extract.inputs import Format
 from actstore.extract.register import Work
+from actstore.extract.rendering import Form
 from actstore.extract.requests import Default, Request
 from actstore.extract.run import Runner
 from actstore.extract.summary import preview, summary
+from actstore.models.chat import read_template
 from actstore.models.model import Model
 from actstore.models.spelling import exact_vocabulary
 from actstore.options import Address, Count, Device, Inputs, Layers, Location, Names, Workers, checked, split_names
@@ -32,8 +34,10 @@ def extract_activations(
     model: Location | None = None,
     hooks: Names = _RESID,
     layers: Layers | None = None,
+    loss: bool = False,
     keep: Keep = _ALL,
     keep_first: bool = False,
+    where: str | None = None,
     format: Format | None = None,
     header: Names | None = None,
     text_column: str | None = None,
@@ -41,6 +45,11 @@ def extract_activations(
     encoding: str = _UTF_8,
     strip: bool = False,
     template: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    reply_column: str | None = None,
+    chat_template: Location | None = None,
+    token_labels: str | None = None,
     no_bos: bool = False,
     max_tokens: Count | None = None,
     window: Count | None = None,
@@ -64,21 +73,31 @@ def extract_activations(
         inputs: Files, folders or globs, on disk or in a bucket. In Python also texts, token ids, a DataFrame, an
             Arrow table or a Hugging Face dataset. Leave them out to resume a dataset or to add hooks to it.
         name: The dataset's name.
-        model: A Hugging Face name, with @REVISION if wanted, or a checkpoint's folder. Default: the store's
-            model, or gpt2.
+        model: A Hugging Face name, with @REVISION if wanted, a checkpoint's folder, or a LoRA adapter's name or
+            folder. Default: the store's model, or gpt2.
         hooks: The hooks to store: full names, globs, sites such as mlp_out, or resid, which is block 0's input and
             every block's output. Without inputs, the default is the dataset's own hooks.
         layers: Store only these layers, as in 0-3,7.
+        loss: Also store the column `loss`: each token's negative log probability, given the tokens before it.
         keep: What to store: a row for every token (all), a row for each sequence (its last token, or the mean over
             its tokens), or only statistics (stats).
         keep_first: With --keep mean, include position 0 in the mean.
+        where: With --keep last or --keep mean, pool only the tokens that pass this filter, as in
+            "role = 'assistant'".
         format: How to read the inputs. Default: by their extensions.
         header: The names of the columns of a CSV file that has no header, as in label,title,text.
-        text_column: The column that holds the texts. Default: found by its name, and named in the summary.
+        text_column: The column that holds the texts or the conversations. Default: found by its name.
         columns: The other columns to keep. Default: all.
         encoding: The text encoding of the inputs.
         strip: Remove white space from both ends of each text.
         template: Words to put around each text, as in "Q: {text} A:". It may name other columns.
+        chat: Make each text a user's turn in the model's chat template, followed by its reply or else by the
+            generation prompt. A column of conversations needs no option.
+        system: A system message for each conversation that has none. It implies --chat.
+        reply_column: The column that holds the assistant's reply to each text. It implies --chat.
+        chat_template: A Jinja file to use instead of the model's own chat template. It implies --chat.
+        token_labels: A column that labels the tokens: a list of tags beside a list of words, or a list of spans,
+            each with a start, an end and a label.
         no_bos: Do not put a BOS token before each sequence.
         max_tokens: Cut each text to at most this many tokens, counting the BOS.
         window: Cut each text into sequences of exactly this many tokens, counting the BOS. At most the model's
@@ -98,7 +117,7 @@ def extract_activations(
     """
     start = time.perf_counter()
     check_name(name, "dataset")
-    storage, cutting = open_storage(store), Cutting(template, no_bos, max_tokens, window, windows_per_text)
+    storage, cutting = open_storage(store), Cutting(no_bos, max_tokens, window, windows_per_text)
     reading: dict[str, Any] = {
         "format": format,
         "header": None if header is None else ",".join([header] if isinstance(header, str) else header).split(","),
@@ -107,8 +126,13 @@ def extract_activations(
         "encoding": encoding,
         "strip": strip,
         "limit": limit,
+        "reply_column": reply_column,
     }
-    request = Request(storage, name, model, hooks, layers, cutting, keep, keep_first, dtype, precision, shard_rows)
+    written = None if chat_template is None else read_template(chat_template)
+    form = Form(template, chat, system, written, token_labels)
+    request = Request(
+        storage, name, model, hooks, layers, loss, form, cutting, keep, keep_first, where, dtype, precision, shard_rows
+    )
     with request.from_store(reading) if inputs is None else request.from_inputs(inputs, reading) as task:
         notes, speed = task.notes, 0.0
         if dry_run:

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from actstore.extract.spool import Spool
 from actstore.results import free_name
+from actstore.store.layout import POOLED, token_field
 from actstore.store.pieces import OWN_COLUMNS
 from actstore.store.writing import SEQUENCE_FIELDS
 
@@ -29,6 +30,8 @@ _LONG_STRING = 256
 
 _RESERVED = {*SEQUENCE_FIELDS.names, *OWN_COLUMNS, "row", "dataset"}
 
+Batch = tuple[pa.Table, Mapping[str, Any]]  # of sequences: our columns with the token columns, and the user's
+
 
 @dataclass
 class Plan:
@@ -39,6 +42,7 @@ class Plan:
     sequences: int = 0
     tokens: int = 0
     renamed: dict[str, str] = field(default_factory=dict)  # the user's columns whose names were taken
+    token_columns: list[str] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
@@ -99,10 +103,10 @@ def _is_bulky(column: pa.ChunkedArray) -> bool:
 
 
 @contextmanager
-def make_plan(batches: Iterable[tuple[pa.Table, Mapping[str, Any]]], per_token: bool) -> Iterator[Plan]:
+def make_plan(batches: Iterable[Batch], per_token: bool) -> Iterator[Plan]:
     """Number the sequences and their rows.
 
-    Each batch has our columns, and then the user's. Those of strings may be dictionaries without null indices.
+    The user's columns of strings may be dictionaries without null indices.
     """
     with closing(Spool()) as spool:
         plan = Plan(spool, per_token, [], {})
@@ -111,17 +115,21 @@ def make_plan(batches: Iterable[tuple[pa.Table, Mapping[str, Any]]], per_token: 
             if not len(ours):
                 continue
             if not plan.sequences:
-                plan.columns = _free_names(list(theirs))
+                plan.columns = free_names(list(theirs))
                 plan.renamed = {old: new for old, new in zip(theirs, plan.columns, strict=True) if old != new}
+            lists = {name: ours[name] for name in ours.column_names if name.startswith(token_field(""))}
+            plan.token_columns = [name.removeprefix(token_field("")) for name in lists if name != POOLED]
             counts = np.asarray(ours["token_count"], np.int64)
             numbers = plan.sequences + np.arange(len(ours))
             first_rows = plan.tokens + np.cumsum(counts) - counts if per_token else numbers
             table = ours.append_column("sequence", [numbers]).append_column("first_row", [first_rows])
             table = table.select(SEQUENCE_FIELDS.names).cast(SEQUENCE_FIELDS)
-            table = pa.table([*table.columns, *theirs.values()], [*table.column_names, *plan.columns])
+            table = pa.table(
+                [*table.columns, *theirs.values(), *lists.values()], [*table.column_names, *plan.columns, *lists]
+            )
             for name, column in zip(table.column_names, table.columns, strict=True):
                 digest = digests.setdefault(name, hashlib.sha256())
-                for piece in _bytes_of(column):
+                for piece in _bytes_of(name, column):
                     digest.update(piece)
             spool.append(table)
             plan.sequences += len(ours)
@@ -130,16 +138,17 @@ def make_plan(batches: Iterable[tuple[pa.Table, Mapping[str, Any]]], per_token: 
         yield plan
 
 
-def _free_names(names: list[str]) -> list[str]:
+def free_names(names: list[str]) -> list[str]:
+    """The names that the user's columns get in the store."""
     free: list[str] = []
     for name in names:
         free.append(free_name(name, [*_RESERVED, *(other for other in names if other != name), *free]))
     return free
 
 
-def _bytes_of(column: pa.ChunkedArray) -> Iterator[Any]:
+def _bytes_of(name: str, column: pa.ChunkedArray) -> Iterator[Any]:
     """What a column's digest is taken of. Fingerprints depend on it, so it never changes."""
-    if column.type == SEQUENCE_FIELDS.field("token_ids").type:  # `token_count` says where each list ends
+    if name == "token_ids":  # `token_count` says where each list ends
         yield np.ascontiguousarray(column.combine_chunks().flatten(), "<i4").data
     elif pa.types.is_dictionary(column.type) and _is_bulky(column):
         for chunk in column.chunks:

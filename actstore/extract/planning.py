@@ -6,7 +6,7 @@ last line shows as soon as it can. Other threads tokenise each batch that has be
 
 import os
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -14,10 +14,13 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.extract.inputs import Corpus, Documents
-from actstore.extract.plan import Plan, make_plan
+from actstore.extract.plan import Batch, Plan, free_names, make_plan
+from actstore.extract.pooling import Pooling
+from actstore.extract.rendering import LABEL, ROLE, TURN
 from actstore.extract.sequences import Sequencer
 from actstore.extract.spool import Spool
 from actstore.runtime.progress import progress
+from actstore.store.layout import POOLED, token_field
 
 _MOST_THREADS = 8  # each hands its texts to the tokenizer's own threads, of which there is one per core
 
@@ -25,22 +28,39 @@ _Tokenised = tuple[list[int], Counter[str]]  # a batch's tables in the spool, an
 
 
 @contextmanager
-def plan_corpus(corpus: Corpus, sequencer: Sequencer, per_token: bool) -> Iterator[tuple[Plan, Counter[str]]]:
+def plan_corpus(
+    corpus: Corpus, sequencer: Sequencer, per_token: bool, pooling: Pooling | None = None
+) -> Iterator[tuple[Plan, Counter[str]]]:
     """The plan, and the counts of the documents and of all that was skipped, split or cut."""
     counts: Counter[str] = Counter()
-    with closing(_sequences(corpus, sequencer, counts)) as sequences, make_plan(sequences, per_token) as plan:
-        counts["empty_texts"] = corpus.skipped
-        yield plan, counts
+    with closing(_sequences(corpus, sequencer, counts)) as sequences:
+        batches = (pooling(batch, counts) for batch in sequences) if pooling else sequences
+        with make_plan(batches, per_token) as plan:
+            counts["empty_texts"] = corpus.skipped
+            yield plan, counts
 
 
-def _sequences(
-    corpus: Corpus, sequencer: Sequencer, counts: Counter[str]
-) -> Generator[tuple[pa.Table, dict[str, pa.Array]], None, None]:
+def token_column_names(columns: Sequence[str], token_labels: str | None) -> dict[str, str]:
+    """The names that the token columns get beside these columns of the user's, which keep theirs."""
+    names = {}
+    if token_labels is not None:
+        *_, names[LABEL] = free_names([*columns, token_labels.strip()])
+        if token_field(names[LABEL]) == POOLED:
+            names[LABEL] = f"input_{names[LABEL]}"
+    taken = {name.lower() for name in [*columns, *names.values()]}
+    for name in (ROLE, TURN):
+        names[name] = name
+        while names[name] in taken:
+            names[name] = f"message_{names[name]}"
+    return names
+
+
+def _sequences(corpus: Corpus, sequencer: Sequencer, counts: Counter[str]) -> Generator[Batch, None, None]:
     spool, pool = Spool(), ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     futures: list[Future[_Tokenised]] = []
 
     def tokenise(batch: int) -> _Tokenised:
-        documents = corpus.documents(batch) if sequencer.needs_columns else Documents(corpus.texts(batch), {})
+        documents = corpus.documents(batch, with_columns=sequencer.needs_columns)
         counted: Counter[str] = Counter()
         return [spool.append(table) for table in sequencer(documents, counted)], counted
 
@@ -58,16 +78,29 @@ def _sequences(
             for documents, future in zip(corpus, futures, strict=True):
                 tables, counted = future.result()
                 for index in tables:
-                    yield _with_columns(spool[index], documents, counts["documents"])
+                    yield _with_columns(_with_token_columns(spool[index], corpus, documents), documents)
                 counts.update(counted, documents=len(documents.texts))
                 advance(len(documents.texts))
-    finally:
+    except BaseException:
         sequencer.cancel()
+        raise
+    finally:
         pool.shutdown(cancel_futures=True)
         spool.close()
 
 
-def _with_columns(sequences: pa.Table, documents: Documents, first: int) -> tuple[pa.Table, dict[str, pa.Array]]:
+def _with_token_columns(sequences: pa.Table, corpus: Corpus, documents: Documents) -> pa.Table:
+    """The token columns under their final names, and the labels in their final type."""
+    if (index := sequences.schema.get_field_index(token_field(LABEL))) >= 0:
+        lists = sequences[index].combine_chunks()
+        typed = pa.LargeListArray.from_arrays(lists.offsets, corpus.typed_labels(lists.values))
+        sequences = sequences.set_column(index, token_field(LABEL), typed)
+    names = token_column_names(list(documents.columns), corpus.token_labels)
+    fields = {token_field(old): token_field(new) for old, new in names.items()}
+    return sequences.rename_columns([fields.get(name, name) for name in sequences.column_names])
+
+
+def _with_columns(sequences: pa.Table, documents: Documents) -> Batch:
     """Sequences with their documents' numbers in the corpus, and their columns, which hold each string once."""
     owners = np.asarray(sequences["document"])
     indices, columns = pa.array(owners - owners[0]), {}
@@ -75,4 +108,4 @@ def _with_columns(sequences: pa.Table, documents: Documents, first: int) -> tupl
         values = column[owners[0] : owners[-1] + 1]
         is_string = column.type == pa.string()
         columns[name] = pa.DictionaryArray.from_arrays(indices, values) if is_string else values.take(indices)
-    return sequences.drop_columns("document").append_column("document", [owners + first]), columns
+    return sequences.drop_columns("document").append_column("document", [owners + documents.first]), columns

@@ -16,7 +16,7 @@ from actstore.runtime.progress import progress
 from actstore.store import writing
 from actstore.store.dataset import Dataset
 from actstore.store.index import IndexBuilder
-from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord, dataset_key, fingerprint
+from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord, dataset_key, fingerprint, token_field
 from actstore.store.storage import Storage
 
 _TOKEN_COLUMNS = ("token_ids", "token_count", "text", "document", "token_offset")
@@ -34,6 +34,7 @@ def describe(plan: Plan, model: ModelRecord, **fields: Any) -> DatasetRecord:
         tokens=plan.tokens,
         rows=plan.rows,
         columns=plan.columns,
+        token_columns=plan.token_columns,
         digests=plan.digests,
         **fields,
     )
@@ -80,7 +81,9 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
         differences[0] = f"it has one row per {'token' if stored.per_token else 'sequence'} (see --lengths)"
     if stored.digests != asked.digests:
         columns = [n for n in {**stored.digests, **asked.digests} if stored.digests.get(n) != asked.digests.get(n)]
-        if not asked.is_imported and (settings := changed_options(stored.settings, asked.settings)):
+        if not asked.is_imported and (
+            settings := changed_options(stored.settings, dict.fromkeys(stored.settings) | asked.settings)
+        ):
             differences += settings
         elif stored.documents != asked.documents:
             differences.append(f"it has {stored.documents:,} texts, and the input has {asked.documents:,}")
@@ -90,7 +93,9 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
             differences.append(
                 f"the texts differ in wording or order ({stored.tokens:,} tokens then, {asked.tokens:,} now)"
             )
-        elif own := [name for name in columns if name != "first_row"]:  # that one follows from --keep
+        elif own := [
+            name.removeprefix(token_field("")) for name in columns if name != "first_row"
+        ]:  # that one follows from --keep
             differences.append(f"the texts are the same, but the columns differ: {listing(own)}")
     if not differences and stored.shard_rows != asked.shard_rows:
         differences.append(f"--shard-rows was {stored.shard_rows} and is now {asked.shard_rows}")
@@ -137,7 +142,7 @@ class Work:
         extractions, missing = [], dict(hooks)
         if stored is not None:
             require_same(stored.record, record)
-            record, present = stored.record, set(map(canonical, stored.hooks))
+            record, present = stored.record, set(map(canonical, stored.arrays))
             missing = {hook: width for hook, width in hooks.items() if canonical(hook) not in present}
             holders = {e.fingerprint: e for e, _ in map(stored.source, hooks.keys() - missing.keys())}
             if source is not None and any(holder.source != source for holder in holders.values()):

@@ -13,17 +13,19 @@ from actstore.extract.inputs import Corpus
 from actstore.extract.limits import check_shard_rows
 from actstore.extract.plan import Plan
 from actstore.extract.planning import plan_corpus
+from actstore.extract.pooling import Pooling
 from actstore.extract.register import Work, describe, refuse_other_origin
-from actstore.extract.resuming import check_given, own_sites, stored_dataset
+from actstore.extract.rendering import Form
+from actstore.extract.resuming import OPTIONAL_SETTINGS, check_given, own_sites, stored_dataset
 from actstore.extract.sequences import Sequencer
-from actstore.extract.summary import sequence_notes
+from actstore.extract.summary import column_notes, opening_notes, sequence_notes
 from actstore.extract.templates import Template
-from actstore.models.engines import choose_hooks
+from actstore.models.engines import choose_hooks, require_loss
 from actstore.models.model import DEFAULT_MODEL, Model, find_model
 from actstore.options import Layers, Location, Names
 from actstore.runtime.progress import progress
 from actstore.store.dataset import Dataset
-from actstore.store.layout import DatasetRecord, Dtype, Keep, ModelRecord, Precision
+from actstore.store.layout import LOSS, DatasetRecord, Dtype, Keep, ModelRecord, Precision
 from actstore.store.storage import Storage
 from actstore.store.store import stored_model
 from actstore.store.writing import check_model
@@ -54,9 +56,12 @@ class Request:
     model: Location | None
     hooks: Names
     layers: Layers | None
+    loss: bool
+    form: Form
     cutting: Cutting
     keep: Keep
     keep_first: bool
+    where: str | None
     dtype: Dtype
     precision: Precision
     shard_rows: int | None
@@ -67,7 +72,7 @@ class Request:
         stores_model = stored_model(self.storage)
         stored = stored_dataset(self.storage, stores_model, self.name)
         options = {name: getattr(self, name) for name in ("keep", "keep_first", "dtype", "precision", "shard_rows")}
-        options |= {**dataclasses.asdict(self.cutting), **reading}
+        options |= {**reading, **self._settings(self.form, reading)}
         notes = check_given(stored, {name: value for name, value in options.items() if _is_given(value)})
         model, identity = self._find_model(stores_model)
         if _is_given(self.hooks) or self.layers is not None:
@@ -76,8 +81,11 @@ class Request:
             widths = {hook: width for extraction in stored.extractions for hook, width in extraction.hooks.items()}
         if not widths:
             raise UsageError(f"{self.name!r} has no hooks. Name the ones to extract with --hooks.")
-        work = Work.find(self.storage, identity, None, stored.record, stored, widths)
-        yield Task(work, model, list(widths), notes, warnings=notes)
+        work = Work.find(
+            self.storage, identity, None, stored.record, stored, widths | self._loss(model, stored.record.keep)
+        )
+        notes += self._loss_notes(work.record)
+        yield Task(work, model, [hook for hook in widths if hook != LOSS], notes, warnings=notes)
 
     @contextmanager
     def from_inputs(self, inputs: Any, reading: Mapping[str, Any]) -> Iterator[Task]:
@@ -85,32 +93,56 @@ class Request:
             raise UsageError(
                 "In extract, --keep-first works only with --keep mean. Otherwise give it when you analyse."
             )
+        if self.where is not None and self.keep not in ("last", "mean"):
+            raise UsageError(
+                "In extract, --where chooses the tokens to pool, so it needs --keep last or --keep mean. "
+                "Otherwise filter when you analyse."
+            )
         stores_model = stored_model(self.storage)
         stored = Dataset.load(self.storage, stores_model, self.name) if stores_model else None
         if stored:
             refuse_other_origin(stored.record, is_import=False)
         elif self.keep != "stats":
             check_shard_rows(self.shard_rows)
-        with Corpus(inputs, **reading) as corpus, ExitStack() as plans:
+        with Corpus(inputs, **reading, token_labels=self.form.token_labels) as corpus, ExitStack() as plans:
             with progress("Reading", corpus.limit, "texts") as advance:
                 while corpus.batches < _BATCHES_BEFORE_THE_MODEL and (count := corpus.read_batch()):
                     advance(count)
             model, identity = self._find_model(stores_model)
-            widths = choose_hooks(model, self.hooks, self.layers)
-            plan, counts = plans.enter_context(self._plan(corpus, model))
-            notes, warnings = sequence_notes(model, self.cutting, counts), []
+            widths, loss = choose_hooks(model, self.hooks, self.layers), self._loss(model, self.keep)
+            form = self.form.for_input(corpus.kind, has_replies=reading["reply_column"] is not None)
+            plan, counts = plans.enter_context(self._plan(corpus, model, form))
+            notes = [
+                *opening_notes(model, form, self.cutting, corpus.kind, counts),
+                *sequence_notes(model, self.cutting, counts),
+            ]
+            warnings = []
             if stored and counts["own_bos"] and stored.record.digests != plan.digests:
-                as_begun = plans.enter_context(self._plan(corpus, model, always_add_bos=True))
+                as_begun = plans.enter_context(self._plan(corpus, model, form, always_add_bos=True))
                 if stored.record.digests == as_begun[0].digests:
                     notes = warnings = [self._two_start_tokens(counts["own_bos"])]
                     plan, counts = as_begun
             self._require_sequences(plan, counts)
             stored = stored or self._made_meanwhile()
-            record = self._describe(plan, model, identity, stored, counts["documents"], reading)
-            work = Work.find(self.storage, identity, plan, record, stored, widths)
-            renamed = [f"Your column {old!r} is named {new!r} in the store." for old, new in plan.renamed.items()]
-            used = Template(self.cutting.template).columns if self.cutting.template else []
-            yield Task(work, model, list(widths), [*corpus.notes(used), *renamed, *notes], counts, warnings)
+            record = self._describe(plan, model, identity, stored, counts["documents"], self._settings(form, reading))
+            work = Work.find(self.storage, identity, plan, record, stored, widths | loss)
+            used = Template(form.template).columns if form.template else []
+            notes = [*corpus.notes(used), *column_notes(plan, form), *notes, *self._loss_notes(record)]
+            yield Task(work, model, list(widths), notes, counts, warnings)
+
+    def _loss(self, model: Model, keep: str) -> dict[str, int]:
+        """The loss is computed and stored as a hook of width 1 is."""
+        if not self.loss:
+            return {}
+        if keep == "stats":
+            raise UsageError("--loss is a column of the rows, and --keep stats stores none. Leave out one of them.")
+        require_loss(model)
+        return {LOSS: 1}
+
+    def _loss_notes(self, record: DatasetRecord) -> list[str]:
+        if self.loss and LOSS in map(str.lower, [*record.columns, *record.token_columns]):
+            return ["The input has a column 'loss', which hides the model's. To see that one, rename your column."]
+        return []
 
     def _made_meanwhile(self) -> Dataset | None:
         """Planning can take hours, in which another run may have made the dataset."""
@@ -125,15 +157,25 @@ class Request:
         return model, identity
 
     def _plan(
-        self, corpus: Corpus, model: Model, always_add_bos: bool = False
+        self, corpus: Corpus, model: Model, form: Form, always_add_bos: bool = False
     ) -> AbstractContextManager[tuple[Plan, Counter[str]]]:
         shortest = 2 if self.keep == "mean" and not self.keep_first else 1
-        sequencer = Sequencer(
-            model, self.cutting, holds_ids=corpus.holds_ids, shortest=shortest, always_add_bos=always_add_bos
-        )
-        return plan_corpus(corpus, sequencer, per_token=self.keep in ("all", "stats"))
+        sequencer = Sequencer(model, self.cutting, form, corpus.kind, shortest=shortest, always_add_bos=always_add_bos)
+        pooling = None if self.where is None else Pooling(model, self.where, self.keep_first)
+        return plan_corpus(corpus, sequencer, self.keep in ("all", "stats"), pooling)
+
+    def _settings(self, form: Form, reading: Mapping[str, Any]) -> dict[str, Any]:
+        """How the texts were prepared, for the dataset's record."""
+        options = {**dataclasses.asdict(form), **dataclasses.asdict(self.cutting), **reading, "where": self.where}
+        always = ("template", *dataclasses.asdict(self.cutting), "strip", "limit", "text_column")
+        return {name: options[name] for name in (*always, *(n for n in OPTIONAL_SETTINGS if _is_given(options[n])))}
 
     def _require_sequences(self, plan: Plan, counts: Counter[str]) -> None:
+        if not plan.sequences and counts["unpooled_sequences"]:
+            raise UsageError(
+                f"No token passes {self.where!r:.200}, so there is nothing to pool. Position 0 never does, unless "
+                "--keep-first is given. Change --where, or check that the texts have such tokens."
+            )
         if not plan.sequences:
             window = self.cutting.window
             need = f"a window of {window} tokens. Use a shorter --window" if window else "a row. Check the input"
@@ -146,10 +188,9 @@ class Request:
         identity: ModelRecord,
         stored: Dataset | None,
         documents: int,
-        reading: Mapping[str, Any],
+        settings: dict[str, Any],
     ) -> DatasetRecord:
         usual_rows = stored.record.shard_rows if stored else plan.shard_rows(model.width, self.keep)
-        settings = dataclasses.asdict(self.cutting) | {key: reading[key] for key in ("strip", "limit", "text_column")}
         return describe(
             plan,
             identity,

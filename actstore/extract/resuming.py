@@ -13,6 +13,9 @@ from actstore.store.layout import ModelRecord
 from actstore.store.storage import Storage
 from actstore.store.store import Store
 
+# On record only when they are given
+OPTIONAL_SETTINGS = ("chat", "system", "chat_template", "reply_column", "token_labels", "where")
+
 
 def stored_dataset(storage: Storage, model: ModelRecord | None, name: str) -> Dataset:
     dataset = Dataset.load(storage, model, name) if model else None
@@ -29,7 +32,12 @@ def stored_dataset(storage: Storage, model: ModelRecord | None, name: str) -> Da
 def check_given(dataset: Dataset, given: Mapping[str, Any]) -> list[str]:
     """Refuse an option that contradicts the dataset. Returns a note on those that only concern reading inputs."""
     record = dataset.record
-    made = {**record.settings, **options_of_record(record), "shard_rows": record.shard_rows}
+    made = {
+        **dict.fromkeys(OPTIONAL_SETTINGS),
+        **record.settings,
+        **options_of_record(record),
+        "shard_rows": record.shard_rows,
+    }
     made["columns"] = record.columns
     comparable = {name: value for name, value in given.items() if name in made}
     if made.get("text_column") is None or fold(made["text_column"]) == fold(given.get("text_column", "")):

@@ -5,19 +5,20 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from actstore.errors import UsageError
 from actstore.extract.cutting import Cutting, Spans
-from actstore.extract.inputs import Documents
-from actstore.extract.templates import Template
+from actstore.extract.inputs import Documents, Kind
+from actstore.extract.rendering import Form, Rendered, Renderer, token_values
 from actstore.extract.tokens import Locator, Tokeniser, Tokens
 from actstore.models.model import Model
 from actstore.models.prompts import Wrapping
 from actstore.stats import Integers
+from actstore.store.layout import token_field
 
 _GROUP_CHARACTERS = 1 << 19  # of texts that are tokenised together
 _TABLE_TOKENS = 1 << 19  # in one table of sequences, since overlapping windows can multiply a text
@@ -34,6 +35,12 @@ class _Group:
     locators: dict[int, Locator]
     opened: Integers  # 1 where a document starts with a start token of its own, else 0
     lengths: Integers  # of the bodies
+    values: dict[str, pa.Array] = field(default_factory=dict)  # the token columns, aligned with the ids
+
+
+def is_bare(form: Form, cutting: Cutting, kind: Kind) -> bool:
+    """Whether no token is added, whatever the model: a chat template adds its own, and ids can be taken as they are."""
+    return form.chat or (kind == "token ids" and cutting.no_bos)
 
 
 class Sequencer:
@@ -43,23 +50,22 @@ class Sequencer:
     """
 
     def __init__(
-        self, model: Model, cutting: Cutting, *, holds_ids: bool, shortest: int = 1, always_add_bos: bool = False
+        self, model: Model, cutting: Cutting, form: Form, kind: Kind, *, shortest: int = 1, always_add_bos: bool = False
     ) -> None:
         self._model, self._cutting, self._shortest = model, cutting, shortest
-        self._wrapping = wrapping = Wrapping.of(model, cutting.no_bos)
+        holds_ids = kind == "token ids"
+        self._wrapping = wrapping = Wrapping() if is_bare(form, cutting, kind) else Wrapping.of(model, cutting.no_bos)
         self._accepted = list(wrapping.accepted)
         if always_add_bos:
             self._accepted = list(wrapping.before) if holds_ids else []
         self._special = len(wrapping.before) + len(wrapping.after)
         cutting.check(model, self._special)
-        self._template = None if cutting.template is None else Template(cutting.template)
-        if holds_ids and self._template:
-            raise UsageError("A template needs texts, and these are token ids. Drop --template, or pass texts.")
+        self._renderer = Renderer(model, form, kind)
         self._tokeniser = None if holds_ids else Tokeniser(model)
 
     @property
     def needs_columns(self) -> bool:
-        return bool(self._template and self._template.columns)
+        return bool(self._renderer.needed_columns)
 
     def cancel(self) -> None:
         """Make the threads that use it stop soon."""
@@ -67,11 +73,11 @@ class Sequencer:
             self._tokeniser.cancelled.set()
 
     def __call__(self, documents: Documents, counts: Counter[str]) -> Iterator[pa.Table]:
-        """The columns that every sequence has, with `document` counted from the start of the batch.
+        """Our columns and the token columns, with `document` counted from the start of the batch.
 
         All that is skipped, split or cut is added to `counts`.
         """
-        for group in self._groups(documents):
+        for group in self._groups(documents, counts):
             only_bos = group.opened * (group.texts is not None)  # such a text still gives its one row
             spans = self._cutting.spans(group.lengths, self._model.context, self._special, only_bos)
             spans = spans[np.flatnonzero(spans.stops - spans.starts + self._special >= self._shortest)]
@@ -82,16 +88,21 @@ class Sequencer:
             for first, stop in itertools.pairwise(edges):
                 yield self._table(group, spans[first:stop])
 
-    def _groups(self, documents: Documents) -> Iterator[_Group]:
+    def _groups(self, documents: Documents, counts: Counter[str]) -> Iterator[_Group]:
         if self._tokeniser is None:
             yield self._group(0, None, self._checked(Tokens.of(documents.texts)), {})
             return
-        texts, cutting, first = documents.texts.to_pylist(), self._cutting, 0
+        cutting, columns, first = self._cutting, self._renderer.token_columns, 0
         longest_whole = 0 if cutting.window else min(cutting.max_tokens or self._model.context, self._model.context)
         most = cutting.max_tokens and cutting.max_tokens + 1  # the next token says where the last one ends
-        for group in _grouped(self._template.filled(texts, documents.columns) if self._template else texts):
-            yield self._group(first, group, *self._tokeniser(group, _CHARACTERS_PER_TOKEN * longest_whole, most))
-            first += len(group)
+        for rendered in _grouped(self._renderer(documents, counts)):
+            texts = [item.text for item in rendered]
+            located = -1 if columns else _CHARACTERS_PER_TOKEN * longest_whole
+            group = self._group(first, texts, *self._tokeniser(texts, located, most))
+            if columns:
+                group.values.update(token_values(rendered, _offsets(group), columns))
+            yield group
+            first += len(texts)
 
     def _checked(self, tokens: Tokens) -> Tokens:
         if (highest := tokens.ids.max()) >= self._model.vocabulary_size:
@@ -122,6 +133,11 @@ class Sequencer:
             ids[bounds[:-1]] = np.where(opened, group.tokens.ids[documents], before[0])
         for back, token in enumerate(reversed(after), 1):
             ids[bounds[1:] - back] = token
+        is_special = np.zeros(len(ids), bool)
+        for offset in range(len(before)):
+            is_special[bounds[:-1] + offset] = True
+        for back in range(1, len(after) + 1):
+            is_special[bounds[1:] - back] = True
         return pa.table(
             {
                 "document": spans.owners + group.first,
@@ -129,6 +145,12 @@ class Sequencer:
                 "token_count": np.diff(bounds).astype(np.int32),
                 "text": pa.array(self._texts(group, spans), pa.large_string()),
                 "token_ids": pa.LargeListArray.from_arrays(bounds, ids),
+            }
+            | {
+                token_field(name): pa.LargeListArray.from_arrays(
+                    bounds, values.take(pa.array(sources, mask=is_special))
+                )
+                for name, values in group.values.items()
             }
         )
 
@@ -150,17 +172,26 @@ class Sequencer:
         columns = spans.owners, spans.starts + opened, spans.stops + opened, starts_late, stops_early
         rows = zip(partial.tolist(), *(column[partial].tolist() for column in columns), strict=True)
         for index, owner, start, stop, is_late, is_early in rows:
-            locate = group.locators[owner]
+            locate = group.locators[owner].start
             texts[index] = texts[index][locate(start) if is_late else 0 : locate(stop) if is_early else None]
         return texts
 
 
-def _grouped(texts: Iterable[str]) -> Iterator[list[str]]:
-    group: list[str] = []
+def _offsets(group: _Group) -> list[Integers]:
+    """For each document, aligned with its ids. The last ids of a long one that was cut have none, and get zeros."""
+    sizes = np.diff(group.tokens.bounds).tolist()
+    known = [group.locators[index].offsets() for index in range(len(sizes))]
+    return [
+        k if len(k) == size else np.pad(k, [(0, size - len(k)), (0, 0)]) for k, size in zip(known, sizes, strict=True)
+    ]
+
+
+def _grouped(texts: Iterable[Rendered]) -> Iterator[list[Rendered]]:
+    group: list[Rendered] = []
     characters = 0
     for text in texts:
         group.append(text)
-        characters += len(text)
+        characters += len(text.text)
         if characters >= _GROUP_CHARACTERS:
             yield group
             group, characters = [], 0

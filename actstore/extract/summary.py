@@ -1,12 +1,17 @@
 """What `extract` reports: its one row, a note on every choice that it made, and a dry run's preview."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from rich.filesize import decimal
 
 from actstore.extract.cutting import Cutting
+from actstore.extract.inputs import Kind
+from actstore.extract.plan import Plan
+from actstore.extract.planning import token_column_names
 from actstore.extract.register import Work
+from actstore.extract.rendering import LABEL, ROLE, TURN, Form
+from actstore.extract.sequences import is_bare
 from actstore.hooks import describe_hooks
 from actstore.models.model import Model
 from actstore.models.prompts import explain_opening
@@ -20,6 +25,13 @@ _COUNTED = {
     "split_texts": "Texts split into several sequences: {:,}.",
     "cut_texts": "Texts cut: {:,}.",
     "dropped_tokens": "Tokens left out: {:,}.",
+    "unpooled_sequences": "Sequences skipped because none of their tokens passes the filter: {:,}.",
+}
+_PREPARED = {
+    "own_bos": "Texts that already began with a start token, and so got no second one: {:,}.",
+    "open_chats": "Texts without a reply, which end with the generation prompt: {:,}.",
+    "own_system": "Conversations that keep their own system message in place of --system: {:,}.",
+    "unshown_messages": "Messages that the chat template leaves out: {:,}.",
 }
 _SHOWN_TEXTS, _SHOWN_TOKENS = 3, 40
 
@@ -37,14 +49,37 @@ def summary(work: Work, counts: Counter[str] | None, notes: list[str], seconds: 
         "tokens_per_second": round(speed, 1),
         **{name: None if counts is None else counts[name] for name in _COUNTED},
     }
-    return Result([row], notes=notes, hidden=_COUNTED, details={"counted": _counted(counts or Counter())})
+    return Result(
+        [row], notes=notes, hidden=_COUNTED, details={"counted": _counted(counts or Counter(), _PREPARED | _COUNTED)}
+    )
+
+
+def column_notes(plan: Plan, form: Form) -> list[str]:
+    """The columns that could not have their usual names."""
+    notes = [f"Your column {old!r} is named {new!r} in the store." for old, new in plan.renamed.items()]
+    names = token_column_names(plan.columns, form.token_labels)
+    if form.token_labels is not None:
+        notes.append(f"Each token's label is in the column {names[LABEL]!r}.")
+    for name in (ROLE, TURN) if form.chat else ():
+        if names[name] != name:
+            notes.append(f"The input has a column {name!r}, so each token's {name} is in {names[name]!r}.")
+    return notes
+
+
+def opening_notes(model: Model, form: Form, cutting: Cutting, kind: Kind, counts: Counter[str]) -> list[str]:
+    """What was put around the texts, and why."""
+    if form.chat:
+        whose = f"the chat template of {model.name}" if form.chat_template is None else "the given chat template"
+        first = f"The conversations were written out by {whose}, and no token was put before them."
+    elif is_bare(form, cutting, kind):
+        first = "No token was added to the token ids, because of --no-bos."
+    else:
+        first = explain_opening(model, cutting.no_bos)
+    return [first, *_counted(counts, _PREPARED)]
 
 
 def sequence_notes(model: Model, cutting: Cutting, counts: Counter[str]) -> list[str]:
-    """Which token came first, and what was skipped, split and cut, with the reasons."""
-    notes = [explain_opening(model, cutting.no_bos)]
-    if counts["own_bos"]:
-        notes.append(f"Texts that already began with a start token, and so got no second one: {counts['own_bos']:,}.")
+    """What was skipped, split and cut, with the reasons."""
     reasons = []
     if cutting.max_tokens is not None and counts["cut_texts"]:
         reasons.append(f"Each text was cut to at most {cutting.max_tokens:,} tokens by --max-tokens.")
@@ -54,11 +89,13 @@ def sequence_notes(model: Model, cutting: Cutting, counts: Counter[str]) -> list
         reasons.append(f"A text is split when it is longer than the model's context of {model.context:,} tokens.")
     if not counts["dropped_tokens"] and not counts["split_texts"]:
         reasons.append("No text was cut.")
-    return [*notes, *_counted(counts), *reasons]
+    if counts["pooled_tokens"]:
+        reasons.append(f"Tokens that pass --where: {counts['pooled_tokens']:,}.")
+    return [*_counted(counts, _COUNTED), *reasons]
 
 
-def _counted(counts: Counter[str]) -> list[str]:
-    return [sentence.format(counts[name]) for name, sentence in _COUNTED.items() if counts[name]]
+def _counted(counts: Counter[str], sentences: Mapping[str, str]) -> list[str]:
+    return [sentence.format(counts[name]) for name, sentence in sentences.items() if counts[name]]
 
 
 def preview(work: Work, model: Model, hooks: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """`--template`: words around each text, which may name its other columns."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -20,9 +21,11 @@ class Template:
         self._names = {field[1:-1] for field in self._pieces[1::2]} - {""}
         if "text" not in self._names:
             raise UsageError(f"The template {written!r:.200} has no place for the text. Put {{text}} in it.")
+        self._text_pieces = [index for index, piece in enumerate(self._pieces) if index % 2 and piece == "{text}"]
         self.columns = sorted(self._names - {"text"})
 
-    def filled(self, texts: list[str], columns: Mapping[str, pa.Array]) -> Iterator[str]:
+    def filled(self, texts: list[str], columns: Mapping[str, pa.Array]) -> Iterator[tuple[str, list[int]]]:
+        """Each text in the template, with the places at which it stands there."""
         for name in self.columns:
             if name not in columns:
                 step = suggestion(name, columns) or " For a brace itself, write it twice."
@@ -40,4 +43,5 @@ class Template:
                     f"The template makes a text of more than {MAX_FILLED_CHARACTERS:,} characters, which is the "
                     "limit. Shorten the template or the text."
                 )
-            yield "".join(pieces)
+            starts = list(itertools.accumulate(map(len, pieces), initial=0))
+            yield "".join(pieces), [starts[piece] for piece in self._text_pieces]

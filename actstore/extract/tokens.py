@@ -6,6 +6,7 @@ chunks, which are joined where both chunks give the same tokens. The ids are tho
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -40,7 +41,12 @@ class Tokens:
         return cls(np.asarray(lists.flatten()), bounds - bounds[0], np.diff(bounds))
 
 
-Locator = Callable[[int], int]  # from a token's index in its text to the index of its first character
+@dataclass(frozen=True)
+class Locator:
+    """Where in its text each token lies."""
+
+    start: Callable[[int], int]  # from a token's index to the index of its first character
+    offsets: Callable[[], Integers]  # (tokens, 2): of each, its first character and the one after its last
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,12 @@ class _Chunk:
     begin: int
     end: int
     ids: Integers
-    starts: Integers  # each token's first character in the whole text
+    offsets: Integers  # (tokens, 2), in the whole text
     words: list[int] | None  # each token's word, if the tokens of a word can depend on all of it
+
+    @property
+    def starts(self) -> Integers:
+        return self.offsets[:, 0]
 
     def within(self, first: int, stop: int) -> Integers:
         return np.flatnonzero((self.starts >= first) & (self.starts < stop))
@@ -77,8 +87,8 @@ class Tokeniser:
                 if with_offsets:
                     locators[index] = _locator(encoding)
         for index in np.flatnonzero(is_long).tolist():
-            ids[index], starts, counts[index] = self._long(texts[index], most)
-            locators[index] = starts.item
+            ids[index], offsets, counts[index] = self._long(texts[index], most)
+            locators[index] = Locator(offsets[:, 0].item, offsets.view)
         tokens = Tokens.of(pa.array(ids, pa.large_list(pa.int32())))
         tokens.counts[list(counts)] = list(counts.values())
         return tokens, locators
@@ -96,16 +106,16 @@ class Tokeniser:
             raise UsageError(f"The tokenizer of {self._name} cannot read a text: {error}. Check the input.") from None
 
     def _long(self, text: str, most: int | None) -> tuple[Integers, Integers, int]:
-        """The ids that are kept, the first character of each, and the number of all the tokens."""
-        ids, starts, count = [], [], 0
+        """The ids that are kept, the offsets of each but the last few, and the number of all the tokens."""
+        ids, offsets, count = [], [], 0
         tail = np.empty(0, np.int32)
-        for more_ids, more_starts in self._joined_chunks(text):
+        for more_ids, more_offsets in self._joined_chunks(text):
             room = len(more_ids) if most is None else max(most - count, 0)
             ids.append(more_ids[:room].copy())
-            starts.append(more_starts[:room].copy())
+            offsets.append(more_offsets[:room].copy())
             tail = np.concatenate([tail, more_ids[room:]])[-_TAIL:]
             count += len(more_ids)
-        return np.concatenate([*ids, tail]), np.concatenate(starts), count
+        return np.concatenate([*ids, tail]), np.concatenate(offsets), count
 
     def _joined_chunks(self, text: str) -> Iterator[tuple[Integers, Integers]]:
         chunk, first = self._chunk(text, 0, CHUNK_CHARACTERS), 0
@@ -114,9 +124,9 @@ class Tokeniser:
                 chunk = self._chunk(text, chunk.begin, 2 * (chunk.end - chunk.begin))
                 continue
             stop, following, following_first = joint
-            yield chunk.ids[first:stop], chunk.starts[first:stop]
+            yield chunk.ids[first:stop], chunk.offsets[first:stop]
             chunk, first = following, following_first
-        yield chunk.ids[first:], chunk.starts[first:]
+        yield chunk.ids[first:], chunk.offsets[first:]
 
     def _following(self, text: str, chunk: _Chunk) -> tuple[int, _Chunk, int] | None:
         """The next chunk, between the indices that the first shared token has in the old chunk and in the new."""
@@ -135,10 +145,13 @@ class Tokeniser:
 
     def _chunk(self, text: str, begin: int, size: int) -> _Chunk:
         (encoding,) = self._encode([text[begin : begin + size]], True)
-        starts = np.fromiter((start for start, _ in encoding.offsets), np.int32, len(encoding))
         words = encoding.word_ids if isinstance(self._tokenizer.model, Unigram) else None
-        return _Chunk(begin, begin + size, np.array(encoding.ids, np.int32), starts + begin, words)
+        return _Chunk(begin, begin + size, np.array(encoding.ids, np.int32), _offsets(encoding) + begin, words)
 
 
 def _locator(encoding: Any) -> Locator:
-    return lambda token: int(encoding.token_to_chars(token)[0])
+    return Locator(lambda token: int(encoding.token_to_chars(token)[0]), lambda: _offsets(encoding))
+
+
+def _offsets(encoding: Any) -> Integers:
+    return np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int32, 2 * len(encoding)).reshape(-1, 2)

@@ -2,15 +2,18 @@
 
 A model should see one start token. So one is put before a text, unless the text brings its own: the model's BOS, the
 tokenizer's BOS, or the token that opens a turn in a chat format that has no BOS. The text itself is never changed.
+An encoder gets its tokenizer's own special tokens instead, such as [CLS] and [SEP].
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from actstore.errors import UsageError
+from actstore.models.chat import ChatTemplate, as_messages
 from actstore.models.model import Model
 
 
@@ -18,14 +21,22 @@ from actstore.models.model import Model
 class Wrapping:
     """The special tokens around a text. Only an encoder, such as BERT, has any after it."""
 
-    before: tuple[int, ...]  # one token or none
-    after: tuple[int, ...]
-    accepted: frozenset[int]  # a text that starts with one of these gets nothing put before it
+    before: tuple[int, ...] = ()  # one token or none
+    after: tuple[int, ...] = ()
+    accepted: frozenset[int] = frozenset()  # a text that starts with one of these gets nothing put before it
 
     @classmethod
     def of(cls, model: Model, no_bos: bool = False) -> Wrapping:
+        if model.is_encoder:  # it has no BOS to leave out, and was never trained without these
+            before, after = _special_tokens(model)
+            if len(before) > 1:
+                raise UsageError(
+                    f"The tokenizer of {model.name} puts {len(before)} tokens before a text, and actstore handles one. "
+                    "From Python, pass token ids with --no-bos."
+                )
+            return cls(before, after, frozenset(before))
         if no_bos:
-            return cls((), (), frozenset())
+            return cls()
         starts = {model.bos, _added_by_tokenizer(model), _named_by_tokenizer(model), *_chat_openers(model)}
         return cls((model.bos,), (), frozenset(token for token in starts if token is not None))
 
@@ -41,8 +52,60 @@ def prompt_ids(model: Model, texts: Sequence[str], no_bos: bool = False) -> list
     return [wrapping.apply(encoding.ids) for encoding in model.encode(list(texts))]
 
 
+@dataclass(frozen=True)
+class PromptForm:
+    """How prompts are put to a model: as plain texts, with or without a BOS, or each as a user's turn in a chat."""
+
+    no_bos: bool = False
+    is_chat: bool = False
+    system: str | None = None
+    chat_template: str | None = None  # its text, if it is not the model's own
+    taken_over: tuple[str, ...] = ()  # from a vector, in words
+
+    @classmethod
+    def of(
+        cls, settings: Mapping[str, Any], *, no_bos: bool = False, chat: bool = False, system: str | None = None
+    ) -> PromptForm:
+        """The BOS and the chat form of a vector's texts, which had these settings. The options add to them."""
+        is_chat = chat or system is not None or bool(settings.get("chat"))
+        taken_over = {
+            "no BOS token": settings.get("no_bos") and not no_bos and not is_chat,
+            "the chat form": settings.get("chat") and not chat and system is None,
+            f"the system message {settings.get('system')!r:.200}": settings.get("system") and system is None,
+            "the chat template that extract was given": settings.get("chat_template"),
+        }
+        return cls(
+            no_bos or bool(settings.get("no_bos")),
+            is_chat,
+            settings.get("system") if system is None else system,
+            settings.get("chat_template"),
+            tuple(words for words, is_taken in taken_over.items() if is_taken),
+        )
+
+    def ids(self, model: Model, prompts: Sequence[str]) -> list[list[int]]:
+        """A chat ends with the generation prompt, and its ids are those of the tokenizer's `apply_chat_template`."""
+        if not self.is_chat:
+            return prompt_ids(model, prompts, self.no_bos)
+        template = ChatTemplate(model, self.chat_template)
+        texts = [template.render(as_messages(prompt, self.system), generation_prompt=True) for prompt in prompts]
+        return prompt_ids(model, texts, no_bos=True)
+
+    def notes(self) -> list[str]:
+        return (
+            [f"Like the vector's texts, the prompts have {' and '.join(self.taken_over)}."] if self.taken_over else []
+        )
+
+
 def explain_opening(model: Model, no_bos: bool = False) -> str:
     """Which token is put first and why, in whole sentences."""
+    if model.is_encoder and (wrapping := Wrapping.of(model)) != Wrapping():
+        tokens = " ".join(
+            [*(_spelled(model, t) for t in wrapping.before), "...", *(_spelled(model, t) for t in wrapping.after)]
+        )
+        unchanged = " An encoder needs them, so --no-bos leaves them in." if no_bos else ""
+        return f"Each sequence has the special tokens that the encoder's tokenizer adds: {tokens}.{unchanged}"
+    if model.is_encoder:
+        return "No token was put before the texts, because the model is an encoder whose tokenizer adds none."
     if no_bos:
         return "No token was put before the texts, because of --no-bos."
     first, added = model.bos, _added_by_tokenizer(model)
@@ -68,13 +131,19 @@ def _spelled(model: Model, token: int) -> str:
 
 def _added_by_tokenizer(model: Model) -> int | None:
     """The token that the tokenizer puts before a text when it is left to add its special tokens."""
+    return next(iter(_special_tokens(model)[0]), None)
+
+
+def _special_tokens(model: Model) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those that the tokenizer adds before a text, and after it."""
     if model.tokenizer is None:
-        return None
+        return (), ()
     try:
         encoding = model.tokenizer.encode("a", add_special_tokens=True)
     except Exception:  # a vocabulary without "a" and without an unknown token; the library raises nothing narrower
-        return None
-    return int(encoding.ids[0]) if encoding.special_tokens_mask[:1] == [1] else None
+        return (), ()
+    own = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added] or [len(encoding)]
+    return tuple(encoding.ids[: own[0]]), tuple(encoding.ids[own[-1] + 1 :])
 
 
 def _named_by_tokenizer(model: Model) -> int | None:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 import actstore as ax
 from actstore.errors import UsageError
@@ -14,6 +15,7 @@ from actstore.extract.cutting import Cutting
 from actstore.extract.inputs import Corpus
 from actstore.extract.plan import make_plan
 from actstore.extract.planning import plan_corpus
+from actstore.extract.rendering import Form
 from actstore.extract.sequences import Sequencer
 from actstore.models.model import find_model
 from tests import oracles
@@ -27,10 +29,10 @@ def model(tiny):
     return find_model(tiny)
 
 
-def planning(model, inputs, **cutting):
+def planning(model, inputs, template=None, **cutting):
     corpus = Corpus(inputs)
     corpus.read_batch()
-    return plan_corpus(corpus, Sequencer(model, Cutting(**cutting), holds_ids=corpus.holds_ids), per_token=True)
+    return plan_corpus(corpus, Sequencer(model, Cutting(**cutting), Form(template), corpus.kind), per_token=True)
 
 
 def ranges(length, room, window, windows_per_text):
@@ -75,6 +77,19 @@ def test_a_texts_rows_depend_on_neither_its_neighbours_nor_the_shard_size(tmp_pa
     ax.extract_activations(store, iter([*before, text, *after]), name="a", **how)
     values = ax.open_store(store)[f"a[document = {len(before)}]"].to_numpy()
     assert oracles.row_error(values, oracles.rows(tiny, [text], HOOK)[0]) < 1e-4
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("no_bos", [False, True])
+def test_an_encoders_sequences_have_its_own_special_tokens_once(no_bos):
+    bert, texts = (
+        find_model("google-bert/bert-base-uncased"),
+        ["A café.", "[CLS] A café. [SEP]", "one two three four five"],
+    )
+    with planning(bert, texts, no_bos=no_bos, max_tokens=6) as (plan, _):
+        (part,) = plan.parts(100)
+    expected = AutoTokenizer.from_pretrained(bert.folder)([texts[0], texts[0], texts[2]], truncation=True, max_length=6)
+    assert part["token_ids"].to_pylist() == expected["input_ids"]
 
 
 def test_batches_keep_their_order_however_the_threads_finish(model, monkeypatch):

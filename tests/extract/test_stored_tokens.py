@@ -3,7 +3,9 @@
 import functools
 from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
 import actstore as ax
 from actstore.commands.table import COMMANDS
@@ -66,6 +68,23 @@ def test_hooks_and_layers_are_added_from_the_stored_tokens(tmp_path, extract, ti
     for hook in made.hooks:
         values = made.select(hooks=hook, where="sequence = 1").to_numpy()
         assert oracles.row_error(values, oracles.rows(tiny, TEXTS, hook)[1]) < 1e-4
+
+
+def test_the_loss_is_stored_with_the_hooks_or_added_later(tmp_path, extract, tiny):
+    cut_short(lambda: extract(tmp_path / "at once", loss=True))
+    ax.extract_activations(tmp_path / "at once", name="made")
+    extract(tmp_path / "later")
+    ax.extract_activations(tmp_path / "later", name="made", loss=True)
+    expected = []
+    for text in TEXTS:
+        ids = torch.tensor(oracles.tokens(tiny, text))
+        logits = oracles.load(tiny)[0](ids[None]).logits[0].detach()
+        expected += [np.nan, *torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none")]
+    for store in (tmp_path / "at once", tmp_path / "later"):
+        np.testing.assert_allclose(ax.open_store(store)["made"].rows.loss, expected, atol=1e-4)
+        assert "nothing was run" in extract(store, loss=True).notes[0]
+    with pytest.raises(UsageError, match="stores none"):
+        extract(tmp_path / "stats", keep="stats", loss=True)
 
 
 def test_an_option_that_contradicts_the_dataset_is_refused_even_if_it_is_the_default(tmp_path, extract, other_tiny):

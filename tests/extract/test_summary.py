@@ -5,7 +5,7 @@ import json
 import pytest
 
 import actstore as ax
-from actstore.errors import UsageError, keeping_flags
+from actstore.errors import keeping_flags
 
 CHAT = [{"role": "user", "content": "Hello."}]
 
@@ -58,21 +58,19 @@ def test_a_column_that_the_template_uses_is_not_called_unused(notes):
     assert said[1] == "The texts are the column 'prompt'."
 
 
-@pytest.mark.parametrize(
-    "record", [{"persona": "kind", "messages": CHAT}, {"id": "c", "chat": [{"from": "human", "value": "Hello."}]}]
-)
-def test_a_label_beside_conversations_is_not_taken_for_the_text(notes, record):
-    label, chats = record
-    for options in ({}, {"text_column": chats}):
-        with pytest.raises(UsageError, match=f"the column '{chats}' holds conversations"):
-            notes({"a.jsonl": record}, **options)
-    assert notes({"a.jsonl": record}, text_column=label)[1] == f"The texts are the column '{label}'."
+def test_a_label_beside_conversations_is_not_taken_for_the_text(notes, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}")
+    files = {"a.jsonl": {"persona": "kind", "messages": CHAT}}
+    said = notes(files, chat_template="t.jinja")
+    assert said[1].startswith("The texts are the column 'messages'. Other columns that hold text")
+    assert "  'H' 'e' 'l' 'l' 'o' '.'" in said
+    assert notes(files, text_column="persona")[1] == "The texts are the column 'persona'."
 
 
 def test_a_column_with_a_usual_name_wins_over_conversations_with_a_note(notes):
     said = notes({"a.jsonl": {"prompt": "a", "messages": CHAT}})
     assert said[1] == "The texts are the column 'prompt'."
-    assert said[2].startswith("The conversations in 'messages' were not given to the model.")
+    assert said[2].endswith("'messages' were not given to the model. To run them, use --text-column messages.")
 
 
 def test_a_dry_run_shows_the_bytes_of_a_split_character(notes):

@@ -53,7 +53,8 @@ def test_chunks_give_the_tokens_of_the_whole_text(tokenizer, runs):
     whole = tokenizer.encode(text, add_special_tokens=False)
     chunked, locators = tokeniser_of(tokenizer)(["a", text], 0, None)
     assert chunked.ids[chunked.bounds[1] :].tolist() == whole.ids
-    assert list(map(locators[1], range(len(whole)))) == [start for start, _ in whole.offsets]
+    assert list(map(locators[1].start, range(len(whole)))) == [start for start, _ in whole.offsets]
+    assert list(map(tuple, locators[1].offsets())) == whole.offsets
 
 
 @pytest.mark.parametrize("word", ["the dragon slept. ", "a"])

@@ -32,7 +32,7 @@ class ColumnTypes:
     def add_row(self, fields: Fields, place: str) -> dict[str, str]:
         """The spellings of a row's values, without its nulls."""
         self._add_names(fields, place)
-        spellings = {name: self._add_value(name, value, place) for name, value in fields.items()}
+        spellings = {name: self.add_value(name, value, place) for name, value in fields.items()}
         return {name: spelling for name, spelling in spellings.items() if spelling is not None}
 
     def add_array(self, name: str, array: pa.Array, places: Places) -> pa.Array:
@@ -46,13 +46,13 @@ class ColumnTypes:
         if is_string(array.type):
             check_lengths(array, places)
             first = pc.index(array.is_valid(), True).as_py()
-            self._add_value(name, pc.utf8_slice_codeunits(array[first], 0, 200).as_py(), places(first))
+            self.add_value(name, pc.utf8_slice_codeunits(array[first], 0, 200).as_py(), places(first))
             return array.cast(pa.string())
         if kinds := _kinds_of(array):
             self._kinds[name] |= kinds
             return array
         values = enumerate(python_values(name, array, places(0)))
-        return pa.array([self._add_value(name, value, places(index)) for index, value in values], pa.string())
+        return pa.array([self.add_value(name, value, places(index)) for index, value in values], pa.string())
 
     def typed(self, held: pa.Table) -> dict[str, pa.Array]:
         """Every column of the whole input for these rows, in its final type."""
@@ -79,7 +79,8 @@ class ColumnTypes:
             column_names([*self._kinds, *new], place)
             self._kinds.update({name: set() for name in new})
 
-    def _add_value(self, name: str, value: Any, place: str) -> str | None:
+    def add_value(self, name: str, value: Any, place: str) -> str | None:
+        """Its spelling, or None for a null."""
         try:
             spelled = spell(value)
         except (TypeError, ValueError, RecursionError) as error:
@@ -90,7 +91,7 @@ class ColumnTypes:
         if len(spelling) > MAX_CHARACTERS:
             raise too_long(place)
         check_unicode(spelling, place)
-        self._kinds[name].add(kind)
+        self._kinds.setdefault(name, set()).add(kind)
         if kind == "text" and name not in self._first_texts:
             self._first_texts[name] = place, spelling[:200]
         return spelling

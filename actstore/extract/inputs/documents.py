@@ -9,9 +9,10 @@ import pyarrow as pa
 from actstore.errors import UsageError
 from actstore.extract.inputs.columns import ColumnTypes
 from actstore.extract.inputs.paths import Format
-from actstore.extract.inputs.picking import TEXTS, Picker, Rows, numbered_batches
+from actstore.extract.inputs.picking import TEXTS, Kind, Picker, Rows, numbered_batches
 from actstore.extract.inputs.records import Source
 from actstore.extract.inputs.sources import Reading, open_sources, open_table
+from actstore.extract.inputs.structured import Structuring
 from actstore.extract.spool import Spool
 
 
@@ -21,6 +22,8 @@ class Documents:
 
     texts: pa.Array  # strings or lists of token ids, never empty ones
     columns: dict[str, pa.Array]  # aligned with the texts; the same names and types in every batch
+    first: int  # the number of the first document
+    is_structured: bool  # whether each text is an encoded `Structured`
 
 
 class Corpus:
@@ -41,11 +44,15 @@ class Corpus:
         encoding: str = "utf-8",
         strip: bool = False,
         limit: int | None = None,
+        reply_column: str | None = None,
+        token_labels: str | None = None,
     ) -> None:
-        self.limit = limit
-        self._picker = Picker(text_column, columns, strip, limit)
-        self._unread = self._picker.batches(open_sources(inputs, Reading(encoding, format, text_column, header)))
-        self._spool = Spool()
+        self.limit, self.token_labels = limit, token_labels
+        self._structuring = Structuring(reply_column, token_labels, strip)
+        self._picker = Picker(text_column, columns, strip, limit, self._structuring)
+        how = Reading(encoding, format, text_column, header, needs_table=bool(self._structuring.columns))
+        self._unread = self._picker.batches(open_sources(inputs, how))
+        self._spool, self._firsts = Spool(), [0]
 
     def __enter__(self) -> Self:
         return self
@@ -66,6 +73,7 @@ class Corpus:
         """Read one more batch, and return its number of documents, which is 0 at the end of the input."""
         if (batch := next(self._unread, None)) is None:
             return 0
+        self._firsts.append(self._firsts[-1] + len(batch))
         self._spool.append(batch)
         return len(batch)
 
@@ -75,9 +83,9 @@ class Corpus:
         return len(self._spool)
 
     @property
-    def holds_ids(self) -> bool:
-        """Whether the documents are token ids. It is known once a batch has been read."""
-        return bool(self._picker.holds_ids)
+    def kind(self) -> Kind:
+        """What the documents are. It is known once a batch has been read."""
+        return self._picker.kind or "texts"
 
     @property
     def skipped(self) -> int:
@@ -86,17 +94,20 @@ class Corpus:
 
     def notes(self, used: Iterable[str] = ()) -> list[str]:
         """The choices that were made in reading it. `used` are the columns that a template names."""
-        types = self._picker.types
+        types, used = self._picker.types, [*used, *self._structuring.columns.values()]
         return [*self._picker.guesses.notes(types.holding_text(), used), *types.notes()]
 
-    def texts(self, batch: int) -> pa.Array:
-        """The texts of a batch that has been read. Another thread may ask for them while this one reads on."""
-        return self._spool[batch][TEXTS].combine_chunks()
+    def documents(self, batch: int, with_columns: bool = True) -> Documents:
+        """One batch. The types of its columns are final only when the whole input has been read.
 
-    def documents(self, batch: int) -> Documents:
-        """One batch. The types of its columns are final only when the whole input has been read."""
-        held = self._spool[batch]
-        return Documents(held[TEXTS].combine_chunks(), self._picker.types.typed(held))
+        Another thread may ask for one without its columns while this one reads on.
+        """
+        held, is_structured = self._spool[batch], self.kind == "conversations" or bool(self._structuring.columns)
+        columns = self._picker.types.typed(held) if with_columns else {}
+        return Documents(held[TEXTS].combine_chunks(), columns, self._firsts[batch], is_structured)
+
+    def typed_labels(self, spellings: pa.Array) -> pa.Array:
+        return self._structuring.typed_labels(spellings)
 
 
 def read_table(source: Any, *, encoding: str = "utf-8") -> Iterator[pa.Table]:

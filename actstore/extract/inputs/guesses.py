@@ -1,10 +1,11 @@
 """What was decided for the user in reading an input, put into sentences."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from actstore.errors import listing
+from actstore.extract.inputs.conversations import is_conversation
 from actstore.extract.inputs.records import Source, fold, shown
-from actstore.extract.inputs.text_column import TextColumn, is_conversation, is_prose
+from actstore.extract.inputs.text_column import TextColumn, is_prose
 
 _SPLITS = {
     "text": "with one document per file. For one document per line, use --format lines.",
@@ -36,10 +37,10 @@ class Guesses:
             self._with_text.update({name: None for name, value in fields.items() if is_prose(value)})
             self._conversations.update({name: None for name, value in fields.items() if is_conversation(value)})
 
-    def notes(self, stored_texts: Iterable[str], used: Iterable[str]) -> list[str]:
+    def notes(self, stored_texts: Iterable[str], used: Sequence[str]) -> list[str]:
         """`stored_texts` are the stored columns that hold text, which the first few records may not have shown.
 
-        `used` are the columns that reach the model through a template.
+        `used` are the columns that reach the model through a template or another option.
         """
         notes = []
         for format, files in self._files.items():
@@ -54,10 +55,11 @@ class Guesses:
                 f" Other columns that hold text were not given to the model: {_names(others)}. "
                 "To run another column, use --text-column; to join columns, use --template."
             )
-        if self._conversations:
+        if unread := [name for name in self._conversations if fold(name) not in map(fold, [*self._read, *used])]:
+            name = unread[0] if unread[0].isidentifier() else shown(unread[0])
             notes.append(
-                f"The conversations in {_names(self._conversations)} were not given to the model. To run them, "
-                "render them with the tokenizer's apply_chat_template, and name that column with --text-column."
+                f"The conversations in {_names(unread)} were not given to the model. To run them, use "
+                f"--text-column {name}."
             )
         return notes
 

@@ -10,20 +10,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from actstore.errors import UsageError
+from actstore.extract.inputs.conversations import is_conversation
 from actstore.extract.inputs.named_lists import named_list_records
 from actstore.extract.inputs.paths import InputPath, extension
-from actstore.extract.inputs.records import MAX_CHARACTERS, Records, as_fields, shown, too_long
+from actstore.extract.inputs.records import MAX_CHARACTERS, Records, as_fields, fold, shown, too_long
+from actstore.extract.inputs.text_column import CONVERSATION_NAMES
 from actstore.extract.inputs.text_files import pieces
 
 PREVIEW_CHARACTERS = 1 << 20
 _SPACE = re.compile(r"[ \t\n]*")
-_OPENS_WITH_LIST = re.compile(r'\{\s*"(?:[^"\\]|\\.)*+"\s*:\s*\[')
+_OPENS_WITH_LIST = re.compile(r'\{\s*"((?:[^"\\]|\\.)*+)"\s*:\s*\[')
 _LONGEST_TOKEN = len(r"\ud83d\ude00")  # what the end of the buffer may have cut in two
 
 
 def json_records(path: InputPath, encoding: str) -> Records:
     reader = _Reader(path, encoding)
-    if reader.peek() == "[":
+    if reader.peek() == "[" and not _has_a_conversation_per_line(reader):
         yield from _list(reader)
     elif reader.peek() == "{" and extension(path) not in (".jsonl", ".ndjson") and _holds_lists(reader):
         yield from named_list_records(_lists(reader), str(path))
@@ -143,14 +145,28 @@ def _holds_lists(reader: _Reader) -> bool:
     try:
         first, end = json.JSONDecoder().raw_decode(ahead)
     except (ValueError, RecursionError):  # longer than the preview, or broken, which reading will report
-        return bool(_OPENS_WITH_LIST.match(ahead))
+        opening = _OPENS_WITH_LIST.match(ahead)
+        return opening is not None and not (
+            fold(opening[1]) in CONVERSATION_NAMES and is_conversation(ahead[opening.end() - 1 :])
+        )
+    if any(fold(name) in CONVERSATION_NAMES and is_conversation(value) for name, value in first.items()):
+        return False
     return not ahead[end:].strip() and any(isinstance(value, list) for value in first.values())
+
+
+def _has_a_conversation_per_line(reader: _Reader) -> bool:
+    ahead = reader.preview()
+    try:
+        first, end = json.JSONDecoder().raw_decode(ahead)
+    except (ValueError, RecursionError):
+        return False
+    return is_conversation(first) and bool(ahead[end:].strip())
 
 
 def _record(reader: _Reader) -> tuple[str, dict[str, Any]]:
     reader.peek()
     place, item = reader.place, reader.value()
-    if not isinstance(item, str | dict | None):
+    if not isinstance(item, str | dict | None) and not is_conversation(item):
         raise UsageError(
             f"{place}: {shown(item)} is neither a string nor an object. "
             'Give each document as "a text" or as {"text": "a text", "label": 1}.'

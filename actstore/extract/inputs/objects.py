@@ -12,9 +12,11 @@ import pyarrow as pa
 from actstore.errors import UsageError, listing
 from actstore.extract.inputs.arrow import stream_source
 from actstore.extract.inputs.buckets import BucketPath
+from actstore.extract.inputs.conversations import is_conversation
 from actstore.extract.inputs.named_lists import named_list_records
 from actstore.extract.inputs.paths import EXTENSIONS, SPREADSHEETS, exists, extension
 from actstore.extract.inputs.records import BATCH_ROWS, Records, Source, as_fields, column_names, fold, shown
+from actstore.extract.inputs.text_column import CONVERSATION_NAMES
 from actstore.extract.inputs.values import plain
 
 
@@ -35,6 +37,7 @@ def split_paths(inputs: Any) -> tuple[list[str], Any]:
 
 
 def object_source(data: Any, text_column: str | None, *, as_table: bool = False) -> Source:
+    """With `as_table`, a dict of lists is a table whatever its names."""
     where = f"The {type(data).__name__}" if isinstance(data, Sized) else "The input"
     # An object cannot be a DataFrame unless its maker has imported pandas.
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame | pandas.Series):
@@ -71,18 +74,24 @@ def _item_records(items: Iterable[Any], where: str) -> Records:
 
 
 def _dict_records(data: Mapping[Any, Any], text_column: str | None, as_table: bool, where: str) -> Records:
-    """A dict is a table if it names a text column or holds numbers; otherwise its lists are sets."""
+    """A dict is a table if it names a text column or holds numbers or conversations; otherwise its lists are sets."""
     for name, items in data.items():
         _check_list(items, f"{where}'s {name!r}")
     names = [fold(str(name)) for name in data]
     if as_table or fold(text_column or "text") in names or any(map(_holds_numbers, data.values())):
+        return _column_records(data, where)
+    if any(fold(str(name)) in CONVERSATION_NAMES and is_conversation(_first(items)) for name, items in data.items()):
         return _column_records(data, where)
     lists = ((str(name), _item_records(items, f"{where}'s {name!r}")) for name, items in data.items())
     return named_list_records(lists, where)
 
 
 def _holds_numbers(items: Iterable[Any]) -> bool:
-    return isinstance(items, Sized) and isinstance(plain(next(iter(items), None)), int | float)
+    return isinstance(_first(items), int | float)
+
+
+def _first(items: Iterable[Any]) -> Any:
+    return plain(next(iter(items), None)) if isinstance(items, Sized) else None
 
 
 def _column_records(data: Mapping[Any, Any], where: str) -> Records:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from actstore.errors import UsageError, listing
 from actstore.extract.inputs.columns import ColumnTypes, Places, check_lengths, is_string, python_values
+from actstore.extract.inputs.conversations import SPELLED_MESSAGES
 from actstore.extract.inputs.guesses import Guesses
 from actstore.extract.inputs.records import (
     BATCH_CHARACTERS,
@@ -25,11 +26,14 @@ from actstore.extract.inputs.records import (
     too_long,
     with_column,
 )
+from actstore.extract.inputs.structured import Structuring
 from actstore.extract.inputs.text_column import USUAL_NAMES, find_text_column, unknown_column
 from actstore.extract.inputs.values import WHITE_SPACE, plain
 
 TEXTS = ""  # the name of the texts in a batch, which no column of the user's can have
 TOKEN_IDS = pa.large_list(pa.int64())
+
+Kind = Literal["texts", "token ids", "conversations"]
 
 
 @dataclass
@@ -77,18 +81,19 @@ class Picker:
     columns: Sequence[str] | None
     strip: bool
     limit: int | None
+    structuring: Structuring
     types: ColumnTypes = field(default_factory=ColumnTypes)
     kept: int = 0
     skipped: int = 0  # empty, null or blank texts
     guesses: Guesses = field(default_factory=Guesses)
-    holds_ids: bool | None = None
+    kind: Kind | None = None
     _names: dict[str, None] = field(default_factory=dict)  # an ordered set
     _rows: Rows = field(default_factory=Rows)
 
     def batches(self, sources: list[Source]) -> Iterator[pa.Table]:
         """The texts under the name TEXTS, beside their columns as `types` holds them."""
         for source in sources:
-            column = find_text_column(source, self.text_column)
+            column = find_text_column(source, self.text_column, self.structuring.columns)
             self.guesses.add(source, column)
             name = column.name
             if source.file_name and fold(name) == "source":
@@ -114,12 +119,12 @@ class Picker:
             self._names.update(dict.fromkeys(fields))
             if index == 0 and has_all_names:
                 self._check_columns(source.name)
-            if not (text := self._text(_pop_text(fields, name, place), name, place, source)):
+            if not (text := self._text(_pop_text(fields, name, place), name, fields, place, source)):
                 self.skipped += 1
                 continue
-            self._check_alike(isinstance(text, list), place)
             self.kept += 1
-            wanted = fields if self.columns is None else {key: fields[key] for key in self._wanted(fields)}
+            is_all = self.columns is None and self.structuring.token_labels is None
+            wanted = fields if is_all else {key: fields[key] for key in self._wanted(fields)}
             yield from self._rows.add(text, self.types.add_row(wanted, place))
             if self.kept == self.limit:
                 return
@@ -133,7 +138,7 @@ class Picker:
             self._names.update(dict.fromkeys(arrays))
             if has_all_names:
                 self._check_columns(source.name)
-            texts, lengths = self._texts(arrays.pop(name), name, places, source)
+            texts, lengths = self._texts(arrays.pop(name), name, arrays, places, source)
             indices = np.flatnonzero(lengths)[: self._left()]
             self.kept += len(indices)
             self.skipped += (int(indices[-1]) + 1 if self.kept == self.limit else len(batch)) - len(indices)
@@ -147,42 +152,61 @@ class Picker:
             return places(indices[index])
 
         batch = {TEXTS: texts.take(indices)}
-        self._check_alike(texts.type == TOKEN_IDS, kept_places(0))
         if is_string(texts.type):
             check_lengths(batch[TEXTS], kept_places)
         for name in self._wanted(arrays):
             batch[name] = self.types.add_array(name, _take(arrays[name], indices), kept_places)
         return pa.table(batch)
 
-    def _texts(self, array: pa.Array, name: str, places: Places, source: Source) -> tuple[pa.Array, Any]:
+    def _texts(
+        self, array: pa.Array, name: str, others: dict[str, pa.Array], places: Places, source: Source
+    ) -> tuple[pa.Array, Any]:
         """The texts or the token ids, and for each a length that is 0 if it is to be skipped."""
-        if is_string(array.type):
+        named = set(map(fold, self.structuring.columns.values()))
+        if not named and is_string(array.type) and not _spells_messages(array, name):
             stripped = pc.utf8_trim(array, WHITE_SPACE)
-            return (stripped if self.strip else array).cast(pa.large_string()), pc.binary_length(stripped).fill_null(0)
-        if source.may_hold_ids and _are_token_ids(array):
-            return array.cast(TOKEN_IDS), pc.list_value_length(array).fill_null(0)
-        texts, left = [], self._left() or len(array)  # another type: most likely a mistake, which `_text` explains
+            lengths = self._all_alike("texts", pc.binary_length(stripped), places)
+            return (stripped if self.strip else array).cast(pa.large_string()), lengths
+        if not named and source.may_hold_ids and _are_token_ids(array):
+            return array.cast(TOKEN_IDS), self._all_alike("token ids", pc.list_value_length(array), places)
+        needed = {key: python_values(key, other, places(0)) for key, other in others.items() if fold(key) in named}
+        texts, left = [], self._left() or len(array)
         for index, value in enumerate(python_values(name, array, places(0))):
-            texts.append((left and self._text(plain(value), name, places(index), source)) or None)
+            fields = {key: values[index] for key, values in needed.items()}
+            texts.append((left and self._text(plain(value), name, fields, places(index), source)) or None)
             left -= texts[-1] is not None
         type_ = TOKEN_IDS if any(isinstance(text, list) for text in texts) else pa.large_string()
         return pa.array(texts, type_), [text is not None for text in texts]
 
-    def _text(self, value: Any, name: str, place: str, source: Source) -> str | list[int] | None:
+    def _all_alike(self, kind: Kind, lengths: pa.Array, places: Places) -> pa.Array:
+        if len(filled := np.flatnonzero(lengths := lengths.fill_null(0))):
+            self._check_alike(kind, places(int(filled[0])))
+        return lengths
+
+    def _text(self, value: Any, name: str, fields: Fields, place: str, source: Source) -> str | list[int] | None:
+        """A document as a batch holds it. It is empty or None if it is to be skipped."""
         text: str | list[int] | None
-        if value is None:
+        kind: Kind = "texts" if isinstance(value, str) else "token ids"
+        if value is None or (isinstance(value, list) and not value):
             return None
-        if isinstance(value, str):
+        if self.structuring.applies(value, name):
+            if (document := self.structuring.document(value, name, fields, place)) is None:
+                return None
+            text, kind = document.encode(place), "conversations" if document.text is None else "texts"
+        elif isinstance(value, str):
             check_unicode(value, place)
             text = "" if value.isspace() else value.strip() if self.strip else value
         elif not source.may_hold_ids or (text := _token_ids(value)) is None:
             allowed = "a string or a list of token ids" if source.may_hold_ids else "a string"
+            allowed += ", a list of messages or, with --token-labels, a list of words"
             raise UsageError(
                 f"{place}: {name!r} is {shown(value)}, but a text must be {allowed}. "
                 "Correct it, or name another column with --text-column."
             )
         if len(text) > MAX_CHARACTERS:
             raise too_long(place)
+        if text:
+            self._check_alike(kind, place)
         return text
 
     def _left(self) -> int | None:
@@ -190,18 +214,24 @@ class Picker:
 
     def _wanted(self, names: Iterable[str]) -> list[str]:
         asked = None if self.columns is None else set(map(fold, self.columns))
-        return [name for name in names if asked is None or fold(name) in asked]
+        labels = self.structuring.token_labels and fold(self.structuring.token_labels)  # they become a token column
+        return [name for name in names if (asked is None or fold(name) in asked) and fold(name) != labels]
 
-    def _check_alike(self, holds_ids: bool, place: str) -> None:
-        if self.holds_ids not in (None, holds_ids):
-            raise UsageError(f"{place}: texts and token ids are mixed. Give one or the other.")
-        self.holds_ids = holds_ids
+    def _check_alike(self, kind: Kind, place: str) -> None:
+        if self.kind not in (None, kind):
+            mixed = " and ".join(sorted([str(self.kind), kind]))
+            raise UsageError(f"{place}: {mixed} are mixed. Give one or the other.")
+        self.kind = kind
 
     def _check_columns(self, where: str) -> None:
         known = set(map(fold, self._names))
-        for name in self.columns or ():
+        for flag, name in [*self.structuring.columns.items(), *(("--columns", name) for name in self.columns or ())]:
             if fold(name) not in known:
-                raise unknown_column("--columns", name, self._names, where)
+                raise unknown_column(flag, name, self._names, where)
+
+
+def _spells_messages(strings: pa.Array, name: str) -> bool:
+    return fold(name) not in USUAL_NAMES and bool(pc.any(pc.match_substring_regex(strings, SPELLED_MESSAGES)).as_py())
 
 
 def _take(array: pa.Array, indices: Any) -> pa.Array:

@@ -24,6 +24,7 @@ class Reading:
     text_column: str | None = None
     header: Sequence[str] | None = None
     needs_text: bool = True
+    needs_table: bool = False  # because options name other columns
 
 
 def open_sources(inputs: Any, how: Reading) -> list[Source]:
@@ -40,7 +41,7 @@ def open_sources(inputs: Any, how: Reading) -> list[Source]:
     if how.format is None and formats == ["lines"]:
         _refuse_a_table(files[0], how)
     if not files:
-        return [object_source(other, how.text_column)]
+        return [object_source(other, how.text_column, as_table=how.needs_table)]
     return [_file_source(file, format, how) for file, format in zip(files, formats, strict=True)]
 
 
