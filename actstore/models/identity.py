@@ -59,12 +59,12 @@ def _json(value: object) -> str:
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Of its vocabulary, its merges, and what it does to a few texts that show how it normalises and splits."""
-    written = json.loads(tokenizer.to_str())
-    vocabulary = written["model"].get("vocab")
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in written["model"].get("merges", [])]
-    added = sorted((token["id"], token["content"]) for token in written["added_tokens"])
-    facts = [vocabulary, merges, added, [_probed(tokenizer, text) for text in _PROBES]]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    vocabulary = list(map(tokenizer.id_to_token, range(tokenizer.get_vocab_size())))
+    # Parsing a large tokenizer's JSON takes seconds. A merge is written as "a b" or as ["a","b"], by the version.
+    _, has_merges, merges = tokenizer.to_str().encode().rpartition(b'"merges":[')
+    merges = merges.translate(None, b'[]", ') if has_merges else b""
+    facts = [vocabulary, [_probed(tokenizer, text) for text in _PROBES]]
+    return hashlib.sha256(json.dumps(facts).encode() + merges).hexdigest()[:32]
 
 
 def _probed(tokenizer: Tokenizer, text: str) -> list[int] | None:
