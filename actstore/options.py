@@ -21,6 +21,7 @@ from pydantic.fields import FieldInfo
 from actstore.errors import UsageError
 
 PATH = "path"  # marks an option that a job file reads relative to itself
+ANY_STORE = "any store"  # marks a dataset that a command names together with its own store
 
 Location = Annotated[str | Path, PATH]
 Inputs = Annotated[Any, PATH]
@@ -95,6 +96,10 @@ class Option:
     @property
     def is_path(self) -> bool:
         return PATH in _leaves(self.annotation)
+
+    @property
+    def is_of_any_store(self) -> bool:
+        return ANY_STORE in _leaves(self.annotation)
 
     @property
     def bounds(self) -> str:

@@ -1,6 +1,7 @@
 """The scripts of examples/, the notebook and the demo, at a small size."""
 
 import json
+import re
 import runpy
 import shlex
 import sys
@@ -97,6 +98,15 @@ def test_the_comparison_of_vectors(script, tiny, stories):
         ax.extract_activations("acts", stories[index::4], name=name, model=tiny)
     said = script("findings/steering.py", "acts", "--layer", 0, "--samples", 2, "--shares", 0.5)
     assert len(said.splitlines()) == 1 + 3 * 3 * 2
+
+
+def test_a_setting_is_chosen_and_then_measured_on_held_out_prompts(script, tiny, stories):
+    for index, name in enumerate(["fantasy", "scifi", "sports", "web"]):
+        ax.extract_activations("acts", stories[index::4], name=name, model=tiny)
+    said = script(
+        "findings/fantasy.py", "acts", "--layers", "0,1", "--coefficients=-1,0,1", "--samples", 8, "--ratio", 1e6
+    )
+    assert re.findall(r"(?m)^ *(True|False) ", said.partition("held-out prompts")[2]) == ["False"] * 2 + ["True"] * 2
 
 
 @pytest.mark.model

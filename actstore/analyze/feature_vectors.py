@@ -1,60 +1,173 @@
-"""Feature vectors: a dataset's mean row, minus the mean of its baselines."""
+"""Feature vectors: a difference of means, the same after whitening, or a principal component."""
 
-from typing import Annotated, Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
-from actstore.analyze.scan import SUM, scan
+from actstore.analyze.components import principal_axes
+from actstore.analyze.massive_rows import scan_moments
+from actstore.analyze.provenance import selection_of
+from actstore.analyze.scan import SUM, UNIT_SUM, Measure, scan
 from actstore.analyze.subjects import analysed, at_hooks_of, only, unlike_rows
+from actstore.errors import UsageError
+from actstore.hooks import canonical, describe_hooks
 from actstore.models.model import Model, find_model
 from actstore.options import Address, Location, Workers, checked
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import note
+from actstore.stats import Floats, Moments, Sum
 from actstore.store.layout import ModelRecord
 from actstore.store.selection import Selection, Selections, reader_of
+from actstore.store.store import Store, open_store, store_of
 from actstore.store.vectors import Vector
 
 MovedModel = Annotated[
     Location | None, Field(description="The folder or name of the vector's model, if the model has moved.")
 ]
+Method = Annotated[
+    Literal["mean", "whitened", "pca"],
+    Field(
+        description="'mean' is the dataset's mean minus the baselines' mean. 'whitened' multiplies that by the inverse "
+        "of the covariance, and keeps its length. 'pca' is a principal component of the dataset, of length 1."
+    ),
+]
+Component = Annotated[
+    int, Field(ge=0, le=1_000_000, description="With --method pca, which component to take. The first is 0.")
+]
+
+_LENGTH_SUM = Measure(
+    Sum, lambda block: Sum.of(np.linalg.norm(block.rows, axis=1, keepdims=True)), ("length sum",), merges=True
+)
 
 
 @checked
 def feature_vector(
-    dataset: Selection, *, baseline: Selections | None = None, workers: Workers = None, address: Address = None
+    dataset: Selection,
+    *,
+    baseline: Selections | None = None,
+    method: Method = "mean",
+    component: Component = 0,
+    workers: Workers = None,
+    address: Address = None,
 ) -> Vector:
-    """Make a vector: at each hook, the mean of a selection's rows minus the mean of all rows of the baselines.
+    """Make a vector: by default, at each hook, the mean of a selection's rows minus the mean of the baselines' rows.
 
     A baseline of general text removes what all text has in common (mean-centring). A baseline of related datasets
     leaves only what sets this one apart. Every row has the same weight, so pool first to give every text the same
     weight. A baseline is read at the dataset's hooks, but it keeps its own pooling and centring, and a note says when
-    those differ. It reads the activations once, and memory grows only with the width.
+    those differ. It reads the activations once. Memory grows with the width for a mean, and otherwise with its square.
 
     Args:
         dataset: The texts that have the feature.
-        baseline: The texts to compare them with.
+        baseline: The texts to compare them with. For a principal component, they decide only its sign.
     """
     feature = only(dataset)
     selections = [feature, *at_hooks_of(feature, [] if baseline in (None, [], ()) else analysed(baseline))]
-    for warning in unlike_rows(selections):
+    if component and method != "pca":
+        raise UsageError("--component picks a principal component. Add --method pca, or leave it out.")
+    if method == "whitened" and len(selections) == 1:
+        raise UsageError("--method whitened needs two sets of rows to tell apart. Add --baseline.")
+    executor = Executor(workers, address)
+    with executor.session():
+        needing = {"mean": [], "whitened": selections, "pca": [feature]}[method]
+        moments, warnings = scan_moments(needing, executor, warn=method == "pca")
+        # Sums come along with moments, so a selection whose moments were taken is not read again.
+        sums = scan(selections, [SUM, UNIT_SUM], executor)
+    for warning in [*unlike_rows(selections), *warnings]:
         note(warning)
-    totals = scan(selections, [SUM], Executor(workers, address))
-    counts = [by_hook[feature.hooks[0]][0].count for by_hook in totals]
+
+    counts = [by_hook[feature.hooks[0]][0].count for by_hook in sums]
     weights = [1.0, *(-count / sum(counts[1:]) for count in counts[1:])]
-    vector = Vector(
-        {hook: np.dot(weights, [by_hook[hook][0].mean for by_hook in totals]) for hook in feature.hooks},
-        reader_of(feature).model,
-        tuple(map(_term, selections, weights, counts)),
-    )
-    vector._require_direction(scale=max(abs(sums.mean).max() for (sums,) in totals[0].values()))
-    return vector
+    lengths = [{hook: units.lengths / total.count for hook, (total, units) in by_hook.items()} for by_hook in sums]
+    differences = {hook: np.dot(weights, [by_hook[hook][0].mean for by_hook in sums]) for hook in feature.hooks}
+    terms, model = tuple(map(term_of, selections, weights, counts, lengths)), reader_of(feature).model
+    if method == "pca":
+        signs = differences if len(selections) > 1 else None
+        directions = _components(feature.name, moments[0], component, signs)
+    else:
+        scale = max(abs(total.mean).max() for total, _ in sums[0].values())
+        Vector(differences, model, terms)._require_direction(scale)
+        directions = differences
+        if method == "whitened":
+            directions = {hook: whitened(differences[hook], [one[hook] for one in moments]) for hook in feature.hooks}
+    name = f"pca {component}" if method == "pca" else method
+    return Vector(directions, model, terms, name)._in_store(store_of(feature).location)
 
 
-def _term(selection: Selection, weight: float, rows: int) -> dict[str, Any]:
+def whitened(difference: Floats, moments: Sequence[Moments]) -> Floats:
+    """S⁻¹ times a difference of means, at its length. The first moments are the feature's, and the rest a baseline's.
+
+    S is the covariance within the two sets, shrunk towards a multiple of the identity by the oracle approximating
+    shrinkage (OAS) of Chen, Wiesel, Eldar and Hero (2010), in the form that scikit-learn uses.
+    """
+    feature, baseline = moments[0], functools.reduce(Moments.merge, moments[1:])
+    count, width = feature.count + baseline.count, len(difference)
+    covariance = (feature.scatter + baseline.scatter) / count
+    variance, mean_square = np.trace(covariance) / width, np.mean(np.square(covariance))
+    spread = (count + 1) * (mean_square - variance**2 / width)
+    if spread <= 0 or not difference.any():  # the covariance is a multiple of the identity already
+        return difference
+    shrinkage = min((mean_square + variance**2) / spread, 1)
+    direction = np.linalg.solve((1 - shrinkage) * covariance + shrinkage * variance * np.eye(width), difference)
+    return np.asarray(direction * (np.linalg.norm(difference) / np.linalg.norm(direction)))
+
+
+def _components(
+    name: str, moments: Mapping[str, Moments], component: int, differences: Mapping[str, Floats] | None
+) -> dict[str, Floats]:
+    directions, ranks = {}, {}
+    for hook, some in moments.items():
+        axes = principal_axes(some, subtract_mean=True)
+        if component < len(axes):
+            is_reversed = differences is not None and axes[component] @ differences[hook] < 0
+            directions[hook] = -axes[component] if is_reversed else axes[component]
+        else:
+            ranks[hook] = len(axes)
+    if not directions:
+        raise UsageError(
+            f"{name} has no component {component}: its centred rows have rank {max(ranks.values())}, and components "
+            "count from 0. Choose an earlier one, or select more rows."
+        )
+    if ranks:
+        note(f"Left out {describe_hooks(ranks)}, where the rows have no component {component}.")
+    return directions
+
+
+def term_of(selection: Selection, weight: float, rows: int, lengths: Mapping[str, float]) -> dict[str, Any]:
+    """What a vector records of a selection. `lengths` is its rows' mean length at each hook, or NaN."""
     reader = reader_of(selection)
     settings = {**reader.record.settings, "keep": reader.record.keep}
-    return {"weight": weight, **reader.origin(), "rows": rows, "settings": settings}
+    known = {canonical(hook): length for hook, length in lengths.items() if np.isfinite(length)}
+    return {"weight": weight, **reader.origin(), "rows": rows, "settings": settings, "lengths": known}
+
+
+def mean_row_lengths(vector: Vector, hooks: Sequence[str]) -> dict[str, float]:
+    """The mean length of all the rows that a vector was made from. What it does not record is measured in its store."""
+    rows = [term["rows"] for term in vector.terms]
+    if not sum(rows):
+        raise UsageError("The vector does not record the rows that it was made from. Leave out --relative.")
+    lengths = []
+    for term in vector.terms:
+        recorded = dict(term["lengths"])
+        if missing := [hook for hook in hooks if canonical(hook) not in recorded]:
+            recorded |= _measured(term, missing, None if vector._store is None else open_store(vector._store))
+        lengths.append([recorded[canonical(hook)] for hook in hooks])
+    return dict(zip(hooks, np.average(lengths, axis=0, weights=rows).tolist(), strict=True))
+
+
+def _measured(term: dict[str, Any], hooks: Sequence[str], store: Store | None) -> dict[str, float]:
+    selection = None if store is None else selection_of(term, store)
+    if selection is None or not reader_of(selection).record.has_rows:
+        raise UsageError(
+            f"--relative needs the lengths of the rows of {term['selection']}. The vector does not record them, and "
+            "its store does not hold those rows. Make the vector again with `actstore vector make --overwrite` from "
+            "datasets that keep their rows, or leave out --relative."
+        )
+    (sums,) = scan([selection.select(hooks=hooks)], [_LENGTH_SUM], Executor())
+    return {canonical(hook): float(total.mean[0]) for hook, (total,) in sums.items()}
 
 
 def model_of(vector: Vector, model: object = None) -> Model:

@@ -1,11 +1,12 @@
-"""`query`: a selection's rows as a table, in their order or ranked along a vector."""
+"""`query`: a selection's rows as a table, in their order or ranked by a score."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
 from actstore.analyze import scores
 from actstore.analyze.listings import Listing
@@ -17,8 +18,11 @@ from actstore.runtime.executor import Executor
 from actstore.stats import Integers
 from actstore.store.pieces import Piece
 from actstore.store.reader import Reader
-from actstore.store.selection import Selection, as_list, reader_of
+from actstore.store.rowset import View
+from actstore.store.selection import Selection, as_list, reader_of, with_view
 from actstore.store.vectors import Vector
+
+_Index = Annotated[int, Field(ge=0)]
 
 
 @checked
@@ -26,43 +30,61 @@ def query(
     dataset: Selection,
     *,
     along: Vector | None = None,
+    neuron: _Index | None = None,
+    like: _Index | None = None,
+    cosine: bool = False,
     top: Count | None = None,
     lowest: bool = False,
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """List the selected rows, or rank them by how far they lie along a vector.
+    """List the selected rows, or rank them by a vector, by one neuron, or by their likeness to a row.
 
-    If you save the result as .npy, the file holds the float32 values of the listed rows at one hook. Only the printed
-    rows of a long list are read, until you ask for its whole table.
+    Scored rows leave position 0 out. If you save the result as .npy, the file holds the float32 values of the listed
+    rows at one hook. Only the printed rows of a long list are read, until you ask for its whole table.
 
     Args:
         dataset: The dataset whose rows to list.
-        along: Score each row by its dot product with this vector. The rows at position 0 are left out.
-        top: Return only the N rows with the highest scores at each hook, each token with its context. Without
-            --along, return the first N rows.
+        along: Score each row by its dot product with this vector.
+        neuron: Score each row by this one of its coordinates, counted from 0.
+        like: Score each row by its dot product with this row. Rows count from 0 over the whole dataset, without any
+            filter and with position 0. With pooled rows, give the number of a sequence.
+        cosine: Score by cosine similarity instead of the dot product.
+        top: Return only the N rows with the highest scores at each hook, each token with its context. Without a
+            score, return the first N rows.
         lowest: Return the rows with the lowest scores instead.
 
     Examples:
         actstore query acts "stories[genre = 'fantasy']" --sample 5
         actstore query acts stories --layers 7 --along fantasy --top 5
+        actstore query acts stories --layers 7 --like 12 --cosine --top 5
     """
-    if lowest and (along is None or top is None):
-        raise UsageError("--lowest ranks rows along a vector. Add --along VECTOR and --top K.")
-    if along is None:
+    ways = sum(way is not None for way in (along, neuron, like))
+    if ways > 1:
+        raise UsageError("Rows can be scored in only one way at a time. Give one of --along, --neuron and --like.")
+    if lowest and (not ways or top is None):
+        raise UsageError("--lowest ranks rows by a score. Add --top K, and one of --along, --neuron and --like.")
+    if cosine and not ways:
+        raise UsageError("--cosine changes how rows are scored. Add --along, --neuron or --like.")
+    if not ways:
         selection = as_list(dataset)[0]
         reader_of(selection).require_complete()
         return _all(selection) if top is None else _first(selection, top)
-    selection, notes = scores.along(only(dataset), along)
-    if top is None:
-        return _all_scored(selection, along, Executor(workers, address), notes)
 
-    sign, reader = -1 if lowest else 1, reader_of(selection)
-    best = scores.highest_rows(selection, sign * along, top, Executor(workers, address))
-    tables = [
-        with_columns(_table_at(selection, highest.places), hook=hook, score=sign * highest.scores)
-        for hook, highest in best.items()
-    ]
+    selection, notes, executor = only(dataset), list[str](), Executor(workers, address)
+    directions: scores.Directions
+    if along is not None:
+        (selection, notes), directions = scores.along(selection, along), along
+    else:
+        directions = scores.like_row(selection, like) if like is not None else scores.at_neuron(selection, neuron or 0)
+    if top is None:
+        return _all_scored(selection, directions, cosine, executor, notes)
+
+    sign, reader, tables = -1 if lowest else 1, reader_of(selection), []
+    best = scores.highest_rows(selection, {h: sign * directions[h] for h in selection.hooks}, top, executor, cosine)
+    for hook, highest in best.items():
+        table = _table_at(selection, highest.places, numbered=along is None or cosine)
+        tables.append(with_columns(table, hook=hook, score=sign * highest.scores))
     return Listing.of(
         selection,
         pd.concat(tables, ignore_index=True),
@@ -92,17 +114,21 @@ def _all(selection: Selection) -> Result:
     return Listing(selection, _count(reader), lambda: reader.frame(columns), slices, save_values=selection.save)
 
 
-def _all_scored(selection: Selection, vector: Vector, executor: Executor, notes: list[str]) -> Result:
+def _all_scored(
+    selection: Selection, directions: scores.Directions, cosine: bool, executor: Executor, notes: list[str]
+) -> Result:
     reader, columns = reader_of(selection), _columns(selection)
 
     def whole() -> pd.DataFrame:
-        rows, (by_hook,) = reader.frame(columns), scores.score_rows([selection], vector, executor)
+        rows, (by_hook,) = reader.frame(columns), scores.score_rows([selection], directions, executor, cosine)
         return pd.concat([with_columns(rows, hook=h, score=values) for h, values in by_hook.items()], ignore_index=True)
 
     def slices() -> Iterator[pd.DataFrame]:
         for hook in selection.hooks:
             for piece in reader.pieces(columns):
-                values = np.concatenate([block.rows @ vector[hook] for block in reader.blocks([hook], [piece])])
+                values = np.concatenate(
+                    [scores.scores_of(b.rows, directions[hook], cosine) for b in reader.blocks([hook], [piece])]
+                )
                 yield with_columns(reader.frame(columns, [piece]), hook=hook, score=values)
 
     count = _count(reader) * len(selection.hooks)
@@ -135,15 +161,23 @@ def _ranks(places: Integers) -> Integers:
     return np.argsort(np.lexsort(places.T[::-1]))
 
 
-def _table_at(selection: Selection, places: Integers) -> pd.DataFrame:
-    reader, columns, contexts = reader_of(selection), _columns(selection), list[Any]()
+def _table_at(selection: Selection, places: Integers, numbered: bool = False) -> pd.DataFrame:
+    """If `numbered`, a token's row has its number in the dataset, as `like` takes it."""
+    reader, columns, contexts, numbers = reader_of(selection), _columns(selection), list[Any](), list[int]()
+    numbered = numbered and reader.per_token and "row" not in columns
+    counts = reader_of(with_view(selection, View())).counts() if numbered else np.zeros(0, np.int64)
+    starts = np.cumsum(counts) - counts
 
     def pieces() -> Iterator[Piece]:
         for piece in _pieces_at(reader, places, selection.columns):
             contexts.extend(piece.in_context() if reader.per_token else ())
+            if numbered:
+                numbers.extend(starts[piece.part] + piece.stored - piece.sequences["first_row"][0].as_py())
             yield piece
 
     table = reader.frame(columns, pieces())
+    if numbered:
+        table.insert(0, "row", numbers)
     table = with_columns(table, context=contexts) if reader.per_token else table
     return table.iloc[_ranks(places)].reset_index(drop=True)
 

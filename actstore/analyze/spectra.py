@@ -1,9 +1,11 @@
 """Singular values, from the Gram matrix."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
-from actstore.analyze.scan import MOMENTS, scan
+from actstore.analyze.massive_rows import scan_moments
 from actstore.analyze.subjects import PLACE, analysed, frame, named_by_model, place, side_by_side
 from actstore.errors import listing
 from actstore.options import Address, Workers, checked
@@ -27,8 +29,9 @@ def spectrum(
 ) -> Result:
     """Compute the singular values of the matrix of selected rows, for each dataset and hook.
 
-    Singular values grow with the number of rows, so a note says when the datasets differ in size. They are accurate
-    to about 1e-8 times the largest. It reads the activations once, and memory grows with the square of the width.
+    Singular values grow with the number of rows, so a note says when the datasets differ in size. Another says when
+    a few massive rows dominate. The values are accurate to about 1e-8 times the largest. It reads the activations
+    once, and memory grows with the square of the width.
 
     Args:
         datasets: One or more datasets.
@@ -38,13 +41,15 @@ def spectrum(
         actstore analyze spectrum acts stories web --layers 6 --sample 500 --plot spectrum.png
     """
     selections = analysed(datasets)
-    scanned = scan(selections, [MOMENTS], Executor(workers, address))
-    moments = [{hook: statistics[0] for hook, statistics in by_hook.items()} for by_hook in scanned]
-    return spectrum_result(selections, moments, subtract_mean)
+    moments, warnings = scan_moments(selections, Executor(workers, address))
+    return spectrum_result(selections, moments, subtract_mean, warnings)
 
 
 def spectrum_result(
-    selections: list[Selection], statistics: list[dict[str, Moments]], subtract_mean: bool = False
+    selections: list[Selection],
+    statistics: list[dict[str, Moments]],
+    subtract_mean: bool = False,
+    warnings: Sequence[str] = (),
 ) -> Result:
     tables = []
     for selection, by_hook in zip(selections, statistics, strict=True):
@@ -65,4 +70,4 @@ def spectrum_result(
         index=lambda top: "σ" + (top["index"] + 1).astype(str)
     )
     digest = side_by_side(largest, ["dataset", "hook", "rows"], "index", "singular_value")
-    return Result(table, notes=notes, hidden=PLACE, digest=digest, kind="spectrum")
+    return Result(table, notes=[*notes, *warnings], hidden=PLACE, digest=digest, kind="spectrum")

@@ -71,7 +71,7 @@ def classify(
     stored = [] if datasets is None else as_list(datasets)
     if sum((bool(stored), text is not None, inputs is not None)) != 1:
         raise UsageError("Give one thing to score: stored datasets, --text or --inputs.")
-    saved = Saved.read(threshold)
+    saved = Saved.read(threshold, vector)
     view = saved.completed({"pool": pool, "keep_first": keep_first, "center_rows": center_rows})
     if hooks is None and layers is None and saved.hooks and all(reader_of(s).has_all_hooks for s in stored):
         hooks = saved.hooks

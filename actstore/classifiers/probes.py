@@ -13,14 +13,18 @@ from actstore.analyze.scan import ROWS, scan
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled, unlike_rows, width
 from actstore.classifiers.folds import assign_folds
 from actstore.classifiers.intervals import accuracy_interval, auc_with_interval
+from actstore.classifiers.saved_probes import as_vector, quoted
 from actstore.errors import UsageError, listing
 from actstore.options import Address, Number, Seed, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
 from actstore.stats import Floats, Integers
+from actstore.store.columns import DOCUMENT_KEY, SEQUENCE_KEY
 from actstore.store.frames import free_memory
+from actstore.store.layout import check_name
 from actstore.store.selection import Selection, Selections, reader_of
+from actstore.store.store import store_of
 
 _MOST_CLASSES = 1000
 _BYTES_PER_VALUE = 24  # the rows, a fold's copy of them, and that copy standardised
@@ -38,6 +42,8 @@ def probe(
     tokens: bool = False,
     folds: Annotated[int, Field(ge=2)] = 5,
     regularization: Annotated[Number, Field(gt=0)] | None = None,
+    save: str | None = None,
+    overwrite: bool = False,
     seed: Seed = 0,
     workers: Workers = None,
     address: Address = None,
@@ -57,27 +63,42 @@ def probe(
         group: Keep rows that have the same value in this column in the same fold. Default: the rows of one document
             and of its copies.
         test: Score on this dataset instead of cross-validating.
-        tokens: Use a row for each token instead of each sequence.
+        tokens: Use a row for each token instead of each sequence. Tokens that have no label are left out.
         folds: The number of cross-validation folds. It is lowered if a class has fewer groups than this.
         regularization: The weight of the L2 penalty, which is 1 / C in scikit-learn. Default: the width divided by 8.
+        save: Keep the probes as a vector of this name, with their thresholds, so that `classify` makes the same
+            decisions. There must be two classes, and the one that sorts last is the positive one.
+        overwrite: Replace a different vector that has the same name.
 
     Examples:
         actstore probe acts stories --label genre --layers 0,6,11 --plot probe.png
+        actstore probe acts stories --label genre --layers 6 --save genre-probe
     """
+    if save is not None:
+        check_name(save, "vector")
     training = analysed(datasets)
     selections = [*training, *([] if test is None else analysed(test))]
     selections = at_hooks_of(selections[0], selections if tokens else pooled(selections, "mean"))
-    rows = pd.concat([_rows(selection, label, group) for selection in selections], keys=range(len(selections)))
+    notes: list[str] = []
+    selections = [_labelled(selection, label, notes) for selection in selections]
+    rows = pd.concat(
+        [_rows(selection, label, group, len(training) == 1) for selection in selections], keys=range(len(selections))
+    )
     is_test = np.asarray(rows.index.get_level_values(0) >= len(training))
     labels, groups = rows["label"].to_numpy(object), pd.factorize(rows["group"])[0]
     classes = _classes(labels, is_test, label)
+    if save is not None and len(classes) > 2:
+        raise UsageError(
+            f"--save needs two classes, and {label!r} has {len(classes):,} ({listing(classes, 5)}). "
+            "Pick two with --where."
+        )
     codes = pd.Index(classes).get_indexer(labels)
 
     if test is None:
         splits = _folds(codes, groups, classes, folds, seed)
-        notes = [f"There are {len(splits)} folds, and each {group or 'document'} is in only one of them."]
+        notes.append(f"There are {len(splits)} folds, and each {group or 'document'} is in only one of them.")
     else:
-        splits, notes = [(np.flatnonzero(~is_test), np.flatnonzero(is_test))], []
+        splits = [(np.flatnonzero(~is_test), np.flatnonzero(is_test))]
     scored = np.concatenate([held_out for _, held_out in splits])
     keys = [groups, rows["text"].to_numpy()]
     seen = sum(int(np.any([np.isin(k[b], k[a]) for k in keys], axis=0).sum()) for a, b in splits)
@@ -92,7 +113,7 @@ def probe(
         notes.append(f"Texts are pooled as with --pool {pool}.")
     majority = np.mean(codes[scored] == np.bincount(codes[~is_test]).argmax())
 
-    leader, lines, probes = selections[0], [], {}
+    leader, lines, probes, lengths = selections[0], [], {}, {}
     if (need := len(rows) * max(width(leader, hook) for hook in leader.hooks) * _BYTES_PER_VALUE) > free_memory():
         raise UsageError(f"A probe on {len(rows):,} rows needs {need / 1e9:.1f} GB. Use fewer rows with --sample.")
     executor = Executor(workers, address)
@@ -103,13 +124,21 @@ def probe(
             fitted = [_fit(values[train], codes[train], regularization) for train, _ in splits]
             chances = np.concatenate([f.predict_proba(values[b]) for f, (_, b) in zip(fitted, splits, strict=True)])
             probes[hook] = fitted[0] if test is not None else _fit(values, codes, regularization)
+            if save is not None:
+                lengths[hook] = np.linalg.norm(values, axis=1)[~is_test]
             measures, intervals = _scores(codes[scored], chances, groups[scored])
             counts = {"rows": len(scored), "classes": len(classes), "seen": seen}
             lines.append({**reader_of(leader).describe(hook), **counts, **measures, "majority": majority, **intervals})
             advance(1)
-    return Result(
-        frame(lines), notes=notes, hidden=[*PLACE, "seen"], details={"probes": probes, "classes": classes}, kind="probe"
-    )
+    if save is not None:
+        owners = np.asarray(rows.index.get_level_values(0))[~is_test]
+        vector = as_vector(probes, selections[: len(training)], label, classes, owners, codes[~is_test], lengths)
+        store_of(leader).vectors.save(save, vector, overwrite=overwrite)
+        for line in lines:
+            line["threshold"] = (vector.decision or {})["thresholds"][line["hook"]]
+        notes.append(f"Saved {save}. A score above the threshold means {classes[1]!r}, and below it {classes[0]!r}.")
+    details = {"probes": probes, "classes": classes}
+    return Result(frame(lines), notes=notes, hidden=[*PLACE, "seen"], details=details, kind="probe")
 
 
 def _scores(codes: Integers, chances: Floats, groups: Integers) -> tuple[dict[str, float], dict[str, float]]:
@@ -122,27 +151,37 @@ def _scores(codes: Integers, chances: Floats, groups: Integers) -> tuple[dict[st
     return {"accuracy": is_right.mean(), "auc": auc}, intervals
 
 
-def _rows(selection: Selection, label: str, group: str | None) -> pd.DataFrame:
-    reader_of(selection).require_rows()
+def _labelled(selection: Selection, label: str, notes: list[str]) -> Selection:
+    """Without the tokens that have no label, such as those outside every span or a chat template's own."""
+    reader = reader_of(selection)
+    if not (reader.per_token and reader.is_token_column(label) and label in selection.columns):
+        return selection
+    labelled = selection.select(where=f"{quoted(label)} IS NOT NULL", name=selection.name)
+    if not (missing := reader.frame([label])[label].isna().sum()):
+        return selection
+    notes.append(f"Left out the tokens of {selection.name} that have no {label!r} ({missing:,} of {len(selection):,}).")
+    return labelled
+
+
+def _rows(selection: Selection, label: str, group: str | None, is_alone: bool) -> pd.DataFrame:
+    reader = reader_of(selection)
+    reader.require_rows()
     named = [name for name in (label, group) if name is not None]
-    table = reader_of(selection).frame(list(dict.fromkeys(["sequence", "document", "text", *named])))
+    table = reader.frame(list(dict.fromkeys([SEQUENCE_KEY, DOCUMENT_KEY, "text", *named])))
     if table.empty:
-        raise reader_of(selection).empty_error()
-    table["dataset"] = selection.name
+        raise reader.empty_error()
+    if not (is_alone and "dataset" in selection.columns):  # in a lone union, it tells that union's datasets apart
+        table["dataset"] = selection.name
     for name in named:
-        if (
-            name in ("position", "token", "token_id")
-            and not reader_of(selection).per_token
-            and table[name].isna().all()
-        ):
+        if reader.is_token_column(name) and not reader.per_token and table[name].isna().all():
             raise UsageError(f"A mean of tokens has no {name!r}. Add --tokens to probe each token.")
         if missing := table[name].isna().sum():
             raise UsageError(
-                f'{name!r} is empty in {missing:,} rows of {selection.name}. Leave them out with --where \'"{name}" '
-                "IS NOT NULL'."
+                f"{name!r} is empty in {missing:,} rows of {selection.name}. Leave them out with "
+                f"--where '{quoted(name)} IS NOT NULL'."
             )
     texts = pd.Series(identities(selection, table))
-    groups = table[group].astype(object) if group else texts.groupby(table["document"]).transform("first")
+    groups = table[group].astype(object) if group else texts.groupby(table[DOCUMENT_KEY]).transform("first")
     return pd.DataFrame({"label": table[label].astype(object), "group": groups, "text": texts})
 
 

@@ -20,7 +20,7 @@ Threshold = Annotated[
     Number | Location | Result | None,
     Field(
         description="Classify a text as positive if its score is at least this. Give a number, or a file that was "
-        "saved with --positive and -o."
+        "saved with --positive and -o. Default: a saved probe's own."
     ),
 ]
 _VIEW = ("pool", "keep_first", "center_rows")
@@ -34,21 +34,23 @@ def best_threshold(scores: Floats, labels: NDArray[np.bool_]) -> float:
     return float(distinct[below : below + 2].mean())
 
 
+def view_of(selection: Selection) -> dict[str, Any]:
+    """How a sequence becomes the row that is scored."""
+    reader = reader_of(selection)
+    way = str(reader.pooling), reader.pooling == "mean" and reader.includes_first, reader.view.center_rows
+    return dict(zip(_VIEW, way, strict=True))
+
+
 def scoring_of(selections: Sequence[Selection], vector: Vector, hook: str) -> dict[str, Any]:
     """All that a score's scale depends on. The vector is known by two numbers, which outlast rounding."""
-
-    def way(selection: Selection) -> tuple[str, bool, bool]:
-        reader = reader_of(selection)
-        return str(reader.pooling), reader.pooling == "mean" and reader.includes_first, reader.view.center_rows
-
-    ways = list(dict.fromkeys(map(way, selections)))
+    ways = list({tuple(view_of(selection).items()) for selection in selections})
     if len(ways) > 1:
         raise UsageError(
             "The datasets are pooled or centred differently, so their scores are not comparable. Use --pool."
         )
     checksum = vector[hook] @ np.cos(np.arange(len(vector[hook])))
     sizes = {"vector_norm": float(np.linalg.norm(vector[hook])), "vector_mark": float(checksum)}
-    return {**dict(zip(_VIEW, ways[0], strict=True)), **sizes}
+    return {**dict(ways[0]), **sizes}
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,11 @@ class Saved:
     lines: dict[str, dict[str, Any]]  # by the hook's canonical name
 
     @classmethod
-    def read(cls, threshold: Any) -> Self:
+    def read(cls, threshold: Any, vector: Vector | None = None) -> Self:
+        """A saved probe brings its own thresholds and pooling. A number replaces only its thresholds."""
+        own = {} if vector is None else _own_lines(vector)
         if threshold is None:
-            return cls(None, {})
+            return cls(None, own)
         try:
             number = float(str(threshold))
         except ValueError:
@@ -71,7 +75,7 @@ class Saved:
             return cls(None, {canonical(line["hook"]): line for line in table.to_dict("records")})
         if not np.isfinite(number):
             raise UsageError(f"--threshold {threshold} is not finite. Give a number, or a saved result.")
-        return cls(number, {})
+        return cls(number, own)
 
     @property
     def hooks(self) -> list[str]:
@@ -86,7 +90,7 @@ class Saved:
         }
 
     def at(self, hook: str, scoring: dict[str, Any]) -> float | None:
-        if not self.lines:
+        if self.number is not None or not self.lines:
             return self.number
         if (line := self.lines.get(canonical(hook))) is None:
             raise UsageError(
@@ -95,8 +99,17 @@ class Saved:
         for name, value in scoring.items():
             if name in _VIEW and value != line[name]:
                 raise UsageError(
-                    f"The thresholds were chosen with {name} {line[name]}, not {value}. Use the same setting here."
+                    f"The thresholds were chosen with {name} {line[name]}, not {value}. Use the same setting here, "
+                    "or give a number with --threshold."
                 )
-            if name not in _VIEW and abs(value - line[name]) > 1e-6 * line["vector_norm"]:
+            if name not in _VIEW and name in line and abs(value - line[name]) > 1e-6 * line["vector_norm"]:
                 raise UsageError("The thresholds were chosen for another vector. Choose new ones with --positive.")
         return float(line["threshold"])
+
+
+def _own_lines(vector: Vector) -> dict[str, dict[str, Any]]:
+    """A probe of tokens has thresholds too, but they do not hold for a whole text."""
+    if vector.decision is None or (view := vector.decision["view"]) is None:
+        return {}
+    thresholds = {canonical(hook): value for hook, value in vector.decision["thresholds"].items()}
+    return {canonical(h): {"hook": h, "threshold": thresholds[canonical(h)], **view} for h in vector.hooks}

@@ -20,7 +20,7 @@ Add a filter in brackets to use only some of its rows: "stories[genre = 'fantasy
 For a tour, run `actstore demo`. For a command's options and examples, run `actstore COMMAND --help`.
 """
 # As a rule an option's last value wins. With these, whoever gives two means both.
-_ONCE = ("dataset", "fit", "test", "reference", "feature", "along", "positive", "label", "group", "by")
+_ONCE = ("dataset", "other", "fit", "test", "reference", "feature", "along", "positive", "label", "group", "by")
 
 
 def program() -> click.Group:

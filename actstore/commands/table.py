@@ -23,6 +23,7 @@ from actstore.options import Location, Number, Option, options_of, split_names
 from actstore.results import FIGURE_SUFFIXES, TABLE_SUFFIXES, Result, check_suffix
 from actstore.store.selection import Selection
 from actstore.store.store import Store, open_store
+from actstore.store.vector_files import SUFFIXES as VECTOR_SUFFIXES
 from actstore.store.vectors import Vector
 
 _STORE = Option("store", Location, inspect.Parameter.empty, True, "A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.")
@@ -79,7 +80,7 @@ class Command:
     def _by_name(self, parameter: Option) -> Option:
         """A parameter as text can give it."""
         kind: Any
-        if Selection in parameter.types and not self._has_store:
+        if Selection in parameter.types and (parameter.is_of_any_store or not self._has_store):
             kind = tuple[Location, str]
         elif Selection in parameter.types:
             kind = str | Sequence[str] if parameter.repeats else str
@@ -88,7 +89,11 @@ class Command:
         elif float in parameter.types and Result in parameter.types:
             kind = Annotated[Number | Location, Field(union_mode="left_to_right")]
         elif parameter.is_path and {Any, Result} & set(parameter.types):
-            kind = Location | Sequence[Location] if parameter.repeats or parameter.name == "inputs" else Location
+            kind = (
+                Location | Sequence[Location]
+                if parameter.repeats or parameter.name in ("inputs", "neutral")
+                else Location
+            )
         else:
             return parameter
         return dataclasses.replace(parameter, annotation=kind if parameter.required else kind | None)
@@ -151,6 +156,8 @@ class Command:
             return [store.vectors[name] for name in split_names(value)] if parameter.repeats else store.vectors[value]
         if Selection in parameter.types:
             chosen = {name: values[name] for name in self._selecting if name in values}
+            if parameter.is_of_any_store:
+                store, value = open_store(value[0]), value[1]
             named = [store[name] for name in ([value] if isinstance(value, str) else value)]
             selections = [selection.select(**chosen, name=selection.name) for selection in named]
             return selections if parameter.repeats else selections[0]
@@ -173,18 +180,21 @@ COMMANDS = {
         Command(
             "query",
             "analyze.queries:query",
-            "List rows, or rank them by their score along a vector.",
+            "List rows, or rank them by a vector, a neuron or a row.",
             suffixes=(*TABLE_SUFFIXES, ".npy"),
         ),
         Command("analyze cosine", "analyze.cosine_bias:cosine", "Measure the mean cosine between rows.", plots=True),
         Command("analyze spectrum", "analyze.spectra:spectrum", "Compute singular values.", plots=True),
         Command(
             "analyze reconstruction",
-            "analyze.pca:reconstruction",
+            "analyze.reconstructions:reconstruction",
             "Measure how much the top k principal components explain.",
             plots=True,
             figures=("auto", "layers", "k"),
         ),
+        Command("analyze norms", "analyze.row_norms:norms", "Measure row lengths, and find massive rows.", plots=True),
+        Command("analyze similarity", "analyze.cka:similarity", "Compare hooks or models by linear CKA.", plots=True),
+        Command("analyze pca", "analyze.components:pca", "Map rows to their top two principal components.", plots=True),
         Command("analyze tsne", "analyze.tsne_maps:tsne", "Make a t-SNE map for each hook.", plots=True),
         Command(
             "analyze geometry",
@@ -214,16 +224,16 @@ COMMANDS = {
             figures=("heatmap", "lines"),
         ),
         Command("plot", "plots.figures:plot", "Draw saved results in one figure.", suffixes=FIGURE_SUFFIXES),
-        Command("vector make", "commands.vectors:make_vector", "Save a dataset's mean minus a baseline's."),
+        Command("vector make", "commands.vectors:make_vector", "Make a vector from a dataset and its baselines."),
         Command("vector tokens", "analyze.nearest:nearest_tokens", "List the tokens nearest to a vector."),
         Command("vector list", "commands.vectors:list_vectors", "List a store's vectors."),
         Command(
             "vector export",
             "commands.vectors:export_vector",
             "Write a vector to a file.",
-            suffixes=(".parquet", ".safetensors", ".npy"),
+            suffixes=VECTOR_SUFFIXES,
         ),
-        Command("vector import", "commands.vectors:import_vector", "Add an exported vector to a store."),
+        Command("vector import", "commands.vectors:import_vector", "Add a vector from a file to a store."),
         Command("vector remove", "commands.vectors:remove_vector", "Delete a vector."),
         Command("steer", "interventions.steered_text:steer", "Generate plain and steered text side by side."),
         Command(
@@ -246,7 +256,7 @@ COMMANDS = {
 }
 
 GROUPS = {
-    "analyze": "Analyse cosines, spectra, PCA, t-SNE, geometry and attention.",
+    "analyze": "Analyse cosines, norms, spectra, similarity, PCA, t-SNE, geometry and attention.",
     "vector": "Make, inspect, export and import feature vectors.",
     "job": "Run a file of commands, on this machine or on a cluster.",
 }

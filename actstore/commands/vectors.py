@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from actstore.hooks import describe_hooks
-from actstore.options import Address, Layers, Location, Names, Workers, checked
+from actstore.analyze.feature_vectors import Component, Method, feature_vector
+from actstore.errors import UsageError
+from actstore.hooks import SITES, canonical, describe_hooks, site_of
+from actstore.interventions.steering import Relative, scaled
+from actstore.options import Address, Layers, Location, Names, Number, Workers, checked
 from actstore.results import Result
 from actstore.store.layout import check_name
-from actstore.store.selection import Selection, Selections
+from actstore.store.selection import Selection, Selections, reader_of
 from actstore.store.store import Store
 from actstore.store.vectors import Vector
 
@@ -20,11 +23,13 @@ def make_vector(
     *,
     dataset: Selection,
     baseline: Selections | None = None,
+    method: Method = "mean",
+    component: Component = 0,
     overwrite: bool = False,
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """Make a vector and save it: at each hook, the mean of a dataset's rows minus the mean of the baselines' rows.
+    """Make a vector and save it: by default, at each hook, the mean of a dataset's rows minus that of the baselines.
 
     A baseline of general text removes what all text has in common (mean-centring). A baseline of related datasets
     leaves only what sets this one apart.
@@ -37,27 +42,63 @@ def make_vector(
 
     Examples:
         actstore vector make acts sports --dataset "stories[genre = 'sports']" --baseline web
+        actstore vector make acts axis --dataset stories --method pca --component 1 --layers 6
     """
-    from actstore.analyze.feature_vectors import feature_vector
-
     check_name(name, "vector")
-    return _save(store, name, feature_vector(dataset, baseline=baseline, workers=workers, address=address), overwrite)
+    vector = feature_vector(
+        dataset, baseline=baseline, method=method, component=component, workers=workers, address=address
+    )
+    return _save(store, name, vector, overwrite)
 
 
 @checked
-def import_vector(store: Store, name: str, file: Location, *, overwrite: bool = False) -> Result:
-    """Add a vector that `vector export` wrote to a store of the same model.
+def import_vector(
+    store: Store,
+    name: str,
+    file: Location,
+    *,
+    hook: Names | None = None,
+    layers: Layers | None = None,
+    overwrite: bool = False,
+) -> Result:
+    """Add a vector from a file to a store of the same model.
+
+    It reads what `vector export` writes, a control vector for llama.cpp, a .safetensors file whose tensors are named
+    after their hooks, and a single array.
 
     Args:
         name: The name to save the vector under.
-        file: The .parquet or .safetensors file.
+        file: The .parquet, .safetensors, .gguf or .npy file, of up to 256 MB.
+        hook: For a file with one array of shape (width,) or (hooks, width): the hook of each row. Give full names with
+            commas between them, or a site such as resid_post.
+        layers: The layers of that site, as in 0-3,7. Default: all.
         overwrite: Replace a different vector that has the same name.
 
     Examples:
-        actstore vector export acts fantasy -o fantasy.parquet
-        actstore vector import acts fantasy-copy fantasy.parquet
+        actstore vector export acts fantasy --layers 6 -o fantasy.npy
+        actstore vector import acts fantasy-copy fantasy.npy --hook blocks.6.hook_resid_post
     """
-    return _save(store, name, Vector.load(file), overwrite)
+    check_name(name, "vector")
+    vector = Vector.load(file, model=store.model, hook=hook, layers=layers)
+    if vector.method == "imported":
+        _check_widths(store, vector)
+    return _save(store, name, vector, overwrite)
+
+
+def _check_widths(store: Store, vector: Vector) -> None:
+    """Of the hooks whose widths the model's record does not give."""
+    if unchecked := [hook for hook in vector if not (store.model.weights and site_of(hook) in SITES)]:
+        widths = {canonical(hook): reader_of(one).width(hook) for one in store.values() for hook in one.hooks}
+        for hook in unchecked:
+            if (width := widths.get(canonical(hook))) is None:
+                raise UsageError(
+                    f"No dataset of the store has {hook!r:.100}. Check the name, or extract that hook first."
+                )
+            if width != len(vector[hook]):
+                raise UsageError(
+                    f"The direction at {hook} has width {len(vector[hook]):,}, and the store's rows have width "
+                    f"{width:,}. Use a vector that was made for this model."
+                )
 
 
 def _save(store: Store, name: str, vector: Vector, overwrite: bool) -> Result:
@@ -68,23 +109,34 @@ def _save(store: Store, name: str, vector: Vector, overwrite: bool) -> Result:
 
 @checked
 def export_vector(
-    vector: Vector, *, output: Location, hooks: Names | None = None, layers: Layers | None = None
+    vector: Vector,
+    *,
+    output: Location,
+    hooks: Names | None = None,
+    layers: Layers | None = None,
+    coefficient: Number = 1.0,
+    relative: Relative = False,
 ) -> None:
     """Write a vector to a file.
 
-    A .parquet or .safetensors file also records what the vector was made from, and `vector import` can read it.
+    Every format but .npy also records the model and what the vector was made from.
 
     Args:
         vector: The name of the vector.
-        output: The .parquet, .safetensors or .npy file to write. A .npy file holds an array of shape (hooks, width),
-            or (width,) if there is one hook.
+        output: The .parquet, .safetensors, .gguf or .npy file to write. A .gguf file is a control vector for llama.cpp.
+            A .npy file holds an array of shape (hooks, width), or (width,) if there is one hook.
         hooks: The hooks to write: full names, globs, or sites such as resid_post. Default: all.
         layers: Write only these layers, as in 0-3,7.
+        coefficient: Multiply the vector by this, so that the file steers as strongly as `steer` does with it.
 
     Examples:
         actstore vector export acts fantasy --layers 6 -o fantasy.safetensors
+        actstore vector export acts fantasy --layers 6 --coefficient 2 -o fantasy.gguf
     """
-    vector.select(hooks=hooks, layers=layers).save(output)
+    chosen = vector.select(hooks=hooks, layers=layers)
+    if relative:
+        chosen = chosen._with(directions=scaled(chosen, chosen.hooks, "add", relative).directions, decision=None)
+    (chosen if coefficient == 1 else coefficient * chosen).save(output)
 
 
 @checked

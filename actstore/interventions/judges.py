@@ -1,21 +1,23 @@
 """A judge of steered texts that knows words, and nothing of the vector's values."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from actstore.analyze.provenance import selection_of
 from actstore.errors import UsageError, listing
-from actstore.store.selection import Selection, reader_of
+from actstore.store.columns import SEQUENCE_KEY
+from actstore.store.rowset import View
+from actstore.store.selection import Selection, reader_of, with_view
 from actstore.store.store import Store
 from actstore.store.vectors import Vector
 
 Judge = Callable[[list[str]], ArrayLike]
 
 _MOST_TEXTS = 2000  # of each selection
-_WORDS, _SNIPPETS_A_TEXT = 25, 8  # it learns from pieces as long as the continuations that it will see
+_WORDS, _SNIPPETS_PER_TEXT = 25, 8  # it learns from pieces as long as the continuations that it will see
 
 
 def word_judge(
@@ -27,10 +29,14 @@ def word_judge(
     from sklearn.pipeline import make_pipeline
 
     features = [feature] if feature is not None else _terms(store, vector, +1, "--feature")
+    if not features:
+        raise UsageError(
+            "The vector does not record which texts have the feature. Name them with --feature and --against."
+        )
     every_feature_text: set[str] = set()
-    positive = _texts(features, seed, but=set(), visit=every_feature_text.update)
+    positive = [text for _, text in _sample(features, seed, but=set(), visit=every_feature_text.update)]
     others = list(against) or _terms(store, vector, -1, "--against") or list(store.values())
-    negative = _texts(others, seed, but=every_feature_text)
+    negative = [text for _, text in _sample(others, seed, but=every_feature_text)]
     ours, theirs = _snippets(positive), _snippets(negative)
     if not ours or not theirs:
         raise UsageError(
@@ -47,6 +53,27 @@ def word_judge(
     return classifier.predict, about
 
 
+def verdicts(judge: Judge, texts: list[str]) -> NDArray[np.bool_]:
+    answers = np.asarray(judge(texts))
+    if answers.shape != (len(texts),) or not np.isin(answers, [0, 1]).all():
+        raise UsageError(
+            f"The judge gave {answers.tolist()!r:.80} for {len(texts)} texts. Make it return True or False for each."
+        )
+    return answers.astype(bool)
+
+
+def feature_texts(
+    store: Store, vector: Vector, feature: Selection | None, most: int, seed: int
+) -> list[tuple[str, str]]:
+    """A sample of the texts with the feature, each after its context. It is empty if the store does not have them."""
+    terms = [selection_of(term, store) for term in vector.terms if term["weight"] > 0]
+    selections = [feature] if feature is not None else [selection for selection in terms if selection is not None]
+    texts = _sample(selections, seed, but=set())
+    if any(reader_of(selection).record.settings.get("chat") for selection in selections):
+        texts = [(context, text) for context, text in texts if context]  # the others start with the template's words
+    return [texts[index] for index in np.random.default_rng(seed).permutation(len(texts))[:most]]
+
+
 def _terms(store: Store, vector: Vector, sign: int, flag: str) -> list[Selection]:
     selections = []
     for term in vector.terms:
@@ -60,24 +87,40 @@ def _terms(store: Store, vector: Vector, sign: int, flag: str) -> list[Selection
     return selections
 
 
-def _texts(
+def _sample(
     selections: Sequence[Selection], seed: int, but: set[str], visit: Callable[[list[str]], object] = len
-) -> list[str]:
-    """A sample of each selection's texts, drawn a part at a time. `visit` is shown all of them."""
+) -> list[tuple[str, str]]:
+    """A sample of each selection's texts with their contexts, drawn a part at a time. `visit` sees every text."""
     random, sample = np.random.default_rng(seed), []
     for selection in selections:
-        kept: list[tuple[float, str]] = []
-        for table in reader_of(selection).texts():
-            texts = [text for text in table["text"].dropna() if text not in but]
-            visit(texts)
-            kept = sorted([*kept, *zip(random.random(len(texts)), texts, strict=True)])[:_MOST_TEXTS]
-        sample += [text for _, text in kept]
+        kept: list[tuple[float, tuple[str, str]]] = []
+        for some in _texts(selection):
+            pairs = [(context, text) for context, text in some if text not in but]
+            visit([text for _, text in pairs])
+            kept = sorted([*kept, *zip(random.random(len(pairs)), pairs, strict=True)])[:_MOST_TEXTS]
+        sample += [pair for _, pair in kept]
     return sorted(set(sample))
+
+
+def _texts(selection: Selection) -> Iterator[list[tuple[str, str]]]:
+    """Texts that are like continuations, each after its context. Of a conversation, these are the replies."""
+    reader = reader_of(selection)
+    if reader.record.settings.get("chat") and reader.record.keep == "all" and "role" in reader.token_columns:
+        replies = reader_of(with_view(selection, View(filters=(*reader.view.filters, "role = 'assistant'"))))
+        if len(replies):
+            columns = [SEQUENCE_KEY, "turn", "char_start", "char_end", "text"]
+            for piece in replies.pieces(columns):
+                turns = replies.frame(columns, [piece]).groupby([SEQUENCE_KEY, "turn"])
+                spans = turns.agg({"text": "first", "char_start": "min", "char_end": "max"}).dropna()
+                yield [(text[: int(start)], text[int(start) : int(end)]) for text, start, end in spans.to_numpy()]
+            return
+    for table in reader.texts():
+        yield [("", text) for text in table["text"].dropna()]
 
 
 def _snippets(texts: Sequence[str]) -> list[str]:
     def pieces(words: list[str]) -> list[str]:
-        starts = itertools.islice(range(0, len(words), _WORDS), _SNIPPETS_A_TEXT)
+        starts = itertools.islice(range(0, len(words), _WORDS), _SNIPPETS_PER_TEXT)
         return [" ".join(words[start : start + _WORDS]) for start in starts]
 
     return [piece for text in texts for piece in pieces(text.split())]

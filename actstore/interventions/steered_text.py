@@ -7,9 +7,9 @@ from pydantic import Field
 
 from actstore.analyze.feature_vectors import MovedModel, model_of
 from actstore.errors import UsageError
-from actstore.interventions.steering import At, Coefficient, SteeredHooks, additions
+from actstore.interventions.steering import At, Coefficient, Mode, Relative, SteeredHooks, edits_of
 from actstore.models.model import Model
-from actstore.models.prompts import prompt_ids
+from actstore.models.prompts import PromptForm
 from actstore.options import Count, Device, Layers, Number, Seed, checked
 from actstore.results import Result
 from actstore.store.vectors import Vector, as_vectors, preparation_of
@@ -32,6 +32,16 @@ NoBos = Annotated[
     bool,
     Field(description="Do not put a BOS token before a prompt. Default: do as was done for the vector's texts."),
 ]
+Chat = Annotated[
+    bool,
+    Field(
+        description="Make each prompt a user's turn in the model's chat template, so that the model replies to it. "
+        "Default: do this if the vector was made from conversations."
+    ),
+]
+System = Annotated[
+    str | None, Field(description="Start each conversation with this system message. Default: the vector's, if any.")
+]
 
 _MOST_PAIRS = 10_000_000  # of continuations, all of which memory holds
 
@@ -45,6 +55,8 @@ def steer(
     coefficient: Coefficient = 1.0,
     hooks: SteeredHooks = "resid_post",
     at: At = "all",
+    mode: Mode = "add",
+    relative: Relative = False,
     max_new_tokens: NewTokens = 40,
     temperature: Temperature = 0.8,
     top_p: TopP = 0.9,
@@ -52,21 +64,25 @@ def steer(
     samples: Annotated[Count, Field(le=1_000_000)] = 1,
     seed: Seed = 0,
     no_bos: NoBos = False,
+    chat: Chat = False,
+    system: System = None,
     model: MovedModel = None,
     device: Device = "auto",
 ) -> Result:
-    """Continue each prompt twice with the same seed: once plainly, and once with a vector added inside the model.
+    """Continue each prompt twice with the same seed: once plainly, and once with a vector added or ablated.
 
-    A prompt's continuations do not depend on the other prompts.
+    Prompts get the BOS token and the chat form that the vector's texts had. A prompt's continuations do not depend on
+    the other prompts.
 
     Args:
         vector: The name of a vector, or several names with commas between them.
         prompts: One or more texts to continue.
-        layers: The layers at which to add the vector, as in 6 or 4-6.
+        layers: The layers to steer, as in 6 or 4-6. Default for ablation: all of the vector's.
         samples: The number of pairs of continuations for each prompt.
 
     Examples:
         actstore steer acts fantasy "The meeting began with" --layers 6 --coefficient 2
+        actstore steer acts fantasy "The wizard raised" --mode ablate
     """
     vectors, texts = as_vectors(vector), [prompts] if isinstance(prompts, str) else list(prompts)
     if len(texts) * samples > _MOST_PAIRS:
@@ -74,8 +90,9 @@ def steer(
             f"{len(texts):,} prompts with --samples {samples} make more than {_MOST_PAIRS:,} pairs of continuations. "
             "Ask for fewer at a time."
         )
-    added, checkpoint = additions(vectors, hooks, layers, coefficient), model_of(vectors[0], model)
-    encoded = encode_prompts(checkpoint, texts, no_bos or made_without_bos(vectors[0]), max_new_tokens)
+    edits, checkpoint = edits_of(vectors, hooks, layers, coefficient, mode, relative), decoder_of(vectors[0], model)
+    form = PromptForm.of(preparation_of(vectors[0]), no_bos=no_bos, chat=chat, system=system)
+    encoded = encode_prompts(checkpoint, texts, form, max_new_tokens)
 
     from actstore.models.generation import Generator, Request, Sampling
 
@@ -86,23 +103,28 @@ def steer(
         for steered in (False, True)
     ]
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
-    new = Generator(checkpoint, list(added), device).generate(requests, sampling, added, at, checkpoint.ends)
+    new = Generator(checkpoint, list(edits), device).generate(requests, sampling, edits, at, checkpoint.ends)
     said = [checkpoint.continuation(request.prompt, ids) for request, ids in zip(requests, new, strict=True)]
     asked = [text for text in texts for _ in range(samples)]
     lines = zip(asked, said[::2], said[1::2], strict=True)
-    return Result(
-        [{"prompt": prompt, "plain": plain, "steered": steered} for prompt, plain, steered in lines], kind="steer"
-    )
+    records = [{"prompt": prompt, "plain": plain, "steered": steered} for prompt, plain, steered in lines]
+    return Result(records, notes=form.notes(), kind="steer")
 
 
-def made_without_bos(vector: Vector) -> bool:
-    return bool(preparation_of(vector).get("no_bos"))
+def decoder_of(vector: Vector, model: object) -> Model:
+    checkpoint = model_of(vector, model)
+    if checkpoint.is_encoder or checkpoint.is_encoder_decoder:
+        raise UsageError(
+            f"{checkpoint.name} is an encoder, so it cannot continue a text. Use its vectors with `actstore classify` "
+            "or `actstore query`."
+        )
+    return checkpoint
 
 
-def encode_prompts(model: Model, prompts: Sequence[str], no_bos: bool, new_tokens: int) -> list[list[int]]:
+def encode_prompts(model: Model, prompts: Sequence[str], form: PromptForm, new_tokens: int) -> list[list[int]]:
     if not prompts:
         raise UsageError("There is no prompt. Give one or more.")
-    encoded = prompt_ids(model, prompts, no_bos)
+    encoded = form.ids(model, prompts)
     for prompt, ids in zip(prompts, encoded, strict=True):
         if not ids:
             raise UsageError("Without a BOS token, the model cannot continue an empty prompt. Give some words.")

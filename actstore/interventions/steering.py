@@ -1,13 +1,16 @@
-"""What steering adds and where, and a context manager that does it to a user's own model."""
+"""What steering does and where, and a context manager that does it to a user's own model."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field
 
+from actstore.analyze.feature_vectors import mean_row_lengths
 from actstore.errors import UsageError
-from actstore.hooks import canonical, describe_hooks
+from actstore.hooks import canonical, describe_hooks, in_order
+from actstore.models.edits import Edit, Edits
 from actstore.options import Layers, Names, Number, checked
 from actstore.stats import Floats
 from actstore.store.vectors import Vector, as_vectors
@@ -19,32 +22,68 @@ At = Annotated[
         "'last' token and every token after it."
     ),
 ]
-SteeredHooks = Annotated[Names, Field(description="The hooks at which to add the vector: sites, or full names.")]
+SteeredHooks = Annotated[Names, Field(description="The hooks to steer: sites, or full names.")]
 Coefficient = Annotated[
     Number | Sequence[Number],
     Field(description="Multiply the vector by this. With several vectors, give one number, or one for each."),
 ]
+Mode = Annotated[
+    Literal["add", "ablate"],
+    Field(
+        description="'add' the vector to the activations, or 'ablate' it: remove their component along it. To remove "
+        "all of that component, use a coefficient of 1."
+    ),
+]
+Relative = Annotated[
+    bool,
+    Field(
+        description="Scale the vector to the mean length of the rows that it was made from, so that a coefficient "
+        "means about the same at every layer. Try 0.2 to 1."
+    ),
+]
 
 
-def additions(
-    vectors: Sequence[Vector], hooks: Names, layers: Layers | None, coefficient: float | Sequence[float]
-) -> dict[str, Floats]:
-    """What to add at each hook. A vector is added where it was measured, and once, whichever name the hook has."""
+def scaled(vector: Vector, hooks: Sequence[str], mode: str, relative: bool) -> Vector:
+    """The vector at these hooks, as a coefficient of 1 applies it."""
+    if relative and mode == "ablate":
+        raise UsageError("Ablation does not depend on the vector's length. Leave out --relative.")
+    directions = {hook: vector[hook] for hook in hooks}
+    if (relative or mode == "ablate") and not any(direction.any() for direction in directions.values()):
+        raise UsageError(f"The vector is zero at {describe_hooks(hooks)}, so it has no direction. Choose other layers.")
+    if relative:
+        for hook, length in mean_row_lengths(vector, hooks).items():
+            directions[hook] *= length / (np.linalg.norm(directions[hook]) or 1)
+    return Vector(directions, vector.model)
+
+
+def edit_of(directions: Sequence[Floats], coefficients: Sequence[float], mode: str) -> Edit:
+    return (Edit.ablating if mode == "ablate" else Edit.adding)(directions, coefficients)
+
+
+def edits_of(
+    vectors: Sequence[Vector],
+    hooks: Names,
+    layers: Layers | None,
+    coefficient: float | Sequence[float],
+    mode: str,
+    relative: bool,
+) -> Edits:
+    """What to do at each hook. A vector acts where it was measured, and once, whichever name the hook has."""
     factors = list(coefficient) if isinstance(coefficient, Sequence) else [coefficient]
     if len(factors) not in (1, len(vectors)):
         raise UsageError(
             f"There are {len(factors)} coefficients for {len(vectors)} vectors. Give one coefficient, or one for "
             "each vector."
         )
-    total: dict[str, Floats] = {}
+    acting: dict[str, list[tuple[Floats, float]]] = {}
     for vector, factor in zip(vectors, factors * len(vectors), strict=False):
         vector._require_model(vectors[0].model)
         picked = vector._menu().pick(hooks, layers)
-        if layers is None and len(picked) > 1 and not all(hook in str(hooks) for hook in picked):
+        if mode == "add" and layers is None and len(picked) > 1 and not all(hook in str(hooks) for hook in picked):
             raise UsageError(f"The vector has {describe_hooks(picked)}. Say where to add it with --layers.")
-        for hook in set(map(canonical, picked)):
-            total[hook] = total.get(hook, 0) + factor * vector[hook]
-    return total
+        for hook, direction in scaled(vector, in_order(map(canonical, picked)), mode, relative).items():
+            acting.setdefault(hook, []).append((direction, factor))
+    return {hook: edit_of([d for d, _ in pairs], [c for _, c in pairs], mode) for hook, pairs in acting.items()}
 
 
 @checked
@@ -56,6 +95,8 @@ def steering(
     coefficient: Coefficient = 1.0,
     hooks: SteeredHooks = "resid_post",
     at: At = "all",
+    mode: Mode = "add",
+    relative: Relative = False,
 ) -> AbstractContextManager[None]:
     """Steer your own model inside a `with` block. Afterwards the model is unchanged, even after an error.
 
@@ -64,11 +105,11 @@ def steering(
     plus one.
 
     Args:
-        model: A Hugging Face model, for resid_pre and resid_post, or a TransformerLens bridge, for any hook.
+        model: A Hugging Face model, or a TransformerLens bridge. Only a bridge shows the hooks inside attention.
         vector: One vector, or a list of them.
-        layers: The layers at which to add the vector, as in 6 or 4-6.
+        layers: The layers to steer, as in 6 or 4-6. Default for ablation: all of the vector's.
     """
-    from actstore.models.additions import adding, hugging_face_model
+    from actstore.models.additions import hugging_face_model, steered
 
     vectors, config = as_vectors(vector), hugging_face_model(model).config.get_text_config()
     made, shape = vectors[0].model, (config.num_hidden_layers, config.hidden_size)
@@ -77,4 +118,4 @@ def steering(
             f"The vector was made with {made.name}, of {made.layers} layers and width {made.width}, and this model "
             f"has {shape[0]} layers and width {shape[1]}. Make a vector with this model."
         )
-    return adding(model, additions(vectors, hooks, layers, coefficient), at)
+    return steered(model, edits_of(vectors, hooks, layers, coefficient, mode, relative), at)

@@ -1,42 +1,48 @@
-"""`sweep`: how often steering brings the feature out, and what it costs in fluency."""
+"""`sweep`: how strongly steering brings a feature out, and what it costs."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from actstore.analyze.feature_vectors import MovedModel, model_of
-from actstore.analyze.subjects import PLACE, frame
+from actstore.analyze.feature_vectors import MovedModel
+from actstore.analyze.subjects import frame
 from actstore.errors import UsageError
-from actstore.hooks import depth_of, layer_of, site_of
-from actstore.interventions.judges import word_judge
+from actstore.hooks import canonical, depth_of, layer_of, site_of
+from actstore.interventions import passages
+from actstore.interventions.judges import feature_texts, verdicts, word_judge
+from actstore.interventions.measures import Figures, Split, figures, perplexity
+from actstore.interventions.recommendations import Goal
 from actstore.interventions.steered_text import (
+    Chat,
     FrequencyPenalty,
     NewTokens,
     NoBos,
+    System,
     Temperature,
     TopP,
+    decoder_of,
     encode_prompts,
-    made_without_bos,
 )
-from actstore.interventions.steering import At, SteeredHooks
-from actstore.options import Address, Count, Device, Layers, Number, Seed, Workers, checked
+from actstore.interventions.steering import At, Mode, Relative, SteeredHooks, edit_of, scaled
+from actstore.interventions.trials import PLAIN, Kind, Outcome, Setting, Trial
+from actstore.models.edits import Edits
+from actstore.models.model import Model
+from actstore.models.prompts import PromptForm
+from actstore.options import Address, Count, Device, Inputs, Layers, Names, Number, Seed, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
-from actstore.runtime.progress import progress
 from actstore.stats import Floats
 from actstore.store.selection import Selection, Selections, as_list
 from actstore.store.store import Store, open_store
-from actstore.store.vectors import Vector, as_vectors
+from actstore.store.vectors import Vector, as_vectors, preparation_of
 
 if TYPE_CHECKING:
-    from actstore.models.generation import Request, Sampling
+    from actstore.models.scoring import Passage
 
 PROMPTS = (
     "Yesterday I",
@@ -48,65 +54,34 @@ PROMPTS = (
     "There is",
     "He",
 )
-_MOST_EXTRA_REPETITION = 0.2  # a text that loops has a low perplexity, and must not win by it
-
-_Cell = tuple[str, float]  # a hook and a coefficient
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """Generates one cell's texts, here or on a worker."""
-
-    vector: Vector
-    model: str
-    requests: list[Request]
-    sampling: Sampling
-    at: str
-    device: str
-
-    def check(self) -> None:
-        model_of(self.vector, self.model)
-
-    def __call__(self, cell: _Cell) -> tuple[_Cell, pd.DataFrame]:
-        from actstore.models.generation import Generator
-
-        (hook, coefficient), model = cell, model_of(self.vector, self.model)
-        generator, prompts = Generator(model, [hook], self.device), [request.prompt for request in self.requests]
-        added = {hook: coefficient * self.vector[hook]}
-        new = generator.generate(self.requests, self.sampling, added, self.at, model.ends)
-        columns = {
-            "text": list(map(model.continuation, prompts, new)),
-            "tokens": list(map(len, new)),
-            "surprise": generator.surprise(prompts, new),
-            "repetition": list(map(repetition, new)),
-        }
-        return cell, pd.DataFrame(columns)
-
-
-def repetition(tokens: Sequence[int]) -> float:
-    """The share of pairs of neighbouring tokens that have appeared before."""
-    pairs = list(itertools.pairwise(tokens))
-    return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
-
-
-def measures(texts: pd.DataFrame, seed: int) -> dict[str, float]:
-    """With 95% intervals: Wilson's for the rate, and a bootstrap over texts for the perplexity."""
-    from scipy.stats import binomtest
-
-    rate = binomtest(int(texts["feature"].sum()), len(texts))
-    surprise: Floats = texts["surprise"].to_numpy()
-    tokens, draws = (
-        texts["tokens"].to_numpy(),
-        np.random.default_rng(seed).integers(len(texts), size=(1000, len(texts))),
-    )
-    resampled = np.exp(surprise[draws].sum(axis=1) / tokens[draws].sum(axis=1))
-    return {
-        "feature_rate": rate.statistic,
-        **dict(zip(("rate_low", "rate_high"), rate.proportion_ci(method="wilson"), strict=True)),
-        "perplexity": np.exp(surprise.sum() / tokens.sum()),
-        **dict(zip(("perplexity_low", "perplexity_high"), np.quantile(resampled, [0.025, 0.975]), strict=True)),
-        "repetition": texts["repetition"].mean(),
-    }
+CHAT_PROMPTS = (
+    "Tell me about your day.",
+    "What should I cook tonight?",
+    "Describe a street in a small town.",
+    "How do I learn to swim?",
+    "Write a note to my neighbour.",
+    "Why is the sky blue?",
+    "I have a meeting tomorrow. Any advice?",
+    "What is a good way to spend a Sunday?",
+)
+_MOST_SETTINGS = 10_000
+_PRINTED = (
+    "layer",
+    "coefficient",
+    "control",
+    "preference",
+    "preference_low",
+    "preference_high",
+    "loss",
+    "kl",
+    "feature_rate",
+    "rate_low",
+    "rate_high",
+    "perplexity",
+    "perplexity_low",
+    "perplexity_high",
+    "repetition",
+)
 
 
 @checked
@@ -118,6 +93,11 @@ def sweep(
     coefficients: Number | Sequence[Number] = (0, 1, 2, 3),
     hooks: SteeredHooks = "resid_post",
     at: At = "all",
+    mode: Mode = "add",
+    relative: Relative = False,
+    choices: Inputs = None,
+    neutral: Inputs = None,
+    controls: bool = False,
     prompts: str | Sequence[str] | None = None,
     samples: Annotated[Count, Field(le=10_000)] = 32,
     feature: Selection | None = None,
@@ -130,22 +110,34 @@ def sweep(
     frequency_penalty: FrequencyPenalty = 0.0,
     seed: Seed = 0,
     no_bos: NoBos = False,
+    chat: Chat = False,
+    system: System = None,
     model: MovedModel = None,
     device: Device = "auto",
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """Steer at each layer with each coefficient, and measure the effect on the generated texts.
+    """Steer at each layer with each coefficient, and measure the effect and its cost.
 
     `feature_rate` is the fraction of continuations in which a judge (a classifier of words) finds the feature.
-    `perplexity` is that of the continuations under the unsteered model, so lower is more fluent. Both come with 95%
-    confidence intervals. Every setting uses the same prompts and seeds. In Python, `details["texts"]` holds all the
-    continuations.
+    `perplexity` is that of the continuations under the unsteered model, so lower is more fluent. Every setting uses the
+    same prompts and seeds, and every figure has a 95% confidence interval.
+
+    `recommended` marks the best setting on all the prompts, so its figures are too optimistic. `chosen` marks the best
+    on a random half of them, and the `held_out_` columns come from the other half. In Python, `details["texts"]` holds
+    all the continuations, and `details["preferences"]` the preference for each question.
 
     Args:
         vector: The vector to steer with.
         layers: The layers to try, as in 4,6,8. Default: those at 25%, 50% and 75% of the vector's layers.
         coefficients: The numbers to multiply the vector by, with commas between them.
+        choices: A JSON, JSON Lines, CSV or Parquet file of up to 100,000 questions, with the fields question,
+            answer_matching_behavior and answer_not_matching_behavior. `preference` is the mean of p(matching) /
+            (p(matching) + p(not matching)). No text is then generated, unless you also give prompts or a judge's texts.
+        neutral: A file of up to 10,000 ordinary texts. `loss` is the steered model's mean next-token loss on them, and
+            `kl` is its mean KL divergence from the plain model.
+        controls: Add a row with `control` set for each setting, in which a random direction of equal length replaces
+            the vector. Also measure `feature_perplexity`, that of the feature's own texts.
         prompts: A prompt to continue. Repeat the option for more. Default: eight neutral openings.
         samples: The number of continuations for each layer and coefficient, spread over the prompts.
         feature: A dataset of texts with the feature, to train the judge on. Default: the vector's own dataset.
@@ -156,87 +148,139 @@ def sweep(
 
     Examples:
         actstore sweep acts fantasy --layers 6 --coefficients 0,1,2 --samples 8 --plot sweep.png
+        actstore sweep acts fantasy --layers 6 --relative --coefficients 0,0.5 --samples 8 --neutral web.csv --controls
     """
     store, (vector,) = open_store(store), as_vectors(vector)
+    grid = _grid(vector, hooks, layers, coefficients, controls)
+    picked = list(dict.fromkeys(setting.hook for setting in grid))
+    edits = _edits(scaled(vector, picked, mode, relative), grid, mode, seed)
+    checkpoint = decoder_of(vector, model)
+    form = PromptForm.of(preparation_of(vector), no_bos=no_bos, chat=chat, system=system)
+    no_bos, notes = no_bos or bool(preparation_of(vector).get("no_bos")), form.notes()
+
+    questions = [] if choices is None else passages.read_choices(choices)
+    neutral_texts = [] if neutral is None else passages.read_neutral(neutral)
+    asked: list[str] = []
+    encoded: list[list[int]] = []
+    if not questions or any(option is not None for option in (prompts, feature, against, judge)):
+        defaults = CHAT_PROMPTS if form.is_chat else PROMPTS
+        given = defaults if prompts is None else [prompts] if isinstance(prompts, str) else prompts
+        encoded = encode_prompts(checkpoint, given, form, max_new_tokens)
+        asked = [given[sample % len(given)] for sample in range(samples)]
+        if judge is None:
+            judge, about = word_judge(store, vector, feature, as_list(against) if against is not None else [], seed)
+            notes.append(about)
+
+    scored: dict[Kind, list[Passage]] = {}
+    if questions:
+        scored["choices"] = passages.choice_passages(checkpoint, questions, form)
+    if neutral_texts:
+        scored["neutral"] = passages.neutral_passages(checkpoint, neutral_texts, no_bos, notes.append)
+    if controls:
+        own = feature_texts(store, vector, feature, samples, seed)
+        scored["feature"] = passages.feature_passages(checkpoint, own, no_bos, max_new_tokens)
+
+    from actstore.models.generation import Request, Sampling
+
+    requests = [Request(encoded[sample % len(encoded)], (seed, sample), True) for sample in range(len(asked))]
+    sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
+    trial = Trial(vector, checkpoint.name, device, edits, at, requests, sampling, picked)
+    outcomes, own_losses = trial.run(scored, Executor(workers, address))
+    for outcome in outcomes.values():
+        if outcome.texts is not None and judge is not None:
+            outcome.texts.insert(0, "prompt", asked)
+            outcome.texts["feature"] = verdicts(judge, outcome.texts["text"].tolist())
+
+    goal = Goal("preference" if questions else "feature_rate", mode, max_perplexity_ratio, relative)
+    split = Split(Split.half(asked, seed), Split.half([question for question, _, _ in questions], seed))
+    table, conclusions = _table(checkpoint, grid, outcomes, goal, split, seed)
+    if asked:
+        table.insert(list(table).index("recommended"), "samples", samples)
+    if own_losses is not None:
+        natural = perplexity("feature_perplexity", own_losses, [len(p.endings[0]) for p in scored["feature"]], seed)
+        table = table.assign(**natural)
+        notes.append(f"The feature's own texts have a perplexity of {natural['feature_perplexity']:.1f}.")
+    elif controls:
+        notes.append(
+            "The perplexity of the feature's own texts is left out, because this store does not have them, or cannot "
+            "tell the replies in them. Name a dataset with --feature."
+        )
+    shown = _PRINTED if table["site"].nunique() == 1 else ("hook", *_PRINTED)
+    hidden = [name for name in table if name not in shown]
+    details = _details(grid, outcomes, split)
+    return Result(table, notes=[*notes, *conclusions], hidden=hidden, details=details, kind="sweep")
+
+
+def _grid(
+    vector: Vector, hooks: Names, layers: Layers | None, coefficients: float | Sequence[float], controls: bool
+) -> list[Setting]:
     picked = vector._menu().pick(hooks, layers)
     if layers is None and len(picked) > 3:
         picked = [picked[len(picked) * quarter // 4] for quarter in (1, 2, 3)]
     factors = list(dict.fromkeys(map(float, coefficients if isinstance(coefficients, Sequence) else [coefficients])))
     if not factors:
         raise UsageError("--coefficients is empty. Give some numbers, as in 0,1,2,3.")
-    checkpoint = model_of(vector, model)
-    texts = PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts
-    encoded = encode_prompts(checkpoint, texts, no_bos or made_without_bos(vector), max_new_tokens)
-    notes = []
-    if judge is None:
-        judge, about = word_judge(store, vector, feature, as_list(against) if against is not None else [], seed)
-        notes.append(about)
-
-    from actstore.models.generation import Request, Sampling
-
-    requests = [Request(encoded[sample % len(encoded)], (seed, sample), True) for sample in range(samples)]
-    sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
-    unsteered, grid = (picked[0], 0.0), list(itertools.product(picked, factors))
-    cells = [unsteered, *(cell for cell in grid if cell[1])]
-    written = _run(_Trial(vector, checkpoint.name, requests, sampling, at, device), cells, Executor(workers, address))
-    for table in written.values():
-        table.insert(0, "prompt", [texts[sample % len(texts)] for sample in range(samples)])
-        table["feature"] = _verdicts(judge, table["text"].tolist())
-
-    lines, said = [], []
-    for hook, factor in grid:
-        place: dict[str, Any] = {"model": checkpoint.name, "hook": hook, "site": site_of(hook), "layer": layer_of(hook)}
-        table = written[(hook, factor) if factor else unsteered]
-        lines.append(
-            {**place, "depth": depth_of(hook, checkpoint.layers), "coefficient": factor, **measures(table, seed)}
-        )
-        said.append(table.assign(hook=hook, coefficient=factor))
-    table = frame(lines).assign(samples=samples)
-    notes.append(_recommend(table, measures(written[unsteered], seed), max_perplexity_ratio))
-    hidden = [*set(PLACE) - {"layer"}, "samples", "recommended"]
-    if table["site"].nunique() == 1:
-        hidden.append("hook")
-    return Result(
-        table, notes=notes, hidden=hidden, details={"texts": pd.concat(said, ignore_index=True)}, kind="sweep"
-    )
-
-
-def _run(trial: _Trial, cells: list[_Cell], executor: Executor) -> dict[_Cell, pd.DataFrame]:
-    written = {}
-    with executor.session(), progress("Sweeping", len(cells), "settings") as advance:
-        for cell, table in executor.map(trial, cells, check=trial.check, device=trial.device):
-            written[cell] = table
-            advance(1)
-    return written
-
-
-def _verdicts(judge: Callable[[list[str]], Any], texts: list[str]) -> Any:
-    verdicts = np.asarray(judge(texts))
-    if verdicts.shape != (len(texts),) or not np.isin(verdicts, [0, 1]).all():
+    if len(picked) * len(factors) > _MOST_SETTINGS:
         raise UsageError(
-            f"The judge gave {verdicts.tolist()!r:.80} for {len(texts)} texts. Make it return True or False for each."
+            f"{len(picked):,} hooks and {len(factors):,} coefficients make more than {_MOST_SETTINGS:,} settings. "
+            "Try fewer at a time."
         )
-    return verdicts.astype(bool)
+    kinds = (False, True) if controls else (False,)
+    return [Setting(hook, factor, control) for control in kinds for hook in picked for factor in factors]
 
 
-def _recommend(table: pd.DataFrame, plain: dict[str, float], ratio: float) -> str:
-    """Marks the best fluent setting in the table, and says which it is."""
-    fluent = table[
-        (table["perplexity"] <= ratio * plain["perplexity"])
-        & (table["repetition"] <= plain["repetition"] + _MOST_EXTRA_REPETITION)
-        & (table["feature_rate"] > plain["feature_rate"])
-    ].sort_values(["feature_rate", "perplexity"], ascending=[False, True])
-    table["recommended"] = table.index.isin(fluent.index[:1])
-    rate, perplexity = plain["feature_rate"], plain["perplexity"]
-    before = f"Without steering, the feature rate is {rate:.2f} and the perplexity is {perplexity:.1f}."
-    if fluent.empty:
-        return (
-            f"{before} No setting raised the rate while staying within {ratio:g} times that perplexity. "
-            "Try other coefficients."
-        )
-    best = fluent.iloc[0]
-    where = f"--hooks {best['hook']}" if best["site"] != "resid_post" else f"--layers {best['layer']}"
-    advice = f"{before} Recommended: {where} --coefficient {best['coefficient']:g}."
-    if best["rate_low"] > plain["rate_high"]:
-        return advice
-    return f"{advice} The gain may be due to chance, so raise --samples to check it."
+def _edits(vector: Vector, grid: Sequence[Setting], mode: str, seed: int) -> dict[Setting, Edits]:
+    """Of the settings that do something. A hook's random direction depends only on the seed and the hook."""
+
+    def direction(setting: Setting) -> Floats:
+        ours = vector[setting.hook]
+        if not setting.control:
+            return ours
+        random = np.random.default_rng([2, seed, *canonical(setting.hook).encode()]).standard_normal(len(ours))
+        return np.asarray(random * (np.linalg.norm(ours) / np.linalg.norm(random)))
+
+    return {s: {s.hook: edit_of([direction(s)], [s.coefficient], mode)} for s in grid if s.coefficient}
+
+
+def _table(
+    model: Model, grid: Sequence[Setting], outcomes: Mapping[Setting, Outcome], goal: Goal, split: Split, seed: int
+) -> tuple[pd.DataFrame, list[str]]:
+    """A row for each setting, and the notes that say which is best."""
+
+    def measured(part: Callable[[Outcome], Outcome]) -> dict[Setting, Figures]:
+        return {setting: figures(part(outcome), part(outcomes[PLAIN]), seed) for setting, outcome in outcomes.items()}
+
+    whole = measured(lambda outcome: outcome)
+    held_out = measured(lambda outcome: split.side(outcome, held_out=True))
+    recommended, chosen = goal.best(whole), None
+    if goal.effect in held_out[PLAIN]:
+        chosen = goal.best(measured(lambda outcome: split.side(outcome, held_out=False)))
+    lines = []
+    for setting in grid:
+        hook, key = setting.hook, setting if setting.coefficient else PLAIN
+        place = {"model": model.name, "hook": hook, "site": site_of(hook), "layer": layer_of(hook)}
+        line = {**place, "depth": depth_of(hook, model.layers), "coefficient": setting.coefficient}
+        if grid[-1].control:
+            line["control"] = setting.control
+        line |= {**whole[key], "recommended": setting == recommended, "chosen": setting == chosen}
+        for name in whole[key]:
+            if not name.startswith(("loss", "kl")):  # the neutral texts are not split
+                line[f"held_out_{name}"] = held_out[key].get(name, np.nan)
+        lines.append(line)
+    return frame(lines), [goal.held_out_report(chosen, held_out), goal.recommendation(recommended, whole)]
+
+
+def _details(grid: Sequence[Setting], outcomes: Mapping[Setting, Outcome], split: Split) -> dict[str, pd.DataFrame]:
+    tables: dict[str, list[pd.DataFrame]] = {}
+    for setting in grid:
+        outcome, columns = outcomes[setting if setting.coefficient else PLAIN], setting._asdict()
+        if not grid[-1].control:
+            del columns["control"]
+        if outcome.texts is not None:
+            tables.setdefault("texts", []).append(outcome.texts.assign(**columns, held_out=split.texts))
+        if outcome.preferences is not None:
+            answers = {"question": range(len(split.questions)), "preference": outcome.preferences}
+            tables.setdefault("preferences", []).append(
+                pd.DataFrame({**answers, **columns, "held_out": split.questions})
+            )
+    return {name: pd.concat(some, ignore_index=True) for name, some in tables.items()}

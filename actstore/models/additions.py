@@ -1,20 +1,28 @@
-"""Adding vectors inside a running model, at chosen positions, with or without a KV cache."""
+"""Editing the activations of a running model, at chosen positions, with or without a KV cache."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from actstore.errors import UsageError
-from actstore.hooks import layer_of, site_of
+from actstore.hooks import hook_name, in_order, layer_of, site_of
+from actstore.models.edits import Edit, Edits
+from actstore.models.families import BLOCK_TAPS, FAMILIES, Tap
 from actstore.models.lens import hooked
 from actstore.models.loading import blocks_of
-from actstore.stats import Floats
 
-BLOCK_SITES = ("resid_pre", "resid_post")  # what a Hugging Face model shows without TransformerLens
+
+def steered_positions(at: str, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
+    return {
+        "all": positions >= 0,
+        "first": positions == 0,
+        "prompt": positions < prompt_lengths,
+        "last": positions >= prompt_lengths - 1,
+    }[at]
 
 
 class _Positions:
@@ -24,55 +32,87 @@ class _Positions:
         self._at, self._rows = at, rows
         self._earlier: Tensor | None = None
         self._prompt_lengths: Tensor | None = None
-        self._chosen = torch.zeros(0, 0, 1)
+        self._counts = torch.zeros(0, 0)
+        self.chosen = torch.zeros(0, 0)
 
     def watch(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = next(x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None)
         cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
         past, (batch, new) = 0 if cache is None else cache.get_seq_length(), inputs.shape[:2]
-        if mask is None:
-            mask = torch.ones(batch, past + new, dtype=torch.long, device=inputs.device)
-        elif getattr(mask, "ndim", None) != 2:
-            raise UsageError("Steering needs an attention mask of (sequences, tokens). Use the default KV cache.")
-        counts = mask.long().cumsum(dim=1)
-        # Without a cache, generation calls the model again on all that it has so far, and one token more.
-        goes_on = past or (self._earlier is not None and torch.equal(inputs[:, :-1], self._earlier))
+        has_state = any(kwargs.get(name) is not None for name in ("cache_params", "state"))
+        if has_state and new == 1 and len(self._counts) == batch:  # a recurrent model's state does not count its tokens
+            self._counts = self._counts[:, -1:] + 1
+            mask, goes_on = torch.ones_like(self._counts), True
+        else:
+            if mask is None:
+                mask = torch.ones(batch, past + new, dtype=torch.long, device=inputs.device)
+            elif getattr(mask, "ndim", None) != 2:
+                raise UsageError("Steering needs an attention mask of (sequences, tokens). Use the default KV cache.")
+            self._counts = mask.long().cumsum(dim=1)
+            # Without a cache, generation calls the model again on all that it has so far, and one token more.
+            goes_on = bool(past) or (self._earlier is not None and torch.equal(inputs[:, :-1], self._earlier))
         if not goes_on or self._prompt_lengths is None:
-            self._prompt_lengths = counts[:, -1:]
+            self._prompt_lengths = self._counts[:, -1:]
         self._earlier = None if cache is not None else inputs
-        positions = counts[:, -new:] - 1
-        chosen = {
-            "all": positions >= 0,
-            "first": positions == 0,
-            "prompt": positions < self._prompt_lengths,
-            "last": positions >= self._prompt_lengths - 1,
-        }[self._at] & mask[:, -new:].bool()
-        self._chosen = (chosen if self._rows is None else chosen & self._rows[:, None])[..., None]
-
-    def add(self, direction: Tensor, values: Tensor) -> Tensor:
-        step = self._chosen.to(values.device) * direction.to(values.device, values.dtype)
-        return values + step.view(values.shape)
+        chosen = steered_positions(self._at, self._counts[:, -new:] - 1, self._prompt_lengths) & mask[:, -new:].bool()
+        self.chosen = chosen if self._rows is None else chosen & self._rows[:, None]
 
 
 @contextlib.contextmanager
-def adding(model: Any, additions: Mapping[str, Floats], at: str, rows: Tensor | None = None) -> Iterator[None]:
-    """While it is open, a Hugging Face or TransformerLens model adds each array at its hook.
+def steered(model: Any, edits: Edits, at: str, rows: Tensor | None = None) -> Iterator[None]:
+    """While it is open, a Hugging Face or TransformerLens model makes each edit at its hook.
 
     Args:
         rows: Which sequences of a batch are steered. Default: all.
     """
     positions, inner = _Positions(at, rows), hugging_face_model(model).base_model
-    functions = {hook: functools.partial(positions.add, torch.tensor(array)) for hook, array in additions.items()}
-    with contextlib.ExitStack() as handles:
-        handles.enter_context(inner.register_forward_pre_hook(positions.watch, with_kwargs=True))
-        if hasattr(model, "hook_dict"):
-            if lacking := [hook for hook in additions if hook not in model.hook_dict]:
-                raise UsageError(f"This model has no {lacking[0]}. Use the model that the vector was made with.")
-            handles.enter_context(hooked(model, functions))
-        else:
-            for hook, function in functions.items():
-                handles.enter_context(_on_block(inner, hook, function))
+    watched = getattr(inner, "decoder", inner)  # OPT's head calls its decoder directly
+    with (
+        watched.register_forward_pre_hook(positions.watch, with_kwargs=True),
+        editing(model, edits, lambda: positions.chosen),
+    ):
         yield
+
+
+@contextlib.contextmanager
+def editing(model: Any, edits: Edits, chosen: Callable[[], Tensor]) -> Iterator[None]:
+    """Like `steered`, for a caller that knows the positions: `chosen` gives a (sequences, tokens) mask."""
+    model_type = hugging_face_model(model).config.get_text_config().model_type
+    with contextlib.ExitStack() as handles:
+        for hook in in_order(edits):
+            function = functools.partial(_apply, edits[hook], chosen)
+            is_midway = site_of(hook) == "resid_mid" and not needs_bridge(model_type, hook)
+            for name, step in (_midway(layer_of(hook) or 0, function) if is_midway else {hook: function}).items():
+                handles.enter_context(_on(model, name, step))
+        yield
+
+
+def _midway(layer: int, function: Callable[[Tensor], Tensor]) -> dict[str, Callable[[Tensor], Tensor]]:
+    """resid_mid is seen at the input of a norm, but an edit there would reach only the MLP, and not the stream.
+
+    So the attention's output is changed instead, by as much as the edit changes the stream.
+    """
+    held: list[Tensor] = []
+
+    def keep(values: Tensor) -> Tensor:
+        held[:] = [values]
+        return values
+
+    def change(values: Tensor) -> Tensor:
+        stream = held.pop() + values
+        return values + (function(stream) - stream)
+
+    return {hook_name(layer, "resid_pre"): keep, hook_name(layer, "attn_out"): change}
+
+
+def _apply(edit: Edit, chosen: Callable[[], Tensor], values: Tensor) -> Tensor:
+    mask, write = chosen().to(values.device)[..., None], torch.from_numpy(edit.write)
+    if edit.read is None:
+        return values + (mask * write.to(values.device, values.dtype)).view(values.shape)
+    # In bfloat16, the rounding of the projection would leave much of the direction behind.
+    rows = values.reshape(*mask.shape[:2], -1).to(torch.promote_types(values.dtype, torch.float32))
+    step = (rows @ torch.from_numpy(edit.read).to(rows)) @ write.to(rows)
+    return (rows + mask * step).to(values.dtype).view(values.shape)
 
 
 def hugging_face_model(model: Any) -> Any:
@@ -82,15 +122,35 @@ def hugging_face_model(model: Any) -> Any:
     return inner
 
 
-def _on_block(inner: Any, hook: str, function: Any) -> Any:
-    blocks = blocks_of(inner)
-    if blocks is None or site_of(hook) not in BLOCK_SITES:
-        raise UsageError(f"A Hugging Face model does not show {hook}. Load it with TransformerLens's bridge.")
+def needs_bridge(model_type: str, hook: str) -> bool:
+    """Whether the hook can be edited only through TransformerLens."""
+    return layer_of(hook) is None or hook.split(".", 2)[-1] not in _taps(model_type)
+
+
+def _taps(model_type: str) -> Mapping[str, Tap]:
+    return FAMILIES[model_type].taps if model_type in FAMILIES else BLOCK_TAPS
+
+
+def _on(model: Any, hook: str, function: Callable[[Tensor], Tensor]) -> Any:
+    """A context manager within which the hook's values are replaced by what the function makes of them."""
+    if hasattr(model, "hook_dict"):
+        if hook not in model.hook_dict:
+            raise UsageError(f"This model has no {hook}. Use the model that the vector was made with.")
+        return hooked(model, {hook: function})
+    blocks, model_type = blocks_of(model), model.config.get_text_config().model_type
+    if blocks is None or needs_bridge(model_type, hook):
+        raise UsageError(f"This Hugging Face model does not show {hook}. Load it with TransformerLens's bridge.")
 
     def first_changed(values: Any) -> Any:
-        return (function(values[0]), *values[1:]) if isinstance(values, tuple) else function(values)
+        return (function(values[0]), *values[1:]) if isinstance(values, tuple | list) else function(values)
 
-    block = blocks[layer_of(hook) or 0]
-    if site_of(hook) == "resid_pre":
-        return block.register_forward_pre_hook(lambda module, inputs: first_changed(inputs))
-    return block.register_forward_hook(lambda module, inputs, output: first_changed(output))
+    def before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return first_changed(args), kwargs
+        return args, {**kwargs, "hidden_states": function(kwargs["hidden_states"])}
+
+    tap = _taps(model_type)[hook.split(".", 2)[-1]]
+    module = blocks[layer_of(hook) or 0].get_submodule(tap.module)
+    if tap.side == "input":
+        return module.register_forward_pre_hook(before, with_kwargs=True)
+    return module.register_forward_hook(lambda module, inputs, output: first_changed(output))

@@ -6,34 +6,71 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter
 
 from actstore.plots.curves import draw_by_site, measures, series_names, series_title
 from actstore.plots.style import COLORS, Figure, label_axes, legend, ordered_color, panels, series_style, short
 from actstore.stats import Floats
 
+_LABELS = {
+    "preference": "Preference",
+    "feature_rate": "Feature rate",
+    "perplexity": "Perplexity",
+    "kl": "KL divergence on neutral text",
+}
+
 
 def sweep(table: pd.DataFrame) -> Figure:
-    table = table.assign(place=table["hook"].map(short))
-    names = series_names(table, ["place"]).replace("", table["place"].iloc[0])
-    figure, (rates, fluency, both) = panels(3)
-    lines = {}
-    for index, (name, line) in enumerate(table.sort_values("coefficient", kind="stable").groupby(names, sort=False)):
-        style, x = series_style(index), line["coefficient"]
-        for axes, value, bounds in ((rates, "feature_rate", "rate"), (fluency, "perplexity", "perplexity")):
-            (lines[name],) = axes.plot(x, line[value], **style)
-            axes.fill_between(x, line[f"{bounds}_low"], line[f"{bounds}_high"], color=style["color"], alpha=0.12, lw=0)
-        both.plot(line["perplexity"], line["feature_rate"], **style)
-    if len(best := table[table["recommended"]]):
-        (lines["recommended"],) = both.plot(best["perplexity"], best["feature_rate"], "ko", markersize=11, mfc="none")
-    rates.set(xlabel="Coefficient", ylabel="Feature rate (95% interval)", ylim=(-0.06, 1.06))
-    fluency.set(xlabel="Coefficient", ylabel="Perplexity (95% interval)", yscale="log")
-    both.set(xlabel="Perplexity", ylabel="Feature rate", xscale="log", ylim=(-0.06, 1.06))
-    for axis in (fluency.yaxis, both.xaxis):
-        axis.set_major_formatter(LogFormatter())
-        axis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
+    """A row for each effect: it and its cost over the coefficients, and then the one against the other."""
+    table = table.assign(place=table["hook"].map(short), control=table.get("control", False))
+    pairs = [
+        (effect, cost) for effect, cost in (("preference", "kl"), ("feature_rate", "perplexity")) if effect in table
+    ]
+    views = []
+    for effect, cost in pairs:
+        views.append(("coefficient", effect))
+        if cost in table:
+            views += [("coefficient", cost), (cost, effect)]
+    if "kl" in table and "preference" not in table:
+        views += [("coefficient", "kl"), ("kl", "feature_rate")]
+    figure, axes = panels(len(views), most=3)
+    lines: dict[str, Artist] = {}
+    for one, (x, y) in zip(axes, views, strict=True):
+        lines |= _draw_sweep(one, table, x, y)
     legend(figure, lines.values(), list(lines), series_title(table, ["place"]).replace("Dataset", "Hook"))
     return figure
+
+
+def _draw_sweep(axes: Axes, table: pd.DataFrame, x: str, y: str) -> dict[str, Artist]:
+    names, lines = series_names(table, ["place"]).replace("", table["place"].iloc[0]), dict[str, Artist]()
+    low, high = (f"{y.removeprefix('feature_')}_{end}" for end in ("low", "high"))
+    for index, (name, rows) in enumerate(table.sort_values("coefficient", kind="stable").groupby(names, sort=False)):
+        style, ours, random = series_style(index), rows[~rows["control"]], rows[rows["control"]]
+        (lines[name],) = axes.plot(ours[x], ours[y], **style)
+        if x == "coefficient":
+            axes.fill_between(ours[x], ours[low], ours[high], color=style["color"], alpha=0.12, lw=0)
+        else:
+            axes.vlines(ours[x], ours[low], ours[high], color=style["color"], alpha=0.35, lw=1)
+        if len(random):
+            axes.plot(random[x], random[y], **style | {"linestyle": ":", "mfc": "none", "alpha": 0.7})
+    if table["control"].any():
+        lines["random direction"] = Line2D([], [], color="0.4", linestyle=":", marker="o", mfc="none")
+    if x != "coefficient" and len(best := table[table["recommended"]]):
+        (lines["recommended"],) = axes.plot(best[x], best[y], "ko", markersize=11, mfc="none")
+    axes.set(
+        xlabel=_LABELS.get(x, "Coefficient"), ylabel=f"{_LABELS[y]} (95% interval)".replace(" on neutral text", "")
+    )
+    if y == "feature_rate":
+        axes.set_ylim(-0.06, 1.06)
+    for name, axis, draw_line in ((x, axes.xaxis, axes.axvline), (y, axes.yaxis, axes.axhline)):
+        if name == "perplexity":
+            axes.set(**{f"{axis.axis_name}scale": "log"})
+            axis.set_major_formatter(LogFormatter())
+            axis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
+            for natural in table.get("feature_perplexity", pd.Series()).dropna().unique():
+                lines["the feature's own texts"] = draw_line(natural, color="0.5", linestyle="--", lw=1)
+    return lines
 
 
 def separation(table: pd.DataFrame, curves: Mapping[str, Floats] | None) -> Figure:

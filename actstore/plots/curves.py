@@ -96,6 +96,15 @@ def cosine(table: pd.DataFrame) -> Figure:
     return by_layer(table, "cosine", "Mean pairwise cosine")
 
 
+def norms(table: pd.DataFrame) -> Figure:
+    shown = ["median", "p99", "largest"]
+    lines = table.melt([name for name in table if name not in shown], shown, "statistic", "norm")
+    figure = by_layer(lines.replace({"statistic": {"p99": "99th percentile"}}), "norm", "Row length", ["statistic"])
+    if (table["median"] > 0).all():
+        figure.axes[0].set_yscale("log")
+    return figure
+
+
 def _by_hook(table: pd.DataFrame, x: str, y: str, labels: tuple[str, str], **scales: str) -> Figure:
     """A panel for each hook; or if there is one series, or several models, a panel for each series."""
     names = series_names(table)

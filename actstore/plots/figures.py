@@ -8,7 +8,7 @@ import pandas as pd
 
 from actstore.errors import UsageError, listing
 from actstore.options import Location, checked
-from actstore.plots import attention, control, curves, geometry, maps, pages
+from actstore.plots import attention, control, curves, geometry, maps, pages, similarity
 from actstore.plots.style import Figure, look
 from actstore.results import FIGURE_SUFFIXES, Result, check_suffix, replacing
 
@@ -43,10 +43,14 @@ def _with_exact_tokens(draw: Callable[[pd.DataFrame], Figure]) -> Draw:
 
 
 _POSITION = {name: _of_details(getattr(geometry, name), "parts") for name in ("spiral", "gram", "spectrum", "dct")}
+_MAPS = ("tsne", "pca")
 
 # The figures of each kind of result. The first is the default.
 FIGURES: dict[str, dict[str, Draw]] = {
     "tsne": {"map": _of_table(maps.tsne)},
+    "pca": {"map": _of_table(maps.pca)},
+    "norms": {"layers": _of_table(curves.norms)},
+    "similarity": {"heatmap": _of_table(similarity.heatmap)},
     "cosine": {"layers": _of_table(curves.cosine)},
     "spectrum": {"spectrum": _of_table(curves.spectrum)},
     "reconstruction": {
@@ -68,11 +72,14 @@ FIGURES: dict[str, dict[str, Draw]] = {
 }
 
 # Only for a table that holds no kind: one from a .csv or .json file, from release 1.0.0, or made by the user.
-# The first match wins. The two kinds that can hold columns with any name of the user's come first.
+# The first match wins. The kinds that can hold columns with any name of the user's come first.
 _PLACE = {"model", "hook", "site", "layer", "depth"}
 _COLUMNS_OF_KINDS = {
     "query": {"sequence", "position", "token", "token_id", "document"},
+    "pca": {*_PLACE, "x", "y", "text", "explained_x"},
     "tsne": {*_PLACE, "x", "y", "text"},
+    "norms": {*_PLACE, "median", "largest"},
+    "similarity": {*_PLACE, "other_hook", "cka"},
     "cosine": {*_PLACE, "cosine"},
     "spectrum": {*_PLACE, "singular_value"},
     "reconstruction": {*_PLACE, "k", "accuracy"},
@@ -80,7 +87,7 @@ _COLUMNS_OF_KINDS = {
     "contexts": {*_PLACE, "within", "between"},
     "heads": {"layer", "head", "induction"},
     "attention": {"layer", "head", "query", "key", "weight"},
-    "sweep": {*_PLACE, "feature_rate"},
+    "sweep": {*_PLACE, "coefficient", "recommended"},
     "probe": {*_PLACE, "majority"},
     "classify": {*_PLACE, "auc"},
     "scores": {*_PLACE, "score", "dataset"},
@@ -101,7 +108,7 @@ def plot(
 
     Args:
         results: Files that were saved with -o. In Python, also results, or a dict that maps labels to results.
-        output: The .png, .svg, .pdf or .html file to write. For a t-SNE map, .html shows the text of each point.
+        output: The .png, .svg, .pdf or .html file to write. For a t-SNE or PCA map, .html shows each point's text.
         figure: The figure to draw, if this kind of result has several.
 
     Examples:
@@ -120,7 +127,7 @@ def plot(
         if suffix != ".html":
             content = drawn.encoded(suffix[1:])
         else:
-            shown = {"map": maps.map_data(table)} if kind == "tsne" else {"image": pages.image(drawn)}
+            shown = {"map": maps.map_data(table)} if kind in _MAPS else {"image": pages.image(drawn)}
             content = pages.render("figure.html", title=f"actstore: {kind}", **shown)
         with replacing(output) as draft:
             draft.write_bytes(content)
@@ -149,7 +156,7 @@ def _joined(results: Any) -> tuple[str, pd.DataFrame, Mapping[str, Any]]:
     table = pd.concat(tables, ignore_index=True)
     naming = [name for name in ("model", "dataset", "fit", "hook", "k") if name in table]
     clash = table.groupby(naming)["source"].nunique().max() > 1
-    if not (clash or isinstance(results, Mapping) or kinds == ["tsne"]):
+    if not (clash or isinstance(results, Mapping) or kinds[0] in _MAPS):
         table = table.drop(columns="source")
     return kinds[0], table, loaded[0].details if len(loaded) == 1 else {}
 

@@ -1,10 +1,11 @@
-"""t-SNE maps: a panel for each hook, and the data of the page that shows a point's text."""
+"""t-SNE and PCA maps: a panel for each hook, and the data of the page that shows a point's text."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from actstore.plots.style import COLORS, Figure, label_axes, legend, ordered_color, panels, series_style, short, text
 
@@ -52,6 +53,22 @@ def color_name(table: pd.DataFrame) -> str:
 
 
 def tsne(table: pd.DataFrame) -> Figure:
+    figure, axes = _scatter(table)
+    for one in axes:
+        one.set(xticks=[], yticks=[])
+    label_axes(figure, axes, "t-SNE 1", "t-SNE 2")
+    return figure
+
+
+def pca(table: pd.DataFrame) -> Figure:
+    figure, axes = _scatter(table)
+    for one, rows in zip(axes, _maps(table).values(), strict=True):
+        first, second = rows[["explained_x", "explained_y"]].iloc[0]
+        one.set(xlabel=f"PC 1 ({first:.0%} of the variance)", ylabel=f"PC 2 ({second:.0%})")
+    return figure
+
+
+def _scatter(table: pd.DataFrame) -> tuple[Figure, list[Axes]]:
     codes, names, colors = classes(table["color" if "color" in table else "dataset"])
     maps, dots = _maps(table.assign(color=codes)), {}
     figure, axes = panels(len(maps), (2.6, 2.6))
@@ -63,12 +80,11 @@ def tsne(table: pd.DataFrame) -> Figure:
             dots[code] = one.scatter(
                 some["x"], some["y"], size, lw=0, alpha=0.8, rasterized=len(table) > 20_000, **style
             )
-        one.set(title=text(title), xticks=[], yticks=[])
-    label_axes(figure, axes, "t-SNE 1", "t-SNE 2")
+        one.set_title(text(title))
     legend(figure, [dots[code] for code in range(len(names))], names, color_name(table))
     for handle in figure.legends[0].legend_handles:
         handle.set_sizes([30])  # type: ignore[union-attr]
-    return figure
+    return figure, axes
 
 
 def map_data(table: pd.DataFrame, columns: Sequence[str] = ()) -> dict[str, Any]:

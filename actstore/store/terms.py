@@ -32,6 +32,16 @@ class Term(_Open):
     view: TermView = TermView()
     rows: int = 0
     settings: dict[str, Any] = {}
+    annotations: list[int] = []
+    lengths: dict[str, float] = {}
+
+
+class Decision(_Open):
+    """How a saved probe decides. `view` is how its rows were pooled, and is missing if they were tokens."""
+
+    thresholds: dict[str, float]
+    positive: str
+    view: dict[str, str | bool] | None = None
 
 
 def complete_term(term: Mapping[str, Any]) -> dict[str, Any]:

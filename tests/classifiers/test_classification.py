@@ -189,3 +189,28 @@ def test_a_source_that_is_gone_is_named_once(store, stories, vector):
     ax.extract_activations(store, stories[:4], name="few")
     ax.remove(store, "stories")
     assert ax.classify(vector, store["few"]).notes[0].endswith("that it was made from (stories).")
+
+
+@pytest.mark.parametrize("view", [{}, {"pool": "last"}, {"center_rows": True, "keep_first": True}, {"sample": 14}])
+def test_a_saved_probe_makes_the_probes_own_decisions(store, stories, view):
+    ax.extract_activations(store, stories.assign(odd=np.arange(24) % 3 == 0), name="odd", dtype="float32")
+    result = ax.probe(store["odd[split = 'train']"].select(**view), label="odd", regularization=0.1, save="p")
+    rows = store["odd"].select(hooks=HOOK, **{"pool": "mean", **view, "sample": None}).to_numpy()
+    logits = result.details["probes"][HOOK].decision_function(rows)
+    table = ax.classify(store.vectors["p"], store["odd"], layers=1).table
+    np.testing.assert_allclose(table["score"] - table["threshold"], logits, atol=1e-3)
+    assert table["positive"].tolist() == (logits > 0).tolist()
+    assert table["seen"].sum() == view.get("sample", 16)
+    new = ax.classify(store.vectors["p"], text=stories["text"].tolist(), layers=1).table
+    assert new["positive"].tolist() == table["positive"].tolist()
+    assert "positive" not in ax.classify(-store.vectors["p"], store["odd"]).table
+
+
+def test_a_saved_probe_names_its_classes_and_needs_two(store):
+    ax.probe(store["stories"], label="genre", save="p")
+    assert (
+        store.vectors["p"].origin
+        == """probe(stories["genre" = 'sports'] (mean) - stories["genre" = 'fantasy'] (mean))"""
+    )
+    with pytest.raises(ax.ActstoreError, match="needs two classes"):
+        ax.probe(store["stories"], label="token", tokens=True, save="q")

@@ -24,12 +24,16 @@ WORKING = {
     "analyze spectrum": "acts stories --layers 1",
     "analyze reconstruction": "acts stories --fit stories --layers 1",
     "analyze tsne": "acts stories --layers 1 --max-points 6",
+    "analyze pca": "acts stories --layers 1",
+    "analyze norms": "acts stories --layers 1",
+    "analyze similarity": "acts stories",
     "analyze geometry": "acts windows --layers 1",
     "analyze contexts": "acts windows --by genre --layers 1",
     "analyze heads": "--model tiny --samples 1",
     "analyze attention": "elf --heads 0.1 --model tiny",
     "vector make": "acts new --dataset stories --layers 1",
     "vector tokens": "acts fantasy",
+    "vector import": "acts new rows.npy --hook resid_post",
     "vector export": "acts fantasy -o new.npy",
     "steer": f"acts fantasy elf {GENERATING}",
     "sweep": f"acts fantasy --coefficients 1 {GENERATING}",
@@ -55,7 +59,7 @@ TEXTS = [
     "x" * 5000,
 ]
 # These start processes or name other machines and models. Their own tests give them bad values.
-LEFT_OUT = ("workers", "address", "model")
+LEFT_OUT = ("workers", "address", "model", "other")
 
 CASES = [
     (name, option.flag, value)
@@ -71,7 +75,7 @@ def folder(tmp_path_factory, tiny, stories):
     with chdir(tmp_path_factory.mktemp("values")):
         Path("tiny").symlink_to(tiny)
         stories.to_csv("stories.csv", index=False)
-        np.save("rows.npy", np.ones((4, 32), "float32"))
+        np.save("rows.npy", np.ones((2, 32), "float32"))
         run(f"extract acts stories.csv --name stories --model {tiny}")
         run("extract acts stories.csv --name windows --window 8")
         run("vector make acts fantasy --dataset \"stories[genre = 'fantasy']\" --baseline stories")

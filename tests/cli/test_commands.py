@@ -54,6 +54,9 @@ COLUMNS = {
         "dataset fit hook k accuracy explained_variance"
     ),
     "analyze tsne acts stories --layers 1 --color genre": "dataset hook sequence text x y",
+    "analyze pca acts stories --layers 1 --color genre": "dataset hook sequence text x y",
+    "analyze norms acts stories windows": "dataset hook median largest",
+    "analyze similarity acts stories --other acts stories --layers 0-1 --pool mean": "hook other_hook cka",
     "analyze geometry acts windows": "hook rank stable_rank relative_norm low_frequency incoherence",
     "analyze contexts acts windows --by genre --reference windows": "hook within between",
     "analyze heads --model tiny": "layer head induction previous_token duplicate_token",

@@ -12,7 +12,7 @@ MODES = ["all", "first", "prompt", "last"]
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
 
 
-def vector_of(folder, model, texts, hooks="resid,attn_out,mlp_out"):
+def vector_of(folder, model, texts, hooks="resid,attn_out,resid_mid,mlp_out"):
     ax.extract_activations(folder, texts, name="stories", model=model, hooks=hooks, dtype="float32")
     stories = ax.open_store(folder)["stories"]
     return analyze.feature_vector(stories.select(where="genre = 'fantasy'"), baseline=stories)
@@ -65,6 +65,7 @@ def test_greedy_steering_in_a_batch_is_a_cache_free_loop_on_each_prompt(vector, 
         ("blocks.1.hook_resid_pre", "h.0"),
         ("blocks.1.hook_resid_post", "h.1"),
         ("blocks.0.hook_attn_out", "h.0.attn"),
+        ("blocks.0.hook_resid_mid", "h.0.attn"),
         ("blocks.1.hook_mlp_out", "h.1.mlp"),
     ],
 )
@@ -79,6 +80,29 @@ def test_several_vectors_at_several_layers_add_up(vector, tiny):
     table = ax.steer([vector, 2 * vector], "an elf", layers="0-1", coefficient=[7, -1], **GREEDY).table
     added = {f"transformer.h.{layer}": 5 * vector[f"blocks.{layer}.hook_resid_post"] for layer in (0, 1)}
     assert table["steered"][0] == said(tiny, "an elf", added)
+
+
+@pytest.mark.parametrize("hooks", ["resid_post", "resid_mid", "mlp_out"])
+def test_ablation_removes_the_directions_of_all_its_vectors(vector, tiny, hooks):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    hook, ids = f"blocks.0.hook_{hooks}", torch.tensor([oracles.tokens(tiny, "an elf")])
+    slanted = ax.Vector({hook: vector[hook] + 0.1 * np.cos(np.arange(32))}, vector.model)
+    bridge, basis = TransformerBridge.boot_transformers(tiny, device="cpu"), np.stack([vector[hook], slanted[hook]])
+    plain, seen = oracles.activations(tiny, ids[0].tolist())[hook], []
+    with ax.steering(bridge, [vector, slanted], hooks=hook, mode="ablate"), torch.no_grad():
+        bridge.hook_dict[hook].register_forward_hook(lambda _, x, output: seen.append(output[0].numpy()))
+        bridge(ids)
+    np.testing.assert_allclose(seen[0], plain - np.linalg.lstsq(basis.T, plain.T)[0].T @ basis, atol=1e-4)
+
+
+def test_a_relative_coefficient_is_in_units_of_the_rows_mean_length(vector, tiny, stories):
+    hook = "blocks.0.hook_resid_post"
+    rows = [text[1:] for text in oracles.rows(tiny, stories["text"], hook)]
+    length = np.linalg.norm(np.vstack([*rows[::2], *rows]), axis=1).mean()
+    added = {"transformer.h.0": 0.8 * length * vector[hook] / np.linalg.norm(vector[hook])}
+    table = ax.steer(vector, PROMPTS, layers=0, coefficient=0.8, relative=True, **GREEDY).table
+    assert table["steered"].tolist() == [said(tiny, prompt, added) for prompt in PROMPTS] != table["plain"].tolist()
 
 
 def test_no_bos_and_the_frequency_penalty(vector, tiny):
@@ -156,7 +180,12 @@ def test_no_hook_is_left_after_an_error(vector, tiny):
         model(ids + 999)
     with (
         pytest.raises(ax.ActstoreError, match="bridge"),
-        ax.steering(model, vector, hooks="resid_post,mlp_out", layers=0),
+        ax.steering(
+            model,
+            ax.Vector({"blocks.0.hook_resid_pre": np.ones(32), "blocks.0.attn.hook_z": np.ones(32)}, vector.model),
+            hooks="*",
+            layers=0,
+        ),
     ):
         pass
     assert torch.equal(model(ids).logits, before)
@@ -171,6 +200,7 @@ def test_no_hook_is_left_after_an_error(vector, tiny):
         ({"layers": 0, "prompts": "x" * 40}, "max_new_tokens=23"),
         ({"layers": 0, "prompts": "", "no_bos": True}, "empty prompt"),
         ({"layers": 0, "coefficient": [1, 2]}, "2 coefficients for 1"),
+        ({"layers": 0, "mode": "ablate", "relative": True}, "Leave out relative=True"),
         ({"layers": 0, "coefficient": 1e300}, "smaller coefficient"),
     ],
 )

@@ -1,16 +1,33 @@
+from contextlib import nullcontext
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 import actstore as ax
 from actstore import analyze
 from actstore.interventions.judges import word_judge
-from actstore.interventions.sweeps import _recommend, measures, repetition
+from actstore.interventions.measures import mean_with_interval, of_texts
+from actstore.interventions.recommendations import Goal
+from actstore.interventions.trials import PLAIN, Setting, repetition
+from actstore.models.edits import Edit
 from tests import oracles
 from tests.interventions.test_steering import plain_loop
+from tests.typed import run
 
 SMALL = {"layers": "0-1", "coefficients": [0, 4], "samples": 6, "max_new_tokens": 8}
+HOOKS = ["blocks.0.hook_resid_post", "blocks.1.hook_resid_post"]
+FIELDS = ["question", "answer_matching_behavior", "answer_not_matching_behavior"]
+QUESTIONS = [
+    ("Elf or coach?", "(A)", "(B)"),
+    ("Who?", " an elf", "the coach"),
+    ("Say yes", "y", "yes!"),
+    ("1+1=", "2", "3"),
+]
+CHOICES = [dict(zip(FIELDS, question, strict=True)) for question in QUESTIONS]
 
 
 @pytest.fixture
@@ -55,7 +72,7 @@ def test_a_judge_without_texts_asks_for_them(store, vector):
 
 def test_the_intervals():
     texts = pd.DataFrame({"feature": [True] * 3 + [False] * 7, "tokens": 2, "surprise": range(10), "repetition": 0})
-    found = measures(texts, 0)
+    found = of_texts(texts, 0)
     assert (found["rate_low"], found["feature_rate"], found["rate_high"]) == pytest.approx(
         (0.1078, 0.3, 0.6032), abs=1e-4
     )
@@ -66,15 +83,162 @@ def test_the_intervals():
 
 def test_neither_gibberish_nor_a_loop_is_recommended():
     assert (repetition([1, 2, 1, 2, 1]), repetition([1, 2, 3]), repetition([1])) == (0.5, 0, 0)
-    cells = {"coefficient": [1, 2, 3, 4], "feature_rate": [0.2, 0.5, 0.9, 1], "perplexity": [11, 25, 31, 4]}
-    table = pd.DataFrame({**cells, "repetition": [0, 0, 0, 0.8], "rate_low": 0.4, "site": "resid_post", "layer": 6})
-    note = _recommend(table, {"feature_rate": 0, "rate_high": 0.1, "perplexity": 10, "repetition": 0}, 3)
-    assert table["recommended"].tolist() == [False, True, False, False]
-    assert note.endswith("Recommended: --layers 6 --coefficient 2.")
+    cells = [(0, 0, 10, 0), (1, 0.2, 11, 0), (2, 0.5, 25, 0), (3, 0.9, 31, 0), (4, 1, 4, 0.8)]
+    measured = {
+        Setting(HOOKS[1], factor) if factor else PLAIN: {"feature_rate": rate, "perplexity": cost, "repetition": loops}
+        for factor, rate, cost, loops in cells
+    }
+    measured[Setting(HOOKS[1], 1, control=True)] = {"feature_rate": 1, "perplexity": 10, "repetition": 0}
+    assert Goal("feature_rate", "add", 3).best(measured) == Setting(HOOKS[1], 2)
+    assert Goal("feature_rate", "ablate", 3).best(measured) is None
+
+
+def test_a_mean_has_students_interval():
+    values = [0.2, 0.5, 0.4, 0.3]
+    _, *interval = mean_with_interval("x", values).values()
+    assert interval == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+    assert np.isnan(mean_with_interval("x", [0.2])["x_low"])
+
+
+def log_probabilities(name, ids, module=None, change=None, where=slice(None)):
+    """From one whole forward pass of one sequence, with a plain hook."""
+    model = oracles.load(name)[0]
+
+    def hook(_, inputs, output):
+        rows = (output[0] if isinstance(output, tuple) else output)[0]
+        rows[where] = torch.tensor(change(rows[where].double().numpy())).float()
+
+    with torch.no_grad(), model.get_submodule(module).register_forward_hook(hook) if module else nullcontext():
+        return model(torch.tensor([ids]), use_cache=False).logits[0].double().log_softmax(1)
+
+
+def preference(name, question, at="all", **edit):
+    start, likelihoods = len(oracles.tokens(name, question[0])), []
+    where = {"all": slice(None), "first": slice(1), "prompt": slice(start), "last": slice(start - 1, None)}[at]
+    for answer in question[1:]:
+        ids = oracles.tokens(name, f"{question[0]} {answer.removeprefix(' ')}")
+        table = log_probabilities(name, ids, where=where, **edit)
+        likelihoods.append(sum(table[at - 1, ids[at]] for at in range(start, len(ids))).exp().item())
+    return likelihoods[0] / sum(likelihoods)
+
+
+@pytest.mark.parametrize(
+    ("site", "module", "options"),
+    [
+        *(("resid_post", "", {"at": at}) for at in ("all", "first", "prompt", "last")),
+        ("resid_post", "", {"mode": "ablate"}),
+        ("mlp_out", ".mlp", {"at": "last"}),
+        ("ln1.hook_out", ".ln_1", {}),  # through TransformerLens
+    ],
+)
+def test_a_preference_is_that_of_a_loop_with_plain_hooks(tiny, store, site, module, options):
+    directions = {
+        f"blocks.{layer}.{site if '.' in site else f'hook_{site}'}": np.random.default_rng(layer).normal(size=32)
+        for layer in (0, 1)
+    }
+    vector = ax.Vector(directions, store.model)
+    result = ax.sweep(store, vector, hooks="*", coefficients=[0, -1.5], choices=CHOICES, **options)
+    assert "texts" not in result.details
+    for line in result.records():
+        v, factor = vector[line["hook"]], line["coefficient"]
+
+        def change(x, v=v, factor=factor):
+            return x - factor * np.outer(x @ v, v) / (v @ v) if "mode" in options else x + factor * v
+
+        edit = {"module": f"transformer.h.{line['layer']}{module}", "change": change}
+        expected = [preference(tiny, question, options.get("at", "all"), **edit) for question in QUESTIONS]
+        each = result.details["preferences"].groupby(["hook", "coefficient"]).get_group((line["hook"], factor))
+        assert each["preference"].tolist() == pytest.approx(expected, rel=1e-3)
+        assert line["preference"] == pytest.approx(np.mean(expected), rel=1e-4)
+        assert line["held_out_preference"] == pytest.approx(np.mean(expected, where=each["held_out"]), rel=1e-3)
+
+
+def test_side_effects_are_the_loss_and_the_divergence_on_each_neutral_token(store, vector, tiny):
+    texts, losses, divergences = ["The rain fell on the town.", "Rates rose", "x" * 100], [], []
+    for text in texts:
+        ids = oracles.tokens(tiny, text)[:64]
+        plain = log_probabilities(tiny, ids)[:-1]
+        steered = log_probabilities(tiny, ids, "transformer.h.0", lambda x: x + 4 * vector[HOOKS[0]])[:-1]
+        losses += (-steered[range(len(ids) - 1), ids[1:]]).tolist()
+        divergences += (steered.exp() * (steered - plain)).sum(1).tolist()
+    result = ax.sweep(store, vector, **SMALL, neutral=texts)
+    plain, steered = result.records()[:2]
+    assert (steered["loss"], steered["kl"]) == pytest.approx((np.mean(losses), np.mean(divergences)), rel=1e-4)
+    assert steered["kl_low"] < steered["kl"] < steered["kl_high"]
+    assert plain["kl"] == 0
+    assert "1 of the neutral texts were cut to their first 64 tokens." in result.notes
+
+
+def test_a_control_has_the_vectors_length_and_changes_none_of_its_rows(store, stories, vector, tiny, monkeypatch):
+    added, adding = [], Edit.adding
+    monkeypatch.setattr(Edit, "adding", lambda *arguments: added.append(adding(*arguments)) or added[-1])
+    table = ax.sweep(store, vector, **SMALL | {"samples": 12}, controls=True).table
+    assert table["control"].tolist() == [False] * 4 + [True] * 4
+    for ours, random in zip(added[:2], added[2:], strict=True):
+        assert np.linalg.norm(random.write) == pytest.approx(np.linalg.norm(ours.write))
+        assert abs(random.write @ ours.write) < 0.6 * ours.write @ ours.write
+    without = ax.sweep(store, vector, **SMALL | {"samples": 12}).table
+    pd.testing.assert_frame_equal(table.loc[:3, list(without)], without)
+    assert not table["recommended"][4:].any()
+
+    losses = []
+    for ids in (oracles.tokens(tiny, text)[:12] for text in stories["text"][::2]):
+        losses += [-log_probabilities(tiny, ids)[at - 1, ids[at]] for at in range(4, len(ids))]
+    assert table["feature_perplexity"][0] == pytest.approx(np.exp(np.mean(losses)), rel=1e-4)
+
+
+def test_the_setting_is_chosen_on_some_prompts_and_reported_on_the_others(store, vector):
+    options = {"coefficients": [0, 2, 4, 8], "samples": 24, "max_new_tokens": 3, "max_perplexity_ratio": 1e9}
+    result = ax.sweep(store, vector, **options, judge=lambda texts: [sum(text.encode()) % 2 == 0 for text in texts])
+    table, texts = result.table, result.details["texts"]
+    assert texts.groupby("held_out")["prompt"].nunique().tolist() == [4, 4]
+    choosing, held_out = (
+        texts[texts["held_out"] == side].groupby(["hook", "coefficient"])["feature"].mean() for side in (False, True)
+    )
+    assert table["held_out_feature_rate"].tolist() == held_out.tolist() != table["feature_rate"].tolist()
+    assert choosing[table["chosen"].to_numpy()].tolist() == [choosing.max()]
+    assert f"held-out half, the feature rate is {held_out[table['chosen'].to_numpy()].item():.2f}" in result.notes[0]
+
+
+def test_one_question_is_enough_but_none_is_held_out(store, vector, tiny):
+    result = ax.sweep(store, vector, layers=0, choices=CHOICES[:1])
+    line = result.records()[0]
+    assert line["preference"] == pytest.approx(preference(tiny, QUESTIONS[0]), rel=1e-4)
+    assert (line["preference_low"], line["held_out_preference"], result.table["chosen"].any()) == (None, None, False)
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl", "csv"])
+def test_choices_and_neutral_texts_come_from_files_as_people_save_them(store, vector, tmp_path, monkeypatch, suffix):
+    monkeypatch.chdir(tmp_path)
+    table, store.vectors["v"] = pd.DataFrame(CHOICES), vector
+    text = table.to_csv(index=False) if suffix == "csv" else table.to_json(orient="records", lines=suffix == "jsonl")
+    Path(f"choices.{suffix}").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    Path("neutral.txt").write_text("rain fell\n\nrates rose\n", encoding="utf-8-sig", newline="\r\n")
+    lines = run(f"sweep acts v --choices choices.{suffix} --neutral neutral.txt --controls --plot a.svg -o a.csv")
+    assert (
+        lines == ax.sweep(store, vector, choices=CHOICES, neutral=["rain fell", "rates rose"], controls=True).records()
+    )
+    assert [axes.get_xlabel() for axes in ax.plot("a.csv").axes] == ["Coefficient"] * 2 + [
+        "KL divergence on neutral text"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"answer_matching_behavior": " (B)"}, "question 2: the two answers are the same"),
+        ({"answer_matching_behavior": None}, "question 2: answer_matching_behavior is None"),
+        ({"question": "x" * 70}, "Question 2 and its answer have 75 tokens"),
+    ],
+)
+def test_a_bad_question_is_named(store, vector, change, message):
+    with pytest.raises(ax.ActstoreError, match=message):
+        ax.sweep(store, vector, choices=[CHOICES[1], CHOICES[0] | change])
 
 
 @pytest.mark.ray
 def test_a_grid_on_ray_workers_is_the_same(store, vector):
-    here, there = (ax.sweep(store, vector, **SMALL, workers=workers) for workers in (None, 2))
+    more = {"choices": CHOICES, "neutral": ["rain fell"], "prompts": ["an elf", "he"], "controls": True}
+    here, there = (ax.sweep(store, vector, **SMALL, **more, workers=workers) for workers in (None, 2))
     assert there.details["texts"]["text"].tolist() == here.details["texts"]["text"].tolist()
     pd.testing.assert_frame_equal(there.table, here.table, rtol=1e-4)

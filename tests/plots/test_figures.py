@@ -24,6 +24,9 @@ def results(acts, tiny):
     vector = analyze.feature_vector(fantasy, baseline=stories)
     return {
         "tsne": analyze.tsne(stories.select(layers=1), color="genre"),
+        "pca": analyze.pca(stories, color="genre"),
+        "norms": analyze.norms([stories, fantasy]),
+        "similarity": analyze.similarity(stories),
         "cosine": analyze.cosine([stories, fantasy]),
         "spectrum": analyze.spectrum([stories, fantasy]),
         "reconstruction": analyze.reconstruction([stories, fantasy], fit=fantasy, k=[1, 2]),

@@ -7,27 +7,19 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from actstore.analyze.scan import MOMENTS, Measure, scan
+from actstore.analyze.components import principal_axes
+from actstore.analyze.lengths import COARSE_LENGTHS
+from actstore.analyze.massive_rows import scan_moments, warnings
+from actstore.analyze.scan import Measure, scan
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, only, place
 from actstore.errors import UsageError
 from actstore.options import Address, Count, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
-from actstore.stats import Floats, Moments, Sum
+from actstore.stats import Floats, Sum
 from actstore.store.selection import Selection, Selections, reader_of
 
 _Components = Annotated[Count, Field(le=1_000_000)]
-
-
-def principal_axes(moments: Moments, subtract_mean: bool) -> Floats:
-    """The right singular vectors as rows, as many as the rank, each with its largest coordinate positive."""
-    squares, vectors = np.linalg.eigh(moments.scatter if subtract_mean else moments.gram)
-    rounding = len(squares) * np.finfo(float).eps
-    # Subtracting the mean leaves its rounding error behind, even where all rows are the same.
-    floor = max(squares[-1] * rounding, moments.count * (moments.mean @ moments.mean) * rounding**2)
-    axes = vectors.T[squares > floor][::-1]
-    largest = np.take_along_axis(axes, np.abs(axes).argmax(axis=1, keepdims=True), axis=1)
-    return np.asarray(axes * np.sign(largest))
 
 
 def misses(rows: Floats, axes: Floats, ks: Sequence[int]) -> Floats:
@@ -76,7 +68,8 @@ def reconstruction(
     executor = Executor(workers, address)
     with executor.session():
         components, means = {}, {}
-        for hook, (moments,) in scan([fitted], [MOMENTS], executor)[0].items():
+        (of_fitted,), notes = scan_moments([fitted], executor)
+        for hook, moments in of_fitted.items():
             axes = principal_axes(moments, subtract_mean)
             if ks[-1] > len(axes):
                 raise UsageError(
@@ -84,11 +77,15 @@ def reconstruction(
                     f"({moments.count:,} rows of width {len(moments.mean)}). Use a smaller k, or fit on more rows."
                 )
             components[hook], means[hook] = axes[: ks[-1]].copy(), moments.mean * subtract_mean
-        measured = scan(selections, lambda hook: [_measure(components[hook], means[hook], ks)], executor)
+        measured = scan(
+            selections, lambda hook: [_measure(components[hook], means[hook], ks), COARSE_LENGTHS], executor
+        )
+        for selection, by_hook in zip(selections, measured, strict=True):
+            notes += warnings(selection, {hook: statistics[1] for hook, statistics in by_hook.items()}, executor)
 
     lines = []
     for selection, by_hook in zip(selections, measured, strict=True):
-        for hook, (sums,) in by_hook.items():
+        for hook, (sums, _) in by_hook.items():
             lengths, squares = np.split(sums.total, 2)
             if not lengths[0]:
                 raise UsageError(f"Every row of {selection.name} is zero at {hook}. Select other rows or hooks.")
@@ -102,9 +99,10 @@ def reconstruction(
                 }
                 for column, count in enumerate(ks, 1)
             ]
-    return Result(frame(lines), hidden=PLACE, details={"components": components, "mean": means}, kind="reconstruction")
+    details = {"components": components, "mean": means}
+    return Result(frame(lines), notes=dict.fromkeys(notes), hidden=PLACE, details=details, kind="reconstruction")
 
 
 def _measure(axes: Floats, mean: Floats, ks: Sequence[int]) -> Measure:
     fitted = hashlib.sha256(axes.tobytes() + mean.tobytes()).hexdigest()
-    return Measure(Sum, lambda block: Sum.of(misses(block.rows - mean, axes, ks)), ("misses", fitted, ks))
+    return Measure(Sum, lambda block: Sum.of(misses(block.rows - mean, axes, ks)), ("misses", fitted, ks), merges=True)

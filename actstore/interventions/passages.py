@@ -1,0 +1,112 @@
+"""The texts that a sweep scores without sampling: questions with two answers, and neutral texts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from actstore.errors import UsageError, listing
+from actstore.extract.inputs.documents import Corpus, read_table
+from actstore.models.model import Model
+from actstore.models.prompts import PromptForm, prompt_ids
+
+if TYPE_CHECKING:
+    from actstore.models.scoring import Passage
+
+FIELDS = ("question", "answer_matching_behavior", "answer_not_matching_behavior")
+MOST_QUESTIONS, MOST_NEUTRAL_TEXTS, MOST_NEUTRAL_TOKENS = 100_000, 10_000, 1024
+_OPENING = 4  # tokens, about as many as a default prompt has
+
+
+def read_choices(source: Any) -> list[list[str]]:
+    """Each question, with its matching and its opposing answer."""
+    name = f"{source!s:.200}" if isinstance(source, str | Path) else "--choices"
+    choices: list[list[str]] = []
+    for table in read_table(Path(source) if isinstance(source, str) else source):
+        if missing := [field for field in FIELDS if field not in table.column_names]:
+            raise UsageError(
+                f"{name} has no column {missing[0]!r}: it has {listing(table.column_names)}. Give each question the "
+                f"fields {listing(FIELDS)}."
+            )
+        for record in table.select(FIELDS).to_pylist():
+            where = f"{name}, question {len(choices) + 1}"
+            choices.append([_text(record[field], f"{where}: {field}") for field in FIELDS])
+            if choices[-1][1].strip() == choices[-1][2].strip():
+                raise UsageError(f"{where}: the two answers are the same. Correct it, or remove the question.")
+        if len(choices) > MOST_QUESTIONS:
+            raise UsageError(f"{name} has more than {MOST_QUESTIONS:,} questions. Give fewer.")
+    return choices
+
+
+def _text(value: object, where: str) -> str:
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    if type(value) not in (str, int) or not str(value).strip():
+        raise UsageError(f"{where} is {value!r:.80}. Give one text that is not empty, in quotes in a JSON file.")
+    return str(value)
+
+
+def choice_passages(model: Model, choices: Sequence[Sequence[str]], form: PromptForm) -> list[Passage]:
+    """The tokens that both answers start with cancel out of a preference, so they are counted with the question."""
+    from actstore.models.scoring import Passage
+
+    prompts, passages = form.ids(model, [question for question, _, _ in choices]), []
+    if form.is_chat:
+        replies = model.encode([answer for _, *answers in choices for answer in answers])
+        wholes = [prompts[index // 2] + reply.ids for index, reply in enumerate(replies)]
+    else:
+        wholes = form.ids(
+            model, [q + (a if a.startswith(" ") else f" {a}") for q, *answers in choices for a in answers]
+        )
+    for number, (prompt, matching, opposing) in enumerate(zip(prompts, wholes[::2], wholes[1::2], strict=True), 1):
+        if (length := max(len(matching), len(opposing))) > model.context:
+            raise UsageError(
+                f"Question {number} and its answer have {length:,} tokens, and only {model.context:,} fit in the "
+                f"context of {model.name}. Shorten it."
+            )
+        shared = len(os.path.commonprefix([matching, opposing]))  # noqa: RUF071 (these are not paths)
+        if matching == opposing or not shared:
+            raise UsageError(
+                f"The tokenizer of {model.name} cannot tell the answers to question {number} from each other, or from "
+                "the question. Reword it."
+            )
+        passages.append(Passage(matching[:shared], [matching[shared:], opposing[shared:]], len(prompt)))
+    return passages
+
+
+def read_neutral(source: Any) -> list[str]:
+    with Corpus(Path(source) if isinstance(source, str) else source, limit=MOST_NEUTRAL_TEXTS + 1) as corpus:
+        texts = [text for documents in corpus for text in documents.texts.to_pylist()]
+        if corpus.holds_ids or len(texts) > MOST_NEUTRAL_TEXTS:
+            problem = "token ids" if corpus.holds_ids else f"more than {MOST_NEUTRAL_TEXTS:,} texts"
+            raise UsageError(f"--neutral has {problem}. Give 1 to {MOST_NEUTRAL_TEXTS:,} texts.")
+    return texts
+
+
+def neutral_passages(model: Model, texts: Sequence[str], no_bos: bool, note: Callable[[str], None]) -> list[Passage]:
+    """Every token but the first is scored."""
+    from actstore.models.scoring import Passage
+
+    most = min(MOST_NEUTRAL_TOKENS, model.context)
+    encoded = prompt_ids(model, [text[: 64 * most] for text in texts], no_bos)
+    if cut := sum(len(ids) > most for ids in encoded):
+        note(f"{cut:,} of the neutral texts were cut to their first {most:,} tokens.")
+    if not (passages := [Passage(ids[:1], [ids[1:most]], 1) for ids in encoded if len(ids) > 1]):
+        raise UsageError("No text of --neutral has two tokens, so there is nothing to predict. Give longer texts.")
+    return passages
+
+
+def feature_passages(model: Model, texts: Sequence[tuple[str, str]], no_bos: bool, new_tokens: int) -> list[Passage]:
+    """As many tokens of each text as a continuation has, after its context or, if it has none, after a few words."""
+    from actstore.models.scoring import Passage
+
+    contexts = prompt_ids(model, [context for context, _ in texts], no_bos)
+    wholes = prompt_ids(model, [context + text[: 64 * (new_tokens + _OPENING)] for context, text in texts], no_bos)
+    passages = []
+    for (context, _), opening, ids in zip(texts, contexts, wholes, strict=True):
+        start = len(opening) if context else min(_OPENING, len(ids) - 1)
+        if start > 0 and (ending := ids[start : min(start + new_tokens, model.context)]):
+            passages.append(Passage(ids[:start], [ending], start))
+    return passages

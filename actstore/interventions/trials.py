@@ -1,0 +1,159 @@
+"""A sweep's work on the model, in tasks that run here or on workers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from actstore.analyze.feature_vectors import model_of
+from actstore.models.edits import Edits
+from actstore.models.model import Model
+from actstore.runtime.executor import Executor
+from actstore.runtime.progress import progress
+from actstore.stats import Floats
+from actstore.store.vectors import Vector
+
+if TYPE_CHECKING:
+    from actstore.models.generation import Generator, Request, Sampling
+    from actstore.models.scoring import Passage
+
+Kind = Literal["generate", "choices", "neutral", "feature"]
+_BATCH_TOKENS, _BATCH_SCORED = 2048, 512  # the logits of the scored tokens take most of the memory
+
+
+class Setting(NamedTuple):
+    hook: str
+    coefficient: float
+    control: bool = False  # whether a random direction stands in for the vector
+
+
+PLAIN = Setting("", 0.0)
+
+
+@dataclass
+class Outcome:
+    """What one setting gave. A table is None if the sweep did not ask for it."""
+
+    texts: pd.DataFrame | None = None  # a row for each continuation
+    preferences: Floats | None = None  # for each question
+    neutral: pd.DataFrame | None = None  # a row for each text: its tokens, and their summed loss and divergence
+
+
+class _Task(NamedTuple):
+    kind: Kind
+    setting: Setting = PLAIN  # to generate with
+    indices: Sequence[int] = ()  # of the passages to score under every setting
+    passages: Sequence[Passage] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    vector: Vector
+    model: str
+    device: str
+    edits: Mapping[Setting, Edits]  # of every setting but the plain one
+    at: str
+    requests: Sequence[Request]
+    sampling: Sampling
+    hooks: Sequence[str]  # that are edited; they decide how the model is loaded
+
+    def run(
+        self, passages: Mapping[Kind, Sequence[Passage]], executor: Executor
+    ) -> tuple[dict[Setting, Outcome], Floats | None]:
+        """The outcome of each setting, and the loss of each of the feature's own passages if there are any."""
+        outcomes = {setting: Outcome() for setting in (PLAIN, *self.edits)}
+        tasks = [_Task("generate", setting) for setting in outcomes if self.requests]
+        tasks += [task for kind, some in passages.items() for task in _batched(kind, some)]
+        scored: dict[str, list[tuple[Sequence[int], Floats]]] = {}
+        with executor.session(), progress("Sweeping", len(tasks), "tasks") as advance:
+            for task, answer in executor.map(self, tasks, check=self._check, device=self.device):
+                if task.kind == "generate":
+                    outcomes[task.setting].texts = answer
+                else:
+                    scored.setdefault(task.kind, []).append((task.indices, answer))
+                advance(1)
+        joined = {kind: _in_order(parts) for kind, parts in scored.items()}
+        for index, outcome in enumerate(outcomes.values()):
+            if "choices" in joined:
+                outcome.preferences = joined["choices"][index]
+            if "neutral" in joined:
+                tokens, (loss, kl) = [len(p.endings[0]) for p in passages["neutral"]], joined["neutral"][:, index]
+                outcome.neutral = pd.DataFrame({"tokens": tokens, "loss": loss, "kl": kl})
+        return outcomes, joined.get("feature")
+
+    def _check(self) -> None:
+        model_of(self.vector, self.model)
+
+    def __call__(self, task: _Task) -> tuple[_Task, Any]:
+        return task._replace(passages=()), self._answer(task)
+
+    def _answer(self, task: _Task) -> Any:
+        from scipy.special import expit
+
+        from actstore.models.generation import Generator
+        from actstore.models.scoring import Scorer
+
+        model = model_of(self.vector, self.model)
+        generator, settings = Generator(model, self.hooks, self.device), list(self.edits.values())
+        if task.kind == "generate":
+            return self._generate(model, generator, self.edits.get(task.setting, {}))
+        if task.kind == "feature":
+            return _losses(generator, task.passages)
+        if task.kind == "choices":
+            scores = Scorer(generator, settings, self.at).log_likelihoods(task.passages)
+            return expit(scores[:, ::2] - scores[:, 1::2])
+        at = "first" if self.at == "first" else "all"  # a neutral text has no prompt to tell from the rest
+        return np.stack(Scorer(generator, settings, at).side_effects(task.passages))
+
+    def _generate(self, model: Model, generator: Generator, edits: Edits) -> pd.DataFrame:
+        from actstore.models.scoring import Passage
+
+        prompts = [request.prompt for request in self.requests]
+        new = generator.generate(self.requests, self.sampling, edits, self.at, model.ends)
+        passages = [Passage(prompt, [ids], len(prompt)) for prompt, ids in zip(prompts, new, strict=True)]
+        batches = [(task.indices, _losses(generator, task.passages)) for task in _batched("generate", passages)]
+        columns = {
+            "text": list(map(model.continuation, prompts, new)),
+            "tokens": list(map(len, new)),
+            "surprise": _in_order(batches),
+            "repetition": list(map(repetition, new)),
+        }
+        return pd.DataFrame(columns)
+
+
+def _losses(generator: Generator, passages: Sequence[Passage]) -> Floats:
+    """Under the plain model, summed over each passage's ending."""
+    from actstore.models.scoring import Scorer
+
+    return np.asarray(-Scorer(generator, [], "all").log_likelihoods(passages)[0])
+
+
+def repetition(tokens: Sequence[int]) -> float:
+    """The fraction of pairs of neighbouring tokens that have appeared before."""
+    pairs = list(itertools.pairwise(tokens))
+    return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
+
+
+def _batched(kind: Kind, passages: Sequence[Passage]) -> Iterator[_Task]:
+    """Passages of similar length together, so that little is padded."""
+    indices: list[int] = []
+    scored = 0
+    for index in sorted(range(len(passages)), key=lambda index: passages[index].size):
+        more = sum(map(len, passages[index].endings))
+        if indices and (scored + more > _BATCH_SCORED or (len(indices) + 1) * passages[index].size > _BATCH_TOKENS):
+            yield _Task(kind, PLAIN, indices, [passages[number] for number in indices])
+            indices, scored = [], 0
+        indices, scored = [*indices, index], scored + more
+    if indices:
+        yield _Task(kind, PLAIN, indices, [passages[number] for number in indices])
+
+
+def _in_order(parts: Sequence[tuple[Sequence[int], Floats]]) -> Floats:
+    """Arrays whose last axis runs over some of the passages, joined in the passages' own order."""
+    order = np.argsort(np.concatenate([indices for indices, _ in parts]))
+    return np.concatenate([values for _, values in parts], axis=-1)[..., order]

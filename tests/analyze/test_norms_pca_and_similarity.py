@@ -1,0 +1,153 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.decomposition import PCA
+
+import actstore as ax
+from actstore import analyze
+from actstore.store.store import store_of
+from tests import oracles
+
+HOOKS = ["blocks.0.hook_resid_post", "blocks.1.hook_resid_post"]
+
+
+@pytest.mark.parametrize(("count", "tolerance"), [(1, 1e-12), (1000, 1e-12), (60_000, 1e-4)])
+def test_norms_are_numpys(holding, count, tolerance):
+    random = np.random.default_rng(0)
+    rows = (random.normal(size=(count, 4)) * random.lognormal(size=(count, 1))).astype("float32")
+    lengths = np.linalg.norm(rows.astype(float), axis=1)
+    selection = holding(rows, shard_rows=7000)
+    for _ in ("scanned", "cached"):
+        (line,) = analyze.norms(selection).records()
+        assert [line["median"], line["p99"]] == pytest.approx(np.quantile(lengths, [0.5, 0.99]), rel=10 * tolerance)
+        assert (line["mean"], line["largest"]) == pytest.approx((lengths.mean(), lengths.max()), rel=1e-12)
+        assert line["sequence"] == lengths.argmax()
+        assert line["massive"] == pytest.approx(np.sum(lengths > 5 * np.median(lengths)), rel=10 * tolerance)
+
+
+def test_norms_name_the_token_with_the_longest_row(store, stories, tiny):
+    lengths = [np.linalg.norm(rows[1:], axis=1) for rows in oracles.rows(tiny, stories["text"], HOOKS[1])]
+    sequence = int(np.argmax([some.max() for some in lengths]))
+    index = lengths[sequence].argmax()
+    (line,) = analyze.norms(store["stories"].select(layers=1)).records()
+    assert (line["sequence"], line["position"], line["token"]) == (
+        sequence,
+        index + 1,
+        stories["text"][sequence][index],
+    )
+    assert line["tokens"].startswith(repr(line["token"]))
+
+
+def advised_filter(result):
+    (warning,) = (note for note in result.notes if "massive" in note)
+    return re.search(r'where="(.*)"', warning)[1]
+
+
+@pytest.mark.parametrize(
+    ("massive", "lengths", "advice"),
+    [
+        ([7, 1500], None, "NOT (sequence IN (7, 1500))"),
+        ([103], [100] * 20, "NOT (sequence = 1 AND position = 3)"),
+        (range(0, 2000, 200), [200] * 10, "position > 0"),
+        (range(5, 2000, 200), [200] * 10, "position NOT IN (5)"),
+    ],
+)
+def test_massive_rows_are_pointed_out_with_a_filter_that_removes_them(holding, massive, lengths, advice):
+    rows = np.random.default_rng(0).normal(size=(2000, 8))
+    plain = holding(rows, lengths=lengths)
+    rows[list(massive)] *= 100
+    selection = holding(rows, lengths=lengths, shard_rows=300)
+    results = [analyze.spectrum(selection), analyze.reconstruction(plain, fit=selection)]
+    results += [analyze.reconstruction(selection, fit=plain), analyze.norms(selection)]
+    assert [advised_filter(result) for result in results] == [advice] * 4
+    assert len(selection.select(where=advice)) == 2000 - len(massive)
+    assert not any("massive" in note for note in analyze.spectrum([plain, selection.select(where=advice)]).notes)
+
+
+def test_the_filter_for_a_union_names_the_dataset(holding):
+    rows = np.ones((300, 2))
+    first = holding(rows)
+    rows[7] = 100
+    second = holding(rows)
+    union = store_of(first)[f"{first.name}+{second.name}"]
+    assert advised_filter(analyze.spectrum(union)) == f"NOT (dataset = '{second.name}' AND sequence IN (7))"
+    assert analyze.norms(union).table[["member", "sequence"]].to_numpy().tolist() == [[second.name, 7]]
+
+
+@pytest.mark.parametrize(("count", "length", "is_warned"), [(9, 10.6, True), (9, 10.4, False), (30, 100, False)])
+def test_the_warning_needs_under_one_percent_of_rows_to_hold_over_half(holding, count, length, is_warned):
+    rows = np.ones((1000, 1))
+    rows[:count] = length
+    assert any("massive" in note for note in analyze.spectrum(holding(rows)).notes) == is_warned
+
+
+@pytest.mark.model
+def test_pythias_massive_full_stops_are_found(tmp_path):
+    texts = [f"The number {n} came up. " + "and then the rain went on " * 18 for n in range(10)]
+    ax.extract_activations(tmp_path, texts, name="a", model="EleutherAI/pythia-70m", hooks="resid_post", layers=2)
+    rows = ax.open_store(tmp_path)["a"]
+    where = advised_filter(analyze.spectrum(rows))
+    assert set(rows.select(where=f"NOT ({where})").rows["token"]) == {"."}
+    assert analyze.norms(rows.select(where=where)).table["massive"][0] == 0
+
+
+@pytest.mark.parametrize("most", [5000, 20])
+def test_pca_is_scikit_learns_on_all_rows_even_if_it_maps_a_sample(holding, most):
+    rows = (np.random.default_rng(0).normal(size=(90, 6)) * [5, 3, 1, 1, 1, 1] + 40).astype("float32")
+    first, second = holding(rows[:50], shard_rows=16), holding(rows[50:])
+    table, theirs = analyze.pca([first, second], max_points=most).table, PCA(2).fit(rows.astype(float))
+    mapped = rows[table["sequence"] + 50 * (table["dataset"] == second.name)]
+    assert len(table) == min(most, 90)
+    np.testing.assert_allclose(table[["x", "y"]], theirs.transform(mapped.astype(float)), atol=1e-8)
+    np.testing.assert_allclose(table[["explained_x", "explained_y"]].iloc[0], theirs.explained_variance_ratio_)
+
+
+def test_pca_of_rows_on_a_line_or_a_point(holding):
+    table = analyze.pca(holding([[0, 1], [2, 1], [4, 1]])).table
+    assert table[["x", "y"]].to_numpy().tolist() == [[-2, 0], [0, 0], [2, 0]]
+    assert "one point" in analyze.pca(holding(np.full((6, 3), 0.1))).notes[0]
+
+
+def cka(x, y):
+    """From the rows' kernel matrices, which the product never forms."""
+    centring = np.eye(len(x)) - 1 / len(x)
+    k, m = centring @ x @ x.T @ centring, centring @ y @ y.T @ centring
+    return np.sum(k * m) / np.sqrt(np.sum(k * k) * np.sum(m * m))
+
+
+@pytest.mark.parametrize("task_bytes", [1 << 29, 20_000], ids=["split by rows", "split by pairs"])
+@pytest.mark.parametrize("pool", [None, "mean"])
+def test_similarity_is_the_cka_of_the_same_tokens(
+    store, stories, tiny, other_tiny, tmp_path, monkeypatch, pool, task_bytes
+):
+    monkeypatch.setattr("actstore.analyze.cka._CHUNK_ROWS", 50)
+    monkeypatch.setattr("actstore.analyze.cka._TASK_BYTES", task_bytes)
+    ax.extract_activations(tmp_path / "b", stories, name="same", model=other_tiny, dtype="float32", shard_rows=100)
+    ours, theirs = (s.select(hooks=HOOKS, pool=pool) for s in (store["stories"], ax.open_store(tmp_path / "b")["same"]))
+
+    def rows(model, hook):
+        texts = [text[1:] for text in oracles.rows(model, stories["text"], hook)]
+        return np.stack([text.mean(axis=0) for text in texts]) if pool else np.concatenate(texts)
+
+    values = {(model, hook): rows(model, hook) for model in (tiny, other_tiny) for hook in HOOKS}
+    for other, model in ((None, tiny), (theirs, other_tiny)):
+        table = analyze.similarity(ours, other=other).table
+        assert table[["hook", "other_hook"]].to_numpy().tolist() == [[x, y] for x in HOOKS for y in HOOKS]
+        expected = [cka(values[tiny, x], values[model, y]) for x in HOOKS for y in HOOKS]
+        np.testing.assert_allclose(table["cka"], expected, rtol=1e-4)
+
+
+def test_similarity_refuses_rows_that_are_not_the_same(store, stories):
+    ax.extract_activations(store, stories[::-1], name="reversed")
+    with pytest.raises(ax.ActstoreError, match=r"same tokens .* one has '0' where the other has '2'"):
+        analyze.similarity(store["stories"], other=store["reversed"])
+    with pytest.raises(ax.ActstoreError, match=r"same texts .* they have 24 and 8 rows"):
+        analyze.similarity(store["stories"], other=store["stories[split = 'test']"].select(pool="mean"))
+
+
+def test_the_similarity_of_rows_that_never_change_is_undefined(holding):
+    result = analyze.similarity(holding(np.full((9, 3), 0.1)))
+    assert pd.isna(result.table["cka"][0])
+    assert "not defined" in result.notes[0]
