@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from actstore.classifiers.probes import probe
     from actstore.commands.annotation import annotate
     from actstore.commands.copying import copy
+    from actstore.commands.exploring import explore
     from actstore.commands.upkeep import remove, verify
     from actstore.errors import ActstoreError
     from actstore.extract.extraction import extract_activations
@@ -36,6 +37,7 @@ __all__ = [
     "annotate",
     "classify",
     "copy",
+    "explore",
     "extract_activations",
     "import_activations",
     "open_store",
@@ -60,6 +62,7 @@ _HOMES = {
     "annotate": "commands.annotation",
     "classify": "classifiers.classification",
     "copy": "commands.copying",
+    "explore": "commands.exploring",
     "extract_activations": "extract.extraction",
     "import_activations": "extract.importing",
     "open_store": "store.store",

@@ -28,6 +28,11 @@ def shown_token(token: str | bytes) -> str:
     return harmless(re.sub(r"\\\\|\\udc(..)", lambda match: rf"\x{match[1]}" if match[1] else match[0], quoted))
 
 
+def visible_token(token: str | bytes) -> str:
+    """A token for a page, where a box takes the place of quotes. A space shows as an open box."""
+    return shown_token(token)[1:-1].replace(" ", "␣")
+
+
 def show(result: Result, *, as_json: bool = False) -> None:
     """Print a table for people and its notes or, with `as_json`, the records on stdout and the notes on stderr."""
     if as_json:

@@ -66,7 +66,8 @@ def commands_page() -> Iterator[str]:
         yield _plain(click_command(name).help or "")
         if own := [_line(option) for option in options[name] if _line(option) not in shared]:
             yield "\n".join(["| option | |", "|---|---|", *own])
-        yield "Shared: " + ", ".join(f"`{o.opts[0]}`" for o in options[name] if _line(o) in shared) + "."
+        if flags := [f"`{option.opts[0]}`" for option in options[name] if _line(option) in shared]:
+            yield f"Shared: {', '.join(flags)}."
         if examples := examples_of(command.function):
             yield "\n".join(["```text", *examples, "```"])
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import actstore as ax
 
-pytest_plugins = ["tests.s3", "tests.clusters"]
+pytest_plugins = ["tests.s3", "tests.clusters", "tests.browsers"]
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -70,14 +70,15 @@ class _WithExamples(click.Command):
 
 def _click_command(command: Command) -> click.Command:
     @click.pass_context
-    def call(ctx: click.Context, /, json: bool, **values: Any) -> None:
+    def call(ctx: click.Context, /, json: bool = False, **values: Any) -> None:
         given = {name for name in values if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT}
         result = command.run({name: _plain(command.options[name], values[name]) for name in given})
         show(result, as_json=json)
         ctx.exit(int(result.failed))
 
     parameters = [_parameter(option) for option in command.options.values()]
-    parameters.append(click.Option(["--json"], is_flag=True, help="Print the table as a JSON list of records."))
+    if not command.serves:
+        parameters.append(click.Option(["--json"], is_flag=True, help="Print the table as a JSON list of records."))
     arguments = [f"{option.flag}: {option.help}" for option in command.options.values() if option.positional]
     return _WithExamples(
         command.name.split()[-1],

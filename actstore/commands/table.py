@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
+import shlex
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Command:
     plots: bool = False
     figures: tuple[str, ...] = ()  # if it has several; the first is the default
     suffixes: tuple[str, ...] = TABLE_SUFFIXES  # of -o
+    serves: bool = False  # it runs until it is stopped, and gives no table
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -69,7 +71,8 @@ class Command:
         options |= {name: option for name, option in self._selecting.items() if name not in options}
         # In Python, a function that writes a file may return something instead; a command has nothing else to give.
         own = options.get("output")
-        options["output"] = _OUTPUT if own is None else dataclasses.replace(own, default=inspect.Parameter.empty)
+        if not self.serves:
+            options["output"] = _OUTPUT if own is None else dataclasses.replace(own, default=inspect.Parameter.empty)
         if self.plots:
             options["plot"] = _PLOT
         if self.figures:
@@ -133,6 +136,8 @@ class Command:
             if values.get(name) is not None or Store in parameter.types
         }
         result = self.function(**arguments)
+        if self.serves:
+            return Result([])
         if "output" in self._parameters:
             return Result([{"output": str(values["output"])}])
         assert isinstance(result, Result)
@@ -143,6 +148,21 @@ class Command:
 
             plot(result, output=values["plot"], figure=values.get("figure", self.figures[0] if self.figures else None))
         return result
+
+    def line(self, values: Mapping[str, Any]) -> str:
+        """What a user would type in a shell to run it with these values."""
+        arguments, flags = list[str](), list[str]()
+        for name, option in self.options.items():
+            if (value := values.get(name)) is None or value is False:
+                continue
+            items = list(map(str, value if isinstance(value, list) else [value]))
+            if option.positional:
+                arguments += items
+            else:
+                flags += [option.flag] if value is True else [word for item in items for word in (option.flag, item)]
+        looks_like_flag = any(argument.startswith("-") for argument in arguments)
+        words = [*flags, "--", *arguments] if looks_like_flag else [*arguments, *flags]
+        return f"actstore {self.name} {shlex.join(words)}"
 
     def _argument(self, parameter: Option, values: Mapping[str, Any], store: Store | None) -> Any:
         value: Any = values.get(parameter.name)
@@ -246,6 +266,7 @@ COMMANDS = {
         Command(
             "report", "pages.reports:report", "Write an overview of a store as one HTML file.", suffixes=(".html",)
         ),
+        Command("explore", "commands.exploring:explore", "Look through a store in your browser.", serves=True),
         Command("job run", "jobs.files:run_job", "Run a job file on this machine."),
         Command("job submit", "jobs.submission:submit_job", "Run a job file on a Ray cluster."),
         Command("job list", "jobs.submission:list_jobs", "List a cluster's jobs."),
@@ -254,6 +275,8 @@ COMMANDS = {
         Command("job stop", "jobs.submission:stop_job", "Stop a job. Submit it again to resume it."),
     )
 }
+
+STEPS = {name: command for name, command in COMMANDS.items() if not (name.startswith("job ") or command.serves)}
 
 GROUPS = {
     "analyze": "Analyse cosines, norms, spectra, similarity, PCA, t-SNE, geometry and attention.",

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
-from actstore.commands.table import COMMANDS, Command
+from actstore.commands.table import COMMANDS, STEPS, Command
 from actstore.errors import ActstoreError, UsageError, keeping_flags, listing, message_of, suggestion
 from actstore.jobs.syntax import Entry, JobText, Value
 from actstore.options import Option
@@ -21,7 +21,6 @@ from actstore.store.layout import check_name
 Role = Literal["store", "model", "input", "output"]  # of a path
 
 SHARED = ("store", "workers", "address")  # at the top of a file, these go to every step that takes them
-_STEPS = {name: command for name, command in COMMANDS.items() if name.split()[0] != "job"}
 _SHAPE = "A job has `steps:`, a list of entries such as `- extract: {inputs: [a.csv], name: a}`."
 
 
@@ -118,11 +117,11 @@ def _read_step(text: JobText, node: yaml.Node, number: int, file: str, shared: M
         ((name, options),) = ((entry.key, entry.node) for entry in entries.values())
     else:
         raise text.error(node, "a step is one command. Start each with `-`, and indent its options below it.", within)
-    if name not in _STEPS:
-        advice = suggestion(name, _STEPS) or f" The commands are {listing(_STEPS, 40)}."
+    if name not in STEPS:
+        advice = suggestion(name, STEPS) or f" The commands are {listing(STEPS, 40)}."
         raise text.error(node, f"{name!r:.100} is not a command that a job can run.{advice}", within)
 
-    command, within = _STEPS[name], f"step {number} ({name})"
+    command, within = STEPS[name], f"step {number} ({name})"
     values = {key: value for key, value in shared.items() if key in command.options}
     if name == "demo":  # its folder has a default, which is relative to the file like any other
         values |= {key: str(o.default) for key, o in command.options.items() if o.positional and o.default}

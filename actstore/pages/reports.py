@@ -21,8 +21,10 @@ from actstore.hooks import canonical, layer_of, parse_layers
 from actstore.models.model import find_model
 from actstore.options import Address, Layers, Location, Names, Workers, checked, split_names
 from actstore.plots import maps, pages
+from actstore.plots.colorings import makes_colors
 from actstore.plots.figures import plot
-from actstore.printing import shown_token
+from actstore.plots.style import short
+from actstore.printing import visible_token
 from actstore.results import Result, check_suffix, replacing
 from actstore.runtime.executor import Executor
 from actstore.store.selection import Selection, as_analysed, reader_of
@@ -31,6 +33,21 @@ from actstore.version import __version__
 
 SAMPLE_ROWS, MAP_POINTS, WINDOWS = 20_000, 600, 128  # the most that is read of a dataset
 _HOOKS = 5  # of each section but the cosine curves, spread over the depth
+
+_ABOUT = {
+    "Datasets": "A dataset is a set of texts that the model was run on. A row is one stored activation, of a token or "
+    "of a pooled text, and a hook is the place in the model where it was taken.",
+    "Cosine bias": "How much the activations point the same way, layer by layer: the mean cosine between two rows. At "
+    "0 they share no direction. Near 1, subtract a general mean before you compare them.",
+    "Spectra": "The singular values of the rows, from the largest to the smallest. The more steeply a curve falls, "
+    "the fewer directions the dataset uses at that layer.",
+    "t-SNE": "Each point is one text, placed near the texts whose mean activations are like its own. Long distances "
+    "mean little. To find what a cluster has in common, zoom in and read its points, or select it to list them.",
+    "Geometry": "How the model represents position, for datasets of equal windows. Each large dot is the mean row at "
+    "one position. A smooth curve and a low rank mean that position is held in a few directions.",
+    "Vectors": "A vector is a direction that sets some texts apart from others. These are the tokens whose input "
+    "embeddings point most along it, which hint at its meaning. ␣ is a space, and \\xe5 is one byte of a character.",
+}
 
 T = TypeVar("T")
 
@@ -41,6 +58,8 @@ class _Block:
     table: list[dict[str, Any]] = field(default_factory=list)
     image: dict[str, Any] | None = None
     map: dict[str, Any] | None = None
+    tokens: dict[str, list[str]] = field(default_factory=dict)  # by layer
+    chosen: int = 0  # the layer that is shown first
     notes: list[str] = field(default_factory=list)
 
 
@@ -71,6 +90,7 @@ def report(
         output: The .html file to write.
         datasets: Include only these datasets, by name. Default: all that are complete.
         layers: Include only these layers, as in 0-3,7. Default: all layers for the cosines, and five for the rest.
+            Every layer of a vector can be chosen in any case.
 
     Examples:
         actstore report acts --datasets stories --layers 6 -o report.html
@@ -82,13 +102,15 @@ def report(
     executor = Executor(workers, address)
     sections = _Sections(store, whole, layers, executor)
     with executor.session():
-        made = [
-            {"title": title, "about": about, "blocks": blocks}
-            for title, about, make in sections.all(names)
-            if (blocks := _or_why_not(make))
-        ]
-    title = f"Store {Path(store.location).name}"
-    page = pages.render("report.html", title=title, model=store.model.name, version=__version__, sections=made)
+        blocks = {title: _or_why_not(make) for title, make in sections.all(names).items()}
+    page = pages.render(
+        "report.html",
+        has_map=any(block.map for block in blocks["t-SNE"]),
+        title=f"Store {Path(store.location).name}",
+        model=store.model.name,
+        version=__version__,
+        sections=[{"title": title, "about": _ABOUT[title], "blocks": some} for title, some in blocks.items() if some],
+    )
     with replacing(output) as draft:
         draft.write_bytes(page)
 
@@ -119,31 +141,9 @@ class _Sections:
     layers: Layers | None
     executor: Executor
 
-    def all(self, names: Sequence[str]) -> list[tuple[str, str, Callable[[], Iterator[_Block]]]]:
-        return [
-            (
-                "Datasets",
-                "A row is one stored vector. It belongs to a token, or to a pooled sequence.",
-                lambda: self._contents(names),
-            ),
-            ("Cosine bias", "The mean cosine between two rows. At 0 they share no direction.", self._cosine),
-            (
-                "Spectra",
-                "The singular values of the rows. A steeper curve means that fewer directions matter.",
-                self._spectra,
-            ),
-            (
-                "t-SNE",
-                "Each point is the mean row of one text. Nearby points are similar, but long distances mean little.",
-                self._maps,
-            ),
-            ("Geometry", "The mean row at each position, for datasets of equal windows.", self._geometry),
-            (
-                "Vectors",
-                "The tokens whose input embeddings have the highest dot product with each vector.",
-                self._vectors,
-            ),
-        ]
+    def all(self, names: Sequence[str]) -> dict[str, Callable[[], Iterator[_Block]]]:
+        makers = [lambda: self._contents(names), self._cosine, self._spectra, self._maps, self._geometry, self._vectors]
+        return dict(zip(_ABOUT, makers, strict=True))
 
     def _contents(self, names: Sequence[str]) -> Iterator[_Block]:
         lines = [line for line in self.store.info().records() if line["dataset"] in names]
@@ -211,7 +211,7 @@ class _Sections:
                 "Singular values grow with the number of rows, which differs here, so compare only the shapes."
             )
         if self.selections:
-            yield _Block(image=pages.image(plot(results)) if results else None, notes=notes)
+            yield _Block(image=pages.image(lambda: plot(results)) if results else None, notes=notes)
 
     def _cosine(self) -> Iterator[_Block]:
         return self._figure(UNIT_SUM, cosine_result)
@@ -245,19 +245,17 @@ class _Sections:
             with contextlib.suppress(UsageError):  # its lengths divide evenly by chance, or are very short
                 result = analyze.geometry(few, **self.executor.options)
                 table = result._for_people().to_dict("records")
-                yield _Block(selection.name, table, pages.image(plot(result)), notes=result.notes)
+                yield _Block(selection.name, table, pages.image(functools.partial(plot, result)), notes=result.notes)
 
     def _vectors(self) -> Iterator[_Block]:
         for name, vector in self.store.vectors.items():
             block = _Block(f"{name} = {vector.origin}")
             try:
                 find_model(vector.model.name, download=False)
-                layers = None if self.layers is None else parse_layers(self.layers)
-                hooks = self._spread(vector._menu().pick(None, layers))
-                tokens = analyze.nearest_tokens(vector, hooks=hooks).details["tokens"]
-                block.table = [
-                    {"hook": hook, "tokens": [shown_token(t)[1:-1] for t in tokens[hook]]} for hook in tokens
-                ]
+                tokens = analyze.nearest_tokens(vector).details["tokens"]
+                block.tokens = {short(hook): list(map(visible_token, some)) for hook, some in tokens.items()}
+                asked = () if self.layers is None else parse_layers(self.layers)
+                block.chosen = next((i for i, hook in enumerate(tokens) if layer_of(hook) in asked), len(tokens) // 2)
             except UsageError as error:
                 block.notes.append(f"Its tokens are left out. {error}")
             yield block
@@ -277,16 +275,15 @@ def _spread_sample(selection: Selection, rows: int) -> Selection:
 
 
 def _with_own_columns(table: pd.DataFrame, group: Sequence[Selection]) -> tuple[pd.DataFrame, list[str]]:
-    """The map's table with those of the user's columns that have few values, and the names to colour it by."""
+    """The map's table with the user's columns, and the names to colour it by. A space keeps theirs apart from ours."""
     tables = []
     for selection in group:
-        if own := reader_of(selection).record.columns:
-            mapped = table.loc[table["dataset"] == selection.name, "sequence"].unique()
-            rows = reader_of(selection.select(where=f"sequence IN ({', '.join(map(str, mapped))})")).frame(
-                ["sequence", *own]
-            )
+        if own := reader_of(selection).own_columns:
+            mapped = reader_of(selection).only_sequences(table.loc[table["dataset"] == selection.name, "sequence"])
+            rows = reader_of(selection.select(where=mapped)).frame(["sequence", *own])
             tables.append(rows.rename(columns={name: f"{name} " for name in own}).assign(dataset=selection.name))
     if tables:
         table = table.merge(pd.concat(tables), how="left", on=["dataset", "sequence"])
-    few = [name for name in table if name.endswith(" ") and 1 < table[name].astype(str).nunique() <= maps.MOST_CLASSES]
-    return table, [*few, "dataset"]
+    offered = [name for name in table if name.endswith(" ") and makes_colors(table[name])]
+    offered.sort(key=lambda name: pd.api.types.is_numeric_dtype(table[name]))  # labels first
+    return table, [*offered, "dataset"] if len(group) > 1 or not offered else offered

@@ -7,7 +7,8 @@ from matplotlib.collections import LineCollection
 
 from actstore.analyze.attention_maps import TERMS
 from actstore.analyze.head_scores import SCORES
-from actstore.plots.style import COLORS, Figure, panels, text
+from actstore.plots.colorings import COLORS
+from actstore.plots.style import Figure, panels, text
 from actstore.printing import shown_token
 from actstore.stats import Floats
 

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter
 
+from actstore.plots.colorings import COLORS
 from actstore.plots.curves import draw_by_site, measures, series_names, series_title
-from actstore.plots.style import COLORS, Figure, label_axes, legend, ordered_color, panels, series_style, short
+from actstore.plots.style import Figure, label_axes, legend, ordered_color, panels, series_style, short
 from actstore.stats import Floats
 
 _LABELS = {

@@ -121,14 +121,18 @@ def plot(
     figure = figure or ("measures" if "measures" in figures and not details else next(iter(figures)))
     if figure not in figures:
         raise UsageError(f"A {kind} result has no figure {figure!r}. Choose from {listing(figures)}.")
-    with look():
-        drawn = figures[figure](table, details)
+
+    def draw() -> Figure:
+        with look():
+            return figures[figure](table, details)
+
+    drawn = draw()
     if output is not None and suffix is not None:
         if suffix != ".html":
             content = drawn.encoded(suffix[1:])
         else:
-            shown = {"map": maps.map_data(table)} if kind in _MAPS else {"image": pages.image(drawn)}
-            content = pages.render("figure.html", title=f"actstore: {kind}", **shown)
+            shown = {"map": maps.map_data(table)} if kind in _MAPS else {"image": pages.image(draw)}
+            content = pages.render("figure.html", has_map=kind in _MAPS, title=f"actstore: {kind}", **shown)
         with replacing(output) as draft:
             draft.write_bytes(content)
     return drawn

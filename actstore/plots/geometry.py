@@ -10,7 +10,8 @@ from matplotlib.colors import LogNorm
 from actstore.analyze.decomposition import Decomposition, unit_rows
 from actstore.analyze.position_geometry import LOW_FREQUENCIES, frequencies
 from actstore.plots import curves
-from actstore.plots.style import COLORS, Figure, label_axes, legend, ordered_color, panels, short, text
+from actstore.plots.colorings import COLORS
+from actstore.plots.style import Figure, label_axes, legend, ordered_color, panels, short, text
 from actstore.stats import Floats
 
 _CLOUD_ROWS, _MOST_VECTORS, _SINGULAR_VALUES = 1500, 512, 60

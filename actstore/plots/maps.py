@@ -6,34 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 
-from actstore.plots.style import COLORS, Figure, label_axes, legend, ordered_color, panels, series_style, short, text
+from actstore.plots.colorings import Coloring
+from actstore.plots.planes import plane
+from actstore.plots.style import Figure, label_axes, legend, panels, series_style, short, text
 
-MOST_CLASSES = 24
-_SHOWN_CHARACTERS = 600
-
-
-def classes(values: pd.Series) -> tuple[list[int], list[str], list[str] | None]:
-    """Each point's class, the classes' names, and their colours if they have an order.
-
-    Many numbers become ranges, and of many other values the rarest become one class.
-    """
-    from matplotlib.colors import to_hex
-
-    if pd.api.types.is_numeric_dtype(values) and values.nunique() > len(COLORS):
-        ranges = pd.qcut(values.astype(float), len(COLORS), duplicates="drop", labels=False)
-        bounds = values.groupby(ranges).agg(["min", "max"])
-        names = [f"{low:.4g} to {high:.4g}" if low < high else f"{low:.4g}" for low, high in bounds.to_numpy()]
-        colors = [to_hex(ordered_color(index, len(names))) for index in range(len(names))]
-        codes = bounds.index.get_indexer(ranges)
-        if (codes < 0).any():
-            codes, names, colors = np.where(codes < 0, len(names), codes), [*names, "(none)"], [*colors, "#999999"]
-        return codes.tolist(), names, colors
-    named = values.astype(object).where(values.notna(), "(none)").astype(str)
-    if named.nunique() > MOST_CLASSES:
-        named = named.where(named.isin(named.value_counts().index[: MOST_CLASSES - 1]), "(others)")
-    codes, distinct = pd.factorize(named)
-    return codes.tolist(), list(distinct), None
+_NO_VALUE = {"color": "#b9c0c8", "marker": "X"}
 
 
 def _maps(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -69,51 +49,42 @@ def pca(table: pd.DataFrame) -> Figure:
 
 
 def _scatter(table: pd.DataFrame) -> tuple[Figure, list[Axes]]:
-    codes, names, colors = classes(table["color" if "color" in table else "dataset"])
-    maps, dots = _maps(table.assign(color=codes)), {}
+    coloring = Coloring.of(color_name(table), table["color" if "color" in table else "dataset"])
+    scale = ScalarMappable(Normalize(coloring.low, coloring.high), "viridis")
+    maps, dots = _maps(table.assign(code=coloring.codes, color=coloring.values)), {}
     figure, axes = panels(len(maps), (2.6, 2.6))
     for one, (title, rows) in zip(axes, maps.items(), strict=True):
         size = float(np.clip(3000 / len(rows), 3, 24))
-        for code, some in rows.groupby("color"):
-            style = {"color": colors[code]} if colors else series_style(code)
-            style.pop("linestyle", None)
-            dots[code] = one.scatter(
-                some["x"], some["y"], size, lw=0, alpha=0.8, rasterized=len(table) > 20_000, **style
-            )
+        for code, some in rows.groupby("code"):
+            style = _NO_VALUE if code < 0 else series_style(code)
+            color = scale.to_rgba(some["color"].to_numpy(float)) if coloring.values and code == 0 else style["color"]
+            options = {"marker": style["marker"], "lw": 0, "alpha": 0.8, "rasterized": len(table) > 20_000}
+            dots[code] = one.scatter(some["x"], some["y"], size, color, **options)
         one.set_title(text(title))
-    legend(figure, [dots[code] for code in range(len(names))], names, color_name(table))
-    for handle in figure.legends[0].legend_handles:
-        handle.set_sizes([30])  # type: ignore[union-attr]
+    if coloring.values:
+        figure.colorbar(scale, ax=axes, label=text(coloring.name), extend="both" if coloring.clipped else "neither")
+    names = {**dict(enumerate(coloring.classes or [])), **({-1: "no value"} if -1 in dots else {})}
+    if names:
+        legend(figure, [dots[code] for code in names], list(names.values()), coloring.name)
+        for handle in figure.legends[0].legend_handles:
+            handle.set_sizes([30])  # type: ignore[union-attr]
     return figure, axes
 
 
 def map_data(table: pd.DataFrame, columns: Sequence[str] = ()) -> dict[str, Any]:
-    """What the page draws. `columns` are the ways to colour it; by default, the result's own."""
+    """What a saved page draws. `columns` are the ways to colour it; by default, the result's own."""
     columns = columns or ["color" if "color" in table else "dataset"]
     identity = [name for name in ("source", "dataset", "sequence", "position") if name in table]
     table = table.assign(point=table.groupby(identity, sort=False, dropna=False).ngroup())
     points = table.drop_duplicates("point")
-
-    def cut(whole: object) -> str:
-        half = _SHOWN_CHARACTERS // 2  # the end matters too: its token is the one that is mapped
-        shown = "" if pd.isna(whole) else str(whole)
-        return shown if len(shown) <= 2 * half else f"{shown[:half]} […] {shown[-half:]}"
-
-    def coloring(name: str) -> dict[str, Any]:
-        codes, names, colors = classes(points[name])
-        return {
-            "name": color_name(table) if name == "color" else name,
-            "codes": codes,
-            "classes": names,
-            "colors": colors or COLORS,
-        }
-
     return {
-        "texts": [cut(whole) for whole in points["text"]],
+        "texts": points["text"].astype(object).fillna("").tolist(),
         "origins": [f"{name}, sequence {n}" for name, n in zip(points["dataset"], points["sequence"], strict=True)],
-        "colorings": [coloring(name) for name in columns],
+        "colorings": [
+            vars(Coloring.of(color_name(table) if name == "color" else name.strip(), points[name])) for name in columns
+        ],
         "maps": [
-            {"name": title, "points": rows["point"].tolist(), **{k: rows[k].round(2).tolist() for k in "xy"}}
+            {"name": title, "members": rows["point"].tolist(), **plane(rows, title)}
             for title, rows in _maps(table).items()
         ],
     }

@@ -3,28 +3,38 @@
 import base64
 import functools
 import hashlib
+from collections.abc import Callable
+from importlib.resources import files
 from typing import Any
 
 import jinja2
 
-from actstore.plots.style import Figure
+from actstore.plots.scripts import map_script
+from actstore.plots.style import Figure, narrow
 
 
 @functools.cache
 def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("actstore.plots")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    script = loader.get_source(environment, "map.js")[0]
+    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+
+
+def render(template: str, *, has_map: bool, **values: Any) -> bytes:
+    """Only a page with a map carries Plotly, which takes 5 MB."""
+    own = (files("actstore.plots") / "templates/page.js").read_text(encoding="utf-8")
+    script = map_script() + own if has_map else own
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    environment.globals |= {"script": script, "script_digest": digest}
-    return environment
+    page = _templates().get_template(template).render(script=script, script_digest=digest, **values)
+    return page.encode(errors="replace")
 
 
-def render(template: str, **values: Any) -> bytes:
-    return _templates().get_template(template).render(**values).encode(errors="replace")
+def image(draw: Callable[[], Figure]) -> dict[str, Any]:
+    """What a <picture> needs: the figure, and the same for a narrow screen. SVG in an <img> can run no script."""
+    figure = draw()
+    with narrow():
+        stacked = draw()
+    return {"source": _source(figure), "narrow": _source(stacked), "width": round(figure.get_figwidth() * 110)}
 
 
-def image(figure: Figure) -> dict[str, Any]:
-    """What an <img> needs. SVG in an <img> can run no script."""
-    source = "data:image/svg+xml;base64," + base64.b64encode(figure.encoded("svg")).decode()
-    return {"source": source, "width": round(figure.get_figwidth() * 110)}
+def _source(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(figure.encoded("svg")).decode()

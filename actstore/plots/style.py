@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import matplotlib as mpl
@@ -12,13 +13,13 @@ import matplotlib.figure
 from matplotlib.axes import Axes
 
 from actstore.hooks import layer_of, site_of
+from actstore.plots.colorings import COLORS
 from actstore.printing import harmless
 
-# Okabe and Ito's colours, which people with any common colour blindness tell apart. Markers differ as well.
-COLORS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999999")
 _MARKERS = "os^DvPX*<"
 _DASHES = ("-", "--", ":", "-.")
 _MOST_IN_A_LEGEND = 24
+_is_narrow = ContextVar("is_narrow", default=False)
 
 _LOOK: dict[Any, Any] = {
     "font.size": 9,
@@ -57,6 +58,16 @@ def look() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def narrow() -> Iterator[None]:
+    """Figures drawn within this suit a phone: their panels form one column, with the legend above."""
+    token = _is_narrow.set(True)
+    try:
+        yield
+    finally:
+        _is_narrow.reset(token)
+
+
 def text(value: object, most: int = 48) -> str:
     """A user's text as a label: a dollar sign starts no formula, and a long one is cut in the middle."""
     label = harmless(str(value))
@@ -73,10 +84,10 @@ def panels(
     count: int, size: tuple[float, float] = (3.0, 2.5), most: int = 4, **shared: Any
 ) -> tuple[Figure, list[Axes]]:
     """`count` panels of a size in inches, at most `most` side by side."""
-    most = max(most, math.ceil(math.sqrt(count)))
+    most = 1 if _is_narrow.get() else max(most, math.ceil(math.sqrt(count)))
     rows = math.ceil(count / most)
     columns = math.ceil(count / rows)
-    grow = 1.5 if count == 1 else 1.15 if count == 2 else 1
+    grow = 3.6 / size[0] if _is_narrow.get() else {1: 1.5, 2: 1.15}.get(count, 1)
     figure = Figure((size[0] * columns * grow, size[1] * rows * grow), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).ravel())
     for spare in range(count, len(axes)):
@@ -96,10 +107,17 @@ def ordered_color(index: int, count: int) -> Any:
 
 
 def legend(figure: Figure, handles: Iterable[Any], labels: Sequence[object], title: str) -> None:
-    """To the right of the panels, which keep their size."""
+    """Beside the panels, which keep their size."""
     shown = [text(label) for label in labels[:_MOST_IN_A_LEGEND]]
     if len(labels) > len(shown):
         title = f"{title} ({len(shown)} of {len(labels):,})"
+    if _is_narrow.get():
+        columns = max(1, min(3, 44 // (max(map(len, shown), default=0) + 7)))
+        made = figure.legend(
+            list(handles)[: len(shown)], shown, loc="outside upper center", title=text(title), ncols=columns
+        )
+        figure.set_figheight(figure.get_figheight() + made.get_window_extent().height / figure.dpi)
+        return
     columns = math.ceil(len(shown) * 0.2 / (figure.get_figheight() - 0.5))
     made = figure.legend(
         list(handles)[: len(shown)], shown, loc="outside right center", title=text(title), ncols=columns

@@ -183,7 +183,7 @@ class Piece:
             lasts = _numbers(self.sequences, "token_count") - 1 + self.dataset.record.first_position
             return pa.array(lasts[self.owners] - self.positions, pa.int32(), mask=self.positions == NO_POSITION)
         if name in SPANS:
-            return self._spans[SPANS.index(name)]
+            return self.spans[SPANS.index(name)]
         if name == LOSS:
             return self._loss()
         ids = self._items("token_ids")
@@ -201,9 +201,9 @@ class Piece:
         return lists.values.take(pa.array(indices, mask=unknown))
 
     @functools.cached_property
-    def _spans(self) -> list[pa.Array]:
-        """Each row's first character, and the one after its last."""
-        if not len(self) or (self.positions == NO_POSITION).all():
+    def spans(self) -> list[pa.Array]:
+        """Each row's first character, and the one after its last. The piece needs `token` and `text`."""
+        if not len(self) or (self.positions == NO_POSITION).all() or self.dataset.record.is_imported:
             return [pa.nulls(len(self), pa.int32())] * 2
         owners, among = np.unique(self.owners, return_inverse=True)
         sequences, words = self.sequences.take(owners), vocabulary(self.dataset.storage, self.dataset.model)

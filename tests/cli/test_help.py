@@ -15,8 +15,9 @@ from tests.typed import printed
 
 
 def needs_a_server(example):
-    """The tests of jobs run their own examples, on a cluster that they start."""
-    return example.startswith("actstore job ") or any(word in example for word in ("--address", "--workers", "://"))
+    """The tests of jobs and of the explorer start their own servers."""
+    words = ("actstore job ", "actstore explore ", "--address", "--workers", "://")
+    return any(word in example for word in words)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import actstore as ax
-from actstore.commands.table import COMMANDS
+from actstore.commands.table import COMMANDS, STEPS
 from actstore.errors import ActstoreError, UsageError
 from actstore.jobs.shipping import pack
 from actstore.jobs.steps import read_job
@@ -24,7 +24,7 @@ VALUES = [
 
 @st.composite
 def steps(draw):
-    command = COMMANDS[draw(st.sampled_from([name for name in COMMANDS if not name.startswith("job ")]))]
+    command = COMMANDS[draw(st.sampled_from(list(STEPS)))]
     usual = {"output": f"b{command.suffixes[0]}", "store": "acts", "inputs": "a.csv"}
     options = {key: usual.get(key, "a") for key, option in command.options.items() if option.required}
     options |= draw(st.dictionaries(st.sampled_from([*command.options, "<<"]), st.sampled_from(VALUES), max_size=2))

@@ -7,7 +7,7 @@ import pytest
 
 import actstore as ax
 from actstore import analyze
-from actstore.commands.table import COMMANDS
+from actstore.commands.table import COMMANDS, STEPS
 from actstore.errors import UsageError
 from actstore.jobs.status import Reporter, Status, last_status, without_data
 from actstore.jobs.steps import read_job
@@ -143,7 +143,7 @@ def test_settings_go_to_the_steps_that_take_them_and_the_command_line_wins(write
     assert settings(store="s3://b", workers=2) == [("s3://b", "2", None), ("s3://b", None, None), (other, "2", None)]
 
 
-@pytest.mark.parametrize("name", [name for name in COMMANDS if not name.startswith("job ")])
+@pytest.mark.parametrize("name", list(STEPS))
 def test_every_command_is_a_step_with_the_command_lines_options(tmp_path, name):
     options = COMMANDS[name].options
     samples = {"output": f"a{COMMANDS[name].suffixes[0]}"}

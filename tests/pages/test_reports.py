@@ -1,25 +1,35 @@
 """The report and the t-SNE page, in a real browser."""
 
 import json
-import shutil
 
+import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import actstore as ax
 from actstore import analyze
 from actstore.pages import reports
 from actstore.store.reader import Reader
+from tests.browsers import MARKUP, Map, is_unclipped
 
-MARKUP = '</script><img src=x onerror="document.title=1"> &amp; {{7*7}}'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+LONG = "a" + " " * 700 + "z"  # the tiny model's tokenizer drops none of it
+MAP = "document.querySelector('.saved-map').map"
 
 
 @pytest.fixture(scope="module")
-def acts(tmp_path_factory, tiny, stories):
-    folder = tmp_path_factory.mktemp("acts")
-    odd = stories.assign(text=[MARKUP, *stories["text"][1:]], genre=stories["genre"].replace("sports", "<i>sports"))
-    ax.extract_activations(folder, odd, name="stories", model=tiny)
-    ax.extract_activations(folder, stories, name="windows", window=8)
+def acts(tmp_path_factory, stories):
+    from tests.conftest import save_tiny_model
+
+    folder, model = tmp_path_factory.mktemp("acts"), save_tiny_model(tmp_path_factory.mktemp("long"), n_positions=800)
+    odd = stories.assign(
+        text=[MARKUP, *stories["text"][1:-1], LONG],
+        genre=stories["genre"].replace("sports", "<i>sports"),
+        stamp=1_700_000_000 + np.arange(24),
+        meta=[json.dumps({"half": i % 2}) for i in range(24)],
+        same="one",
+    )
+    ax.extract_activations(folder, odd, name="stories", model=model)
+    ax.extract_activations(folder, stories[["text"]], name="windows", window=8)
     store = ax.open_store(folder)
     store.vectors["fantasy"] = analyze.feature_vector(store["stories[genre <> '<i>sports']"], baseline=store["stories"])
     return store
@@ -32,86 +42,120 @@ def report(acts, tmp_path_factory):
     return file
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
-
-
 @pytest.fixture
-def page(browser):
-    """A test fails if its page raises an error, or asks for anything but its own file."""
-    page, faults = browser.new_page(offline=True), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
-    yield page
-    page.close()
-    assert faults == []
-
-
-def hover(page, text):
-    """Point at where the data says that the chosen layer has this text, and return what the page then shows."""
-    root = page.locator(".map").first
-    data = json.loads(root.locator("script").text_content())
-    drawn = data["maps"][root.locator(".layer").evaluate("select => select.selectedIndex")]
-    at = drawn["points"].index(data["texts"].index(text))
-    x, y = ((drawn[axis][at] - min(drawn[axis])) / (max(drawn[axis]) - min(drawn[axis])) for axis in "xy")
-    side = root.locator("canvas").evaluate("canvas => canvas.clientWidth")
-    root.locator("canvas").hover(position={"x": 14 + (side - 28) * x, "y": side - 14 - (side - 28) * y})
-    return root.locator(".text").text_content()
+def opened(page, report):
+    page.goto(report.as_uri())
+    return Map(page, MAP)
 
 
 @pytest.mark.browser
-def test_the_report_has_every_section_and_its_pictures_load(page, report, acts):
-    page.goto(report.as_uri())
+def test_the_report_has_every_section_explained_and_its_pictures_load(page, opened):
     sections = ["Datasets", "Cosine bias", "Spectra", "t-SNE", "Geometry", "Vectors"]
     assert page.locator("h2").all_text_contents() == sections
+    assert all(text.count(". ") >= 1 for text in page.locator("h2 + p").all_text_contents())
     assert page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth > 0)") == [True] * 3
-    tokens = analyze.nearest_tokens(acts.vectors["fantasy"]).table
-    assert page.locator(".token").count() == len(tokens)
 
 
 @pytest.mark.browser
-def test_hovering_shows_the_text_in_the_layer_that_is_picked(page, report, stories):
-    page.goto(report.as_uri())
-    pictures = set()
+def test_every_layer_of_a_vector_can_be_chosen_whatever_layers_were_asked_for(page, acts, tmp_path):
+    acts.vectors["shallow"] = acts.vectors["fantasy"].select(layers=0)
+    ax.report(acts, output=tmp_path / "report.html", datasets="stories", layers=1)
+    del acts.vectors["shallow"]
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator(".vector").count() == 2
+    vector = page.locator(".vector").first
+    expect(vector.locator("select")).to_have_value("resid_post 1")
+    for hook, tokens in analyze.nearest_tokens(acts.vectors["fantasy"]).details["tokens"].items():
+        vector.locator("select").select_option(f"{hook.partition('hook_')[2]} {hook.split('.')[1]}")
+        shown = vector.locator(".token:visible").all_inner_texts()
+        assert len(set(shown)) == len(tokens)
+        assert all(text.strip() and "\ufffd" not in text for text in shown)
+        assert {rf"\x{token.hex()}" for token in tokens if isinstance(token, bytes)} <= set(shown)
+
+
+@pytest.mark.browser
+def test_hovering_shows_the_whole_text_and_the_caption_follows_the_menus(page, opened, stories):
     for layer in ("resid_post 0", "resid_post 1"):
-        page.locator(".layer").select_option(layer)
-        assert [hover(page, text) for text in stories["text"][1:4]] == list(stories["text"][1:4])
-        pictures.add(page.locator("canvas").screenshot())
-    assert len(pictures) == 2
-    page.locator("canvas").press("ArrowRight")
-    assert page.locator(".text").text_content() == stories["text"][4]
+        page.get_by_label("Layer").first.select_option(layer)
+        expect(page.locator(".caption")).to_contain_text(layer)
+        for index, text in [(1, stories["text"][1]), (23, LONG), (0, MARKUP)]:
+            opened.hover(index)
+            assert page.locator(".text").text_content() == text
+    expect(page.locator(".origin")).to_contain_text("genre: fantasy")
+    page.get_by_label("Colour by").select_option("split")
+    expect(page.locator(".caption")).to_contain_text("Coloured by split")
+    expect(page.locator(".origin")).to_contain_text("split: train")
 
 
 @pytest.mark.browser
-def test_users_text_stays_text(page, report):
-    page.goto(report.as_uri())
-    assert hover(page, MARKUP) == MARKUP
+def test_only_columns_that_make_colours_are_offered_and_numbers_get_a_scale(page, opened):
+    assert page.get_by_label("Colour by").locator("option").all_inner_texts() == ["genre", "split", "stamp", "dataset"]
+    page.get_by_label("Colour by").select_option("stamp")
+    ends = page.locator(".scale span").all_inner_texts()
+    assert (ends[0], ends[2], len(set(ends))) == ("1700000000", "1700000023", 3)
+
+
+@pytest.mark.browser
+def test_a_clicked_point_stays_until_it_is_unpinned(page, opened, stories):
+    page.mouse.click(*opened.pixel(2))
+    opened.hover(5)
+    assert page.locator(".text").text_content() == stories["text"][2]
+    page.get_by_text("Unpin").click()
+    opened.hover(5)
+    assert page.locator(".text").text_content() == stories["text"][5]
+
+
+@pytest.mark.browser
+def test_an_arrow_key_moves_in_its_direction(page, opened):
+    page.locator(".frame").press("ArrowRight")  # to the middle
+    for key, axis, sign in [("Right", 0, 1), ("Up", 1, -1), ("Left", 0, -1), ("Down", 1, 1)]:
+        before = opened.pixel(opened.get("state.pin"))
+        page.keyboard.press(f"Arrow{key}")
+        assert (opened.pixel(opened.get("state.pin"))[axis] - before[axis]) * sign > 0
+
+
+@pytest.mark.browser
+def test_the_map_zooms_and_pans_and_its_points_can_still_be_read(page, opened, stories):
+    (x0, x1, *_), (x, y) = opened.get("range"), opened.pixel(3)
+    page.mouse.move(x, y)
+    page.mouse.wheel(0, -300)
+    page.wait_for_function(f"{MAP}.state.view")
+    zoomed = opened.get("range")
+    assert zoomed[1] - zoomed[0] < x1 - x0
+    opened.drag([(x, y), (x + 15, y + 10)])
+    np.testing.assert_allclose(opened.pixel(3), (x + 15, y + 10), atol=2)
+    drawn = page.locator(".point").evaluate_all("all => all.map(p => p.getBoundingClientRect())")
+    assert any(abs(p["x"] + p["width"] / 2 - x - 15) < 2 and abs(p["y"] + p["height"] / 2 - y - 10) < 2 for p in drawn)
+    opened.hover(3)
+    assert page.locator(".text").text_content() == stories["text"][3]
+
+
+@pytest.mark.browser
+def test_users_text_stays_text(page, opened):
+    page.get_by_text("Select all in view").click()
+    assert page.locator(".passages p").first.text_content() == MARKUP
     assert "<i>sports" in page.locator(".legend").text_content()
     assert "<i>sports" in page.locator("h3").last.text_content()
     assert page.locator("i, img[src=x]").count() == 0
 
 
 @pytest.mark.browser
-def test_the_report_fits_a_narrow_screen(page, report, stories):
-    page.set_viewport_size({"width": 360, "height": 640})
-    page.goto(report.as_uri())
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert hover(page, stories["text"][2]) == stories["text"][2]
+def test_the_report_fits_a_phone_and_a_touch_pins_a_text(phone, report, stories):
+    phone.goto(report.as_uri())
+    assert is_unclipped(phone)
+    shrunk = phone.locator("img").evaluate_all("all => all.map(image => image.width / image.naturalWidth)")
+    assert min(shrunk) > 0.85
+    phone.touchscreen.tap(*Map(phone, MAP).pixel(2))
+    phone.touchscreen.tap(5, 5)
+    assert phone.locator(".text").text_content() == stories["text"][2]
 
 
 @pytest.mark.browser
 def test_a_maps_own_page_shows_texts(page, acts, tmp_path):
-    ax.plot(analyze.tsne(acts["stories"].select(layers=1), color="genre"), output=tmp_path / "map.html")
+    ax.plot(analyze.pca(acts["stories"].select(layers=1), color="genre"), output=tmp_path / "map.html")
     page.goto((tmp_path / "map.html").as_uri())
-    assert hover(page, MARKUP) == MARKUP
+    Map(page, MAP).hover(0)
+    assert page.locator(".text").text_content() == MARKUP
 
 
 def test_a_large_dataset_is_sampled_unless_its_statistics_are_cached(store, tmp_path, monkeypatch):
@@ -133,7 +177,7 @@ def test_what_a_store_cannot_answer_is_left_out_with_the_reason(tiny, tmp_path):
     ax.report(ax.open_store(tmp_path / "acts"), output=tmp_path / "report.html")
     text = (tmp_path / "report.html").read_text()
     assert "Left out. t-SNE needs 5 rows" in text
-    assert text.count("<img") == 2
+    assert text.count("<picture") == 2
 
 
 def test_a_dataset_without_the_layers_is_left_out(store, tmp_path):
