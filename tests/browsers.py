@@ -32,9 +32,9 @@ def _watched(page):
     from playwright.sync_api import expect
 
     faults, own = [], ("file:", "data:", "http://127.0.0.1:")
-    page.set_default_timeout(120_000)
-    expect.set_options(timeout=120_000)
-    page.on("pageerror", faults.append)
+    page.set_default_timeout(60_000)
+    expect.set_options(timeout=60_000)
+    page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
     yield page

@@ -3,6 +3,7 @@
 import io
 import json
 import shlex
+import sys
 from contextlib import redirect_stdout
 
 import pytest
@@ -23,3 +24,9 @@ def run(*arguments, status=0):
     """The records that a command gives with --json."""
     words = [f"{arguments[0]} --json"] if len(arguments) == 1 else [*arguments, "--json"]
     return json.loads(printed(*words, status=status))
+
+
+def interruptible(first="pass"):
+    """The start of a command line for actstore that heeds Ctrl-C, which a shell's background jobs ignore."""
+    heeding = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    return [sys.executable, "-c", f"{heeding}; {first}; import actstore.__main__"]

@@ -79,8 +79,8 @@ def choice_passages(model: Model, choices: Sequence[Sequence[str]], form: Prompt
 def read_neutral(source: Any) -> list[str]:
     with Corpus(Path(source) if isinstance(source, str) else source, limit=MOST_NEUTRAL_TEXTS + 1) as corpus:
         texts = [text for documents in corpus for text in documents.texts.to_pylist()]
-        if corpus.holds_ids or len(texts) > MOST_NEUTRAL_TEXTS:
-            problem = "token ids" if corpus.holds_ids else f"more than {MOST_NEUTRAL_TEXTS:,} texts"
+        if corpus.kind != "texts" or len(texts) > MOST_NEUTRAL_TEXTS:
+            problem = f"more than {MOST_NEUTRAL_TEXTS:,} texts" if corpus.kind == "texts" else corpus.kind
             raise UsageError(f"--neutral has {problem}. Give 1 to {MOST_NEUTRAL_TEXTS:,} texts.")
     return texts
 

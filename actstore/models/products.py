@@ -27,7 +27,7 @@ class TorchLinear:
         self._weight, self._bias = weight, bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weight.T, self._bias)
+        return _product(x, self._weight.T, self._bias)
 
     def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
         if x.is_cuda and approximate == "tanh" and self._bias is not None:  # cuBLASLt fuses it in
@@ -41,10 +41,18 @@ class WideningLinear(TorchLinear):
     """Keeps a half-precision weight as it is, and widens it for each product: float32's values in half its memory."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weight.T.to(x.dtype), self._bias)
+        return _product(x, self._weight.T.to(x.dtype), self._bias)
 
     def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
         return functional.gelu(self(x), approximate=approximate)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """MKL rounds a product of 5 to 11 rows by the number of threads, and so of workers. Twelve it does not."""
+    if x.is_cpu and 4 < (rows := math.prod(x.shape[:-1])) < 12:
+        filled = functional.pad(x.reshape(rows, -1), (0, 0, 0, 12 - rows))
+        return functional.linear(filled, weight, bias)[:rows].view(*x.shape[:-1], -1)
+    return functional.linear(x, weight, bias)
 
 
 def _tanh_gelu_in_place(x: Tensor) -> Tensor:

@@ -19,8 +19,8 @@ def heatmap(table: pd.DataFrame) -> Figure:
         image = one.imshow(matrix, vmin=0, vmax=1, cmap="magma", origin="lower", aspect="auto")
         one.set_xticks(range(len(theirs)), list(map(short, theirs)), rotation=90, fontsize=7)
         one.set_yticks(range(len(ours)), list(map(short, ours)), fontsize=7)
-        one.set_xlabel(text(f"{first['other_dataset']} ({first['other_model']})"))
-        one.set_ylabel(text(f"{first['dataset']} ({first['model']})"))
+        one.set_xlabel(text(f"{first['other_dataset']} ({first['other_model']})", 32))
+        one.set_ylabel(text(f"{first['dataset']} ({first['model']})", 32))
         if max(matrix.shape) <= _MOST_NUMBERED:
             for (row, column), value in np.ndenumerate(matrix):
                 color = "white" if value < 0.6 else "black"

@@ -85,7 +85,7 @@ def test_the_warning_needs_under_one_percent_of_rows_to_hold_over_half(holding, 
 
 @pytest.mark.model
 def test_pythias_massive_full_stops_are_found(tmp_path):
-    texts = [f"The number {n} came up. " + "and then the rain went on " * 18 for n in range(10)]
+    texts = [f"The number {n} came up. " + "and then the rain went on " * 16 for n in range(10)]
     ax.extract_activations(tmp_path, texts, name="a", model="EleutherAI/pythia-70m", hooks="resid_post", layers=2)
     rows = ax.open_store(tmp_path)["a"]
     where = advised_filter(analyze.spectrum(rows))

@@ -150,7 +150,7 @@ def test_a_preference_is_that_of_a_loop_with_plain_hooks(tiny, store, site, modu
         each = result.details["preferences"].groupby(["hook", "coefficient"]).get_group((line["hook"], factor))
         assert each["preference"].tolist() == pytest.approx(expected, rel=1e-3)
         assert line["preference"] == pytest.approx(np.mean(expected), rel=1e-4)
-        assert line["held_out_preference"] == pytest.approx(np.mean(expected, where=each["held_out"]), rel=1e-3)
+        assert line["held_out_preference"] == pytest.approx(np.mean(expected, where=list(each["held_out"])), rel=1e-3)
 
 
 def test_side_effects_are_the_loss_and_the_divergence_on_each_neutral_token(store, vector, tiny):

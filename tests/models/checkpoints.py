@@ -106,6 +106,8 @@ def alone(folder, ids, loader=AutoModelForCausalLM):
     with torch.no_grad():
         output = model(input_ids=torch.tensor([ids]), output_hidden_states=True)
     states = [state[0].numpy() for state in output.hidden_states]
+    if model.config.model_type == "mamba":  # its list starts with block 0's output
+        states.insert(0, model.get_input_embeddings().weight[ids].detach().numpy())
     values = {"blocks.0.hook_resid_pre": states[0], "blocks.0.hook_resid_post": states[1]}
     if "logits" in output:
         chosen = output.logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]

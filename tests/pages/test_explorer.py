@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 from contextlib import contextmanager
 from urllib.parse import urlencode
 
@@ -21,7 +20,7 @@ import actstore as ax
 from actstore import analyze
 from tests.browsers import MARKUP, Map, is_unclipped
 from tests.store.made_up import put, random_rows
-from tests.typed import printed, run
+from tests.typed import interruptible, printed, run
 
 HOOK = "blocks.1.hook_resid_post"
 THAI = "an elf สวัสดี"
@@ -31,7 +30,7 @@ browsing = pytest.mark.browser
 @contextmanager
 def exploring(store, *options):
     """The process and the URL that it prints. Ctrl-C must end it quietly, with all its workers."""
-    command = [sys.executable, "-m", "actstore", "explore", str(store), "--no-browser", *options]
+    command = [*interruptible(), "explore", str(store), "--no-browser", *options]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     try:
         yield process, process.stdout.readline().strip()

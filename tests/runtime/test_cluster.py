@@ -141,7 +141,7 @@ def test_a_store_that_the_nodes_do_not_see_is_refused_before_any_work(cluster, t
 
 
 def test_other_weights_on_a_node_are_refused(cluster, extract, tiny, other_tiny, monkeypatch):
-    monkeypatch.setattr("actstore.extract.extraction.find_model", lambda name: Model(other_tiny, Path(tiny)))
+    monkeypatch.setattr("actstore.extract.requests.find_model", lambda name: Model(other_tiny, Path(tiny)))
     with pytest.raises(ClusterError, match=r"cannot take part\. .* is not the store's model: its weights differ"):
         extract("ray", address=cluster.address)
     assert not cluster.tap.events("written")

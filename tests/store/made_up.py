@@ -1,6 +1,6 @@
 """Stores of made-up arrays, and ways to watch and to damage a store."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -69,7 +69,9 @@ def before_each_write(watch):
 
         return method
 
-    with mock.patch.multiple(Storage, **{name: watched(name) for name in ("write", "create", "delete")}):
+    with ExitStack() as patches:  # `patch.multiple` would take `create` for an option of its own
+        for name in ("write", "create", "delete"):
+            patches.enter_context(mock.patch.object(Storage, name, watched(name)))
         yield
 
 

@@ -11,6 +11,7 @@ import pytest
 from actstore.errors import UsageError
 from actstore.store.filters import MAX_FILTER_CHARACTERS
 from tests.store.made_up import put, random_rows
+from tests.typed import interruptible
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +111,7 @@ def test_a_costly_filter_stops_at_ctrl_c(tmp_path):
         "from actstore.store import filters as f; e = f.evaluate; f.evaluate = lambda *a: print(flush=True) or e(*a)"
     )
     where = "levenshtein(repeat('a', 900000 + sequence), repeat('b', 900000)) > 0"
-    command = [sys.executable, "-c", f"{announce}; import actstore.__main__", "query", tmp_path, f"made[{where}]"]
+    command = [*interruptible(announce), "query", tmp_path, f"made[{where}]"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             process.stdout.readline()

@@ -89,8 +89,9 @@ class PointMap {
   }
 
   styleOf(code) {
+    if (code < 0) return { color: "#b9c0c8", symbol: "x", sign: "✖" };
     const { colors } = this.coloring, [symbol, sign] = SHAPES[Math.floor(code / colors.length) % SHAPES.length];
-    return code < 0 ? { color: "#b9c0c8", symbol: "x", sign: "✖" } : { color: colors[code % colors.length], symbol, sign };
+    return { color: colors[code % colors.length], symbol, sign };
   }
 
   drawPoints() {
