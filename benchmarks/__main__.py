@@ -1,23 +1,32 @@
-"""Every benchmark for a CPU, one after another: `python -m benchmarks FOLDER`, for a folder of real .txt files."""
+"""Every benchmark for a CPU, one after another: `python -m benchmarks TEXTS STORES`."""
 
 import argparse
 import subprocess
 import sys
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("texts")
-texts = parser.parse_args().texts
+parser.add_argument("texts", help="a folder of real .txt files")
+parser.add_argument("stores", help="a folder with 14 GB free, where the large stores are kept")
+options = parser.parse_args()
+texts = options.texts
 
-shapes = (["extraction", texts, "--shape", shape, "--tokens", "10000"] for shape in ("short", "long"))
+smol = ["extraction", texts, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--only", "exact", "hf-float32"]
 for name, *arguments in (
-    ["extraction", texts],
-    *shapes,
+    ["extraction", texts, "--tokens", "20000"],
+    *(["extraction", texts, "--shape", shape, "--tokens", "6000"] for shape in ("short", "long")),
+    [*smol, "--tokens", "12000"],
+    *([*smol, "--shape", shape, "--tokens", "4000"] for shape in ("short", "long")),
+    [*smol, "--shape", "prompted", "--tokens", "44400", "--rounds", "1"],
     ["precision", texts],
+    ["planning", texts],
     ["reading"],
     ["analysis"],
     ["memory"],
     ["steering"],
-    ["scaling", texts],
+    ["preferences"],
+    ["scaling"],
+    ["bucket"],
+    ["billion", options.stores],
 ):
     print(f"\n## {' '.join([name, *arguments])}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

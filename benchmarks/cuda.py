@@ -1,79 +1,188 @@
-"""Extraction on a GPU against Hugging Face loops, writing included: `python -m benchmarks.cuda`.
+"""Tests and benchmarks the CUDA path in under 8 minutes: `python -m benchmarks.cuda`.
 
-It runs random weights of GPT-2 small's and XL's sizes on random tokens, so it needs no download, and it starts no Ray.
+It runs random weights in the shapes of GPT-2 small, GPT-2 XL and a 7B Llama, on random tokens. So it needs no download,
+and it starts no Ray. It needs 20 GB of disk in TMPDIR. It exits with status 1 if any value is wrong.
 """
 
 import argparse
+import functools
+import gc
 import shutil
-import statistics
 import tempfile
 import time
-from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import GPT2Config, GPT2Model
+from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 import actstore as ax
-from benchmarks import measuring, peers
+from actstore import analyze
+from actstore.models.devices import product_dtype
+from actstore.models.engines import make_engine
+from actstore.models.model import find_model
+from benchmarks import peers
+from benchmarks.ceiling import best_flops, flops_per_token
 
-SIZES = {"tiny": (2, 2, 64), "small": (12, 12, 768), "xl": (48, 25, 1600)}  # layers, heads, width
+_TOY = {
+    "vocab_size": 500,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "hidden_size": 32,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
+}
+SHAPES: dict[str, Callable[[], Any]] = {
+    "gpt2-small": GPT2Config,
+    "gpt2-xl": lambda: GPT2Config(n_layer=48, n_head=25, n_embd=1600),
+    "llama-7b": LlamaConfig,
+    "toy-gpt2": lambda: GPT2Config(**_TOY),
+    "toy-llama": lambda: LlamaConfig(**_TOY, intermediate_size=64, num_key_value_heads=1),
+}
+CHECKED_BLOCKS = 2  # so that the float32 reference fits any card
+BOUNDS = {"exact": 1e-3, "fast": 0.05}  # of a row's relative error
+MOST_BYTES = 4e9  # that one run writes
+MEAN_LENGTH = 242  # of lengths that are log-uniform from 16 to 1,024
 
 
-def compare(folder: Path, size: str, tokens: int, rounds: int, device: str) -> None:
-    layers, heads, width = SIZES[size]
-    torch.manual_seed(0)
-    GPT2Model(GPT2Config(n_layer=layers, n_head=heads, n_embd=width)).save_pretrained(folder / "model")
+def random_sequences(tokens: float, vocabulary: int) -> list[list[int]]:
     random = np.random.default_rng(0)
-    lengths = np.exp(random.uniform(np.log(16), np.log(1024), max(tokens // 242, 1))).astype(int)
-    sequences, out = [random.integers(50_000, size=length).tolist() for length in lengths], folder / "out"
+    lengths = np.exp(random.uniform(np.log(16), np.log(1024), max(int(tokens / MEAN_LENGTH), 2))).astype(int)
+    return [random.integers(vocabulary, size=length).tolist() for length in lengths]
 
-    def ours(precision: str, keep: str = "all") -> float:
-        how = {"hooks": "resid_post", "precision": precision, "keep": keep, "no_bos": True, "device": device}
-        summary = ax.extract_activations(out, sequences, name="random", model=folder / "model", **how)
+
+@dataclass(frozen=True)
+class Trial:
+    """One model's shape on one device."""
+
+    folder: Path
+    config: Any
+    device: torch.device
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "model"
+
+    def save_random_weights(self) -> None:
+        torch.manual_seed(0)
+        with self.device:
+            AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16).save_pretrained(self.checkpoint)
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder / "out", ignore_errors=True)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def extract(self, sequences: list[list[int]], name: str = "random", **options: Any) -> float:
+        how = {"model": self.checkpoint, "hooks": "resid_post", "no_bos": True, "device": self.device.type}
+        summary = ax.extract_activations(self.folder / "out", sequences, name=name, **how, **options)
         return float(summary.records()[0]["tokens_per_second"])
 
-    def theirs(dtype: torch.dtype, budget: int) -> float:
-        forward = peers.hugging_face(GPT2Model.from_pretrained(folder / "model", dtype=dtype).to(device).eval())
-        out.mkdir()
-        start = time.perf_counter()
-        peers.save(forward, sequences, out, budget, device)
-        return float(lengths.sum() / (time.perf_counter() - start))
+    def checks(self) -> Iterator[tuple[str, float, float]]:
+        """What was compared with Hugging Face's float32 run of each text alone, the error, and its bound."""
+        texts, layer = random_sequences(6 * MEAN_LENGTH, self.config.vocab_size), CHECKED_BLOCKS - 1
+        texts += [texts[0][:9] + texts[1], texts[2][:1]]  # a shared prefix, and a lone token
+        config = type(self.config).from_pretrained(self.checkpoint, num_hidden_layers=CHECKED_BLOCKS)
+        reference = AutoModel.from_pretrained(self.checkpoint, config=config, dtype=torch.float32).to(self.device)
+        forward = peers.hugging_face(reference.eval(), only_last=True)
+        with torch.inference_mode():
+            alone = [forward(torch.tensor([ids], device=self.device))[0][0].double().cpu().numpy() for ids in texts]
+        rows, means = np.concatenate(alone), np.stack([some.mean(axis=0) for some in alone])
 
-    contenders = {
-        "exact": lambda: ours("exact"),
-        "fast": lambda: ours("fast"),
-        "fast, --keep stats": lambda: ours("fast", "stats"),
-        "hf-float32": lambda: theirs(torch.float32, 16_384),
-        "hf-bfloat16, batches of 16,384": lambda: theirs(torch.bfloat16, 16_384),
-        "hf-bfloat16, batches of 65,536": lambda: theirs(torch.bfloat16, 65_536),
-    }
-    speeds = defaultdict(list)
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            speeds[name].append(work())
-            shutil.rmtree(out)
-    best = max(statistics.median(some) for name, some in speeds.items() if name.startswith("hf"))
-    for name, some in speeds.items():
-        print(f"| {size} | {name} | {measuring.spread(some)} | {statistics.median(some) / best:.2f} |", flush=True)
+        def stored(name: str, **options: Any) -> ax.Selection:
+            self.extract(texts, name, layers=layer, dtype="float32", shard_rows=1024, **options)
+            return ax.open_store(self.folder / "out")[name].select(keep_first=True)
+
+        def error(ours: Any, theirs: Any) -> float:
+            return float((np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).max())
+
+        for precision, bound in BOUNDS.items():
+            model = find_model(str(self.checkpoint))
+            warning = make_engine(model, [f"blocks.{layer}.hook_resid_post"], precision, self.device.type).warning
+            yield f"{precision}: {warning or 'no fall back to a slower engine'}", float(warning is not None), 0
+            yield f"{precision}: the worst row", error(stored(precision, precision=precision).to_numpy(), rows), bound
+        yield "--keep mean", error(stored("means", keep="mean", keep_first=True).to_numpy(), means), BOUNDS["exact"]
+        spectrum = analyze.spectrum(stored("stats", keep="stats")).table["singular_value"].to_numpy()
+        singular = np.linalg.svd(rows, compute_uv=False)[: min(rows.shape) // 2]
+        yield (
+            "--keep stats: the worst singular value",
+            float(np.abs(spectrum[: len(singular)] / singular - 1).max()),
+            1e-3,
+        )
+
+    def loop(self, sequences: list[list[int]], dtype: torch.dtype, only_last: bool) -> float:
+        """A tuned Hugging Face loop, at the better of two batch sizes."""
+        model = AutoModel.from_pretrained(self.checkpoint, dtype=dtype, device_map=self.device).eval()
+        forward, speeds = peers.hugging_face(model, only_last), []
+        for budget, some in ((4096, sequences[:4]), (4096, sequences), (16_384, sequences)):  # the first warms it up
+            self.clear()
+            (self.folder / "out").mkdir()
+            start = time.perf_counter()
+            peers.save(forward, some, self.folder / "out", budget, self.device.type)
+            speeds.append(sum(map(len, some)) / (time.perf_counter() - start))
+        return max(speeds[1:])
+
+    def races(self, seconds: float) -> Iterator[tuple[str, float, Callable[[], float], Callable[[], float] | None]]:
+        """Each job with its ceiling, our run, and the loop's. A job would take `seconds` at the ceiling."""
+        model = find_model(str(self.checkpoint))
+        work = flops_per_token(model, list(map(len, random_sequences(1e5, 2))))
+        for precision, keep, only_last in [
+            ("fast", "all", True),
+            ("fast", "all", False),
+            ("exact", "all", True),
+            ("fast", "stats", True),
+        ]:
+            dtype = product_dtype(precision, self.device)
+            ceiling = best_flops(model.width, dtype, self.device, seconds / 4) / work
+            room = MOST_BYTES / (2 * model.width * (1 if only_last else model.layers))
+            sequences = random_sequences(min(ceiling * seconds, room), self.config.vocab_size)
+            options = {"precision": precision, "keep": keep, "layers": model.layers - 1 if only_last else None}
+            job = f"{precision}, {'the last block' if only_last else 'every block'}, --keep {keep}"
+            theirs = functools.partial(self.loop, sequences, dtype, only_last) if keep == "all" else None
+            yield job, ceiling, functools.partial(self.extract, sequences, **options), theirs
+
+    def speed(self, run: Callable[[], float] | None) -> float:
+        """NaN if there is no such run, or if it does not fit the card, as a 7B model in float32 may not."""
+        self.clear()
+        try:
+            return run() if run else np.nan
+        except torch.OutOfMemoryError:
+            return np.nan
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["small", "xl"])
-    parser.add_argument("--gigabytes", type=float, default=8, help="of activations in each run")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out")
-    options = parser.parse_args()
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:3])
+    parser.add_argument("--seconds", type=float, default=1.5, help="that each job would take at the ceiling")
+    parser.add_argument("--minutes", type=float, default=7, help="after which no further job is begun")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the command out")
+    options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU here")
-    print("| size | contender | steady state, tokens/s | over the best Hugging Face loop |\n|---|---|---|---|")
-    for size in options.sizes:
-        tokens = int(options.gigabytes * 1e9 / (2 * SIZES[size][0] * SIZES[size][2]))
+    start, device, wrong = time.monotonic(), torch.device(options.device), 0
+    print(torch.cuda.get_device_name() if options.device == "cuda" else "The CPU")
+    for number, shape in enumerate(options.shapes, 1):
         with tempfile.TemporaryDirectory() as folder:
-            compare(Path(folder), size, tokens, options.rounds, options.device)
+            trial = Trial(Path(folder), SHAPES[shape](), device)
+            trial.save_random_weights()
+            print(f"\n| {shape} | error | bound | |\n|---|---|---|---|")
+            for name, error, bound in trial.checks():
+                wrong += not error <= bound
+                print(f"| {name} | {error:.1e} | {bound:g} | {'right' if error <= bound else 'WRONG'} |", flush=True)
+            print(f"\n| {shape} | tokens/s | the loop's | over the loop | of the ceiling |\n|---|---|---|---|---|")
+            for job, ceiling, *runs in trial.races(options.seconds):
+                if time.monotonic() - start > 60 * options.minutes * number / len(options.shapes):
+                    print(f"| {job} | out of time | | | |")
+                    continue
+                ours, theirs = map(trial.speed, runs)
+                line = f"| {job} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.2f} | {ours / ceiling:.0%} |"
+                print(line.replace("nan", "-"), flush=True)
+    print(f"\nThat took {time.monotonic() - start:.0f} s.")
+    return int(wrong > 0)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

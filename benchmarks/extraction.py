@@ -4,7 +4,6 @@ Every contender saves each block's output for the same texts as float16, in a pr
 """
 
 import argparse
-import functools
 import json
 import shutil
 import statistics
@@ -13,46 +12,27 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from actstore.models.devices import has_bfloat16, product_dtype
-from actstore.models.model import Model, find_model
-from actstore.models.products import OneDnnLinear
+from actstore.models.model import find_model
 from benchmarks import measuring
-from benchmarks.texts import make_texts
+from benchmarks.ceiling import best_flops, flops_per_token
+from benchmarks.texts import SHAPES, make_texts
 
 CPU = torch.device("cpu")
 OURS = ("exact", "fast")
 PEERS = ("transformer-lens", "hf-float32", "hf-bfloat16")
 
 
-def best_flops(width: int, dtype: torch.dtype) -> float:
-    """The best that torch, oneDNN or NumPy reaches on the MLP's product, with its data warm in the caches."""
-    best = 0.0
-    for rows in (512, 1024, 2048):
-        x, weight = torch.randn(rows, width).to(dtype), torch.randn(width, 4 * width).to(dtype)
-        ways = [functools.partial(torch.mm, x, weight), functools.partial(OneDnnLinear(weight, weight[0]), x)]
-        if dtype == torch.float32:
-            ways.append(functools.partial(np.matmul, x.numpy(), weight.numpy()))
-        best = max(best, 8 * rows * width**2 * max(measuring.rate(way, 0.5) for way in ways))
-    return best
-
-
-def flops_a_token(model: Model, lengths: list[int]) -> float:
-    """The blocks' four products, and causal attention."""
-    keys = sum(length * (length + 1) / 2 for length in lengths) / sum(lengths)
-    return model.layers * (24 * model.width**2 + 4 * model.width * keys)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", type=Path)
     parser.add_argument("--model", default="gpt2")
-    parser.add_argument("--shape", choices=["mixed", "short", "long"], default="mixed", help="of 5 or 1,024 tokens")
+    parser.add_argument("--shape", choices=SHAPES, default="mixed", help="short is 5 tokens, and long 1,024")
     parser.add_argument("--tokens", type=int, default=50_000)
     parser.add_argument("--rounds", type=int, default=3)
-    able = [name for name in (*OURS, *PEERS) if name != "hf-bfloat16" or has_bfloat16(CPU)]  # emulated, it takes hours
+    able = [name for name in (*OURS, *PEERS) if name not in ("fast", "hf-bfloat16") or has_bfloat16(CPU)]
     parser.add_argument("--only", nargs="+", choices=[*OURS, *PEERS], default=able)
     parser.add_argument("--nnsight", type=Path, help="the Python of an environment that has nnsight")
     options = parser.parse_args()
@@ -68,8 +48,8 @@ def main() -> None:
             for name in names:
                 shutil.rmtree(folder / name, ignore_errors=True)
                 if name in OURS:
-                    flops = best_flops(model.width, product_dtype(name, CPU))
-                    ceilings[name].append(flops / flops_a_token(model, lengths))
+                    flops = best_flops(model.width, product_dtype(name, CPU), CPU)
+                    ceilings[name].append(flops / flops_per_token(model, lengths))
                     how = ["--model", options.model, "--hooks", "resid_post", "--precision", name, "--device", "cpu"]
                     run = measuring.actstore("extract", folder / name, inputs, "--name", "texts", *how)
                 else:

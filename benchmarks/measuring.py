@@ -1,4 +1,4 @@
-"""The time and the peak memory of a process, and the best matrix product of a device."""
+"""The time and the peak memory of a process."""
 
 import statistics
 import subprocess

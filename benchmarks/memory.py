@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from actstore.hooks import hook_name
 from benchmarks import measuring
@@ -27,6 +27,19 @@ def extraction(folder: Path, rows: int) -> measuring.Run:
     )
 
 
+def long_context(folder: Path, tokens: int) -> measuring.Run:
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64, "intermediate_size": 128}
+    LlamaForCausalLM(LlamaConfig(vocab_size=50_257, max_position_embeddings=16_384, **sizes)).save_pretrained(
+        folder / "model"
+    )
+    AutoTokenizer.from_pretrained("gpt2").save_pretrained(folder / "model")
+    (folder / "text.txt").write_text(" the" * (tokens - 1))
+    return measuring.actstore(
+        "extract", folder / "acts", folder / "text.txt", "--name", NAME, "--model", folder / "model"
+    )
+
+
 def analysis(folder: Path, rows: int, command: str) -> measuring.Run:
     make_store(folder, rows // 512 * 512, sequence_length=512)
     return measuring.actstore("analyze", command, folder, NAME)
@@ -43,6 +56,7 @@ def main() -> None:
     rows = parser.parse_args().rows
     cases = [
         *((f"extract, {n:,} tokens", extraction, n) for n in (rows // 2, 5 * rows)),
+        *((f"extract, one text of {n:,} tokens", long_context, n) for n in (1000, 10_000)),
         *((f"analyze spectrum, {n:,} rows of 768", analysis, n, "spectrum") for n in (rows // 10, rows)),
         *((f"analyze geometry, {n // 512:,} windows of 512", analysis, n, "geometry") for n in (rows // 10, rows)),
         (f"analyze spectrum, 49 hooks of {rows // 60:,} rows of 1,600", extra_large, rows // 60),

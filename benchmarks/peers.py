@@ -22,10 +22,14 @@ BATCH_TOKENS = 1024  # on a CPU; larger batches pad more and are no faster
 Forward = Callable[[Tensor], list[Tensor]]  # from padded tokens to each block's output
 
 
-def hugging_face(model: Any) -> Forward:
+def blocks_of(model: Any) -> Any:
+    return model.h if hasattr(model, "h") else model.layers
+
+
+def hugging_face(model: Any, only_last: bool = False) -> Forward:
     """Blocks are hooked, since the last of `hidden_states` has passed the final LayerNorm."""
     outputs: list[Tensor] = []
-    for block in model.h:
+    for block in blocks_of(model)[-1 if only_last else 0 :]:
         block.register_forward_hook(lambda _, x, y: outputs.append(y[0] if isinstance(y, tuple) else y))
 
     def forward(tokens: Tensor) -> list[Tensor]:
@@ -50,7 +54,7 @@ def load(peer: str, name: str) -> Forward:
         def trace(tokens: Tensor) -> list[Tensor]:
             outputs = []
             with traced.trace(tokens, use_cache=False):
-                for block in traced.h:
+                for block in blocks_of(traced):
                     outputs.append(block.output)
             return [output[0] if isinstance(output, tuple) else output for output in outputs]
 

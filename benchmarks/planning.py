@@ -24,6 +24,7 @@ from actstore.store.dataset import Dataset
 from actstore.store.storage import open_storage
 from actstore.store.store import stored_model
 from benchmarks.measuring import actstore, spread
+from benchmarks.texts import read_pages
 
 BILLION_ROWS_PARTS = 61_036
 
@@ -95,7 +96,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--parts", type=int, default=BILLION_ROWS_PARTS)
     options = parser.parse_args()
-    text = "\n".join(file.read_text("utf-8") for file in sorted(options.texts.rglob("*.txt")))
+    text = "\n".join(read_pages(options.texts))
     with tempfile.TemporaryDirectory() as folder:
         if options.only in (None, "speed"):
             speed(text, Path(folder), options.characters, options.repeats)

@@ -1,10 +1,6 @@
-"""How extraction scales over workers, parts and text, and in storage requests.
-
-Run `python -m benchmarks.scaling FOLDER`, for a folder of real .txt files.
-"""
+"""How extraction scales over workers and parts, and in storage requests: `python -m benchmarks.scaling`."""
 
 import argparse
-import itertools
 import os
 import resource
 import statistics
@@ -25,7 +21,6 @@ from actstore.runtime.progress import listener
 from actstore.runtime.session import ray_session
 from actstore.store.layout import Receipt
 from actstore.store.storage import Bucket
-from benchmarks.texts import read_pages
 
 
 def texts(count: int, length: int) -> Iterator[list[int]]:
@@ -61,15 +56,6 @@ def driver(folder: Path, model: str, parts: int) -> str:
     planning, running, cpu = without_model(folder, texts(parts, 4), model=model, shard_rows=4)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return f"| {parts:,} | {planning:.1f} | {running:.1f} | {cpu:.1f} | {peak:,.0f} |"
-
-
-def tokenising(folder: Path, model: str, pages: Path, paragraphs: int) -> str:
-    """The speed of planning from text: the lines of the pages, repeated as needed."""
-    lines = (line for page in read_pages(pages) for line in page.splitlines())
-    inputs = itertools.islice(itertools.cycle(filter(str.strip, lines)), paragraphs)
-    seconds, _, _ = without_model(folder, inputs, model=model)
-    tokens = ax.open_store(folder).info().records()[0]["rows"]
-    return f"Planning {tokens:,} tokens of text took {seconds:.1f} s: {tokens / seconds:,.0f} tokens/s."
 
 
 def speeds(folder: Path, model: str, parts: int, rounds: int) -> dict[int, list[float]]:
@@ -114,8 +100,6 @@ def requests(folder: Path, model: str, parts: int) -> Counter[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("texts", type=Path)
-    parser.add_argument("--paragraphs", type=int, default=200_000, help="lines of the texts to plan")
     parser.add_argument("--model", default="gpt2", help="a name or a folder")
     parser.add_argument("--plan-parts", type=int, default=100_000, help="parts of the larger plan")
     parser.add_argument("--parts", type=int, default=8, help="parts of 1,024 tokens in each timed extraction")
@@ -128,7 +112,6 @@ def main() -> None:
         print("| parts | planning, s | running, s | driver's CPU, s | driver's peak, MB |\n|---|---|---|---|---|")
         for parts in (given.plan_parts // 10, given.plan_parts):
             print(driver(Path(scratch, f"plan-{parts}"), given.model, parts), flush=True)
-        print(f"\n{tokenising(Path(scratch, 'text'), given.model, given.texts, given.paragraphs)}")
 
         print("\n| workers | tokens/s, median | each round | against one |\n|---|---|---|---|")
         found = speeds(Path(scratch, "speeds"), given.model, given.parts, given.rounds)

@@ -88,10 +88,9 @@ def prepare_server(weed, folder, host):
     return command, environment
 
 
-@pytest.fixture(scope="session")
-def s3_environment(tmp_path_factory):
+@contextlib.contextmanager
+def seaweedfs(folder):
     """Starts SeaweedFS with the bucket `tests`, and gives the environment variables that lead to it alone."""
-    folder = tmp_path_factory.mktemp("seaweedfs")
     command, environment = prepare_server(find_weed(), folder, "127.0.0.1")
     private = {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)}
     with (folder / "log").open("wb") as log:
@@ -106,6 +105,12 @@ def s3_environment(tmp_path_factory):
         for service in _SERVICES:  # it has no option for where these go
             port = next(word for word in command[1:] if word.startswith(f"-{service}.port.grpc=")).partition("=")[2]
             Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def s3_environment(tmp_path_factory):
+    with seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as environment:
+        yield environment
 
 
 @pytest.fixture

@@ -123,5 +123,5 @@ def test_the_demo_ends_with_commands_that_work(tmp_path, monkeypatch, deep):
     said = printed("demo", "my demo", "--model", deep)
     assert {file.name for file in Path("my demo").iterdir()} == {"acts", "cosine.png", "report.html"}
     commands = [shlex.split(line)[1:] for line in said.splitlines() if line.startswith("  actstore ")]
-    assert len(commands) == 5
-    assert all(printed(*command) for command in commands)
+    assert (commands[0], len(commands)) == (["explore", "my demo/acts"], 6)
+    assert all(printed(*command) for command in commands[1:])

@@ -52,9 +52,8 @@ class Runner:
         job, parts = Job(dataset, extraction, self.model.name, self.device), dataset.record.parts
         start, tokens = time.perf_counter(), 0
         with progress(f"Extracting {dataset.name}", parts, "parts", parts - len(todo)) as advance:
-            for done, count in self.executor.map(
-                job, tasks_of(dataset, todo, self.model.context), check=job.check, device=self.device
-            ):
+            tasks = tasks_of(dataset, todo, self.model.context)
+            for done, count in self.executor.map(job, tasks, check=job.check, device=self.device, overlap=2):
                 tokens += count
                 advance(done)
         return tokens, time.perf_counter() - start

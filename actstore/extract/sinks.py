@@ -110,7 +110,8 @@ class SummarySink:
         self._hook = hook
         self._counts = {True: 0, False: 0}
         self._shifts, self._totals, self._grams = zeros(width), zeros(width), zeros(width, width)
-        self._units, self._nonzero = zeros(2, width), zeros(2)  # of the rows as they are, and centred
+        # Of the rows as they are, and centred
+        self._units, self._nonzero, self._lengths = zeros(2, width), zeros(2), zeros(2)
 
     def add(self, values: Tensor, routing: Routing) -> None:
         for first, chosen in routing.by_first.items():
@@ -121,6 +122,7 @@ class SummarySink:
                 norms = torch.linalg.vector_norm(version, dim=1)
                 self._units[first][index] += torch.where(norms > 0, 1 / norms, 0) @ version
                 self._nonzero[first][index] += (norms > 0).sum()
+                self._lengths[first][index] += norms.sum()
             if not self._counts[first]:
                 self._shifts[first] = rows.mean(dim=0)
             rows = rows - self._shifts[first]
@@ -129,7 +131,7 @@ class SummarySink:
             self._grams[first] += gram_for(rows.device)(rows)
 
     def finish(self) -> Callable[[], Summaries]:
-        sums = (self._shifts, self._totals, self._grams, self._units, self._nonzero)
+        sums = (self._shifts, self._totals, self._grams, self._units, self._nonzero, self._lengths)
         moving = {first: _to_host(*(tensors[first] for tensors in sums)) for first in self._counts}
         hook, counts = self._hook, self._counts
         return lambda: {first: _summary(hook, counts[first], *moving[first]) for first in counts}
@@ -137,10 +139,10 @@ class SummarySink:
 
 def _summary(hook: str, count: int, sums: list[Tensor], wait: Callable[[], None]) -> Summary:
     wait()
-    shift, total, gram, units, nonzero = (tensor.numpy() for tensor in sums)
+    shift, total, gram, units, nonzero, lengths = (tensor.numpy() for tensor in sums)
     require_finite(bool(np.isfinite(gram).all()), hook, "float32")
     step = total / max(count, 1)
-    raw, centred = (UnitSum(int(n), count - int(n), unit) for n, unit in zip(nonzero, units, strict=True))
+    raw, centred = (UnitSum(int(nonzero[i]), count - int(nonzero[i]), units[i], float(lengths[i])) for i in (0, 1))
     return Summary(Moments(count, shift + step, gram - count * np.outer(step, step)), raw, centred)
 
 

@@ -286,4 +286,8 @@ def _with_own_columns(table: pd.DataFrame, group: Sequence[Selection]) -> tuple[
         table = table.merge(pd.concat(tables), how="left", on=["dataset", "sequence"])
     offered = [name for name in table if name.endswith(" ") and makes_colors(table[name])]
     offered.sort(key=lambda name: pd.api.types.is_numeric_dtype(table[name]))  # labels first
+    for name in offered:
+        if not pd.api.types.is_numeric_dtype(table[name]):
+            lacks_column = table[name].isna().groupby(table["dataset"]).transform("all")
+            table[name] = table[name].astype(object).mask(lacks_column, table["dataset"] + f" (no {name.strip()})")
     return table, [*offered, "dataset"] if len(group) > 1 or not offered else offered

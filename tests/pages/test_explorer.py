@@ -116,8 +116,8 @@ def test_a_point_shows_its_whole_text_with_its_token_marked_and_as_text(page, ur
     drawn = visit(page, url, "map", dataset="stories", unit="token", where="sequence = 0")
     page.mouse.click(*drawn.pixel(10))
     expect(page.locator(".origin")).to_contain_text("stories, sequence 0, position 11")
-    assert page.locator(".text").text_content() == MARKUP
-    assert page.locator(".text").evaluate("p => [p.firstChild.data, p.children[0].textContent]") == [MARKUP[:10], "i"]
+    assert page.locator("p.text").text_content() == MARKUP
+    assert page.locator("p.text").evaluate("p => [p.firstChild.data, p.children[0].textContent]") == [MARKUP[:10], "i"]
     assert page.locator("i, img").count() == 0
 
 
@@ -128,12 +128,12 @@ def test_a_zoom_a_pin_and_a_region_survive_a_reload(page, url):
     page.keyboard.press("+")
     page.get_by_text("Select all in view").press("Enter")
     expect(page.locator(".origin")).to_be_visible()
-    before = drawn.get("range"), drawn.get("selected"), page.locator(".text").text_content()
+    before = drawn.get("range"), drawn.get("selected"), page.locator("p.text").text_content()
     assert 0 < len(before[1]) < 24
     page.reload()
     settled(page)
     np.testing.assert_allclose(drawn.get("range"), before[0], rtol=1e-6)
-    assert (drawn.get("selected"), page.locator(".text").text_content()) == before[1:]
+    assert (drawn.get("selected"), page.locator("p.text").text_content()) == before[1:]
     expect(page.locator(".passages li")).to_have_count(len(before[1]))
     page.get_by_label("Colour by").select_option("column:split")
     settled(page)
@@ -236,7 +236,7 @@ def test_a_large_map_of_imported_rows_is_drawn_and_long_work_can_be_cancelled(pa
         drawn = visit(page, url, "map", sample=100_000)
         assert (drawn.get("points.x.length"), drawn.get("plot.data[0].type")) == (100_000, "scattergl")
         page.locator(".frame").press("ArrowUp")
-        expect(page.locator(".text")).to_contain_text("imported without texts")
+        expect(page.locator("p.text")).to_contain_text("imported without texts")
 
         page.get_by_label("Method").select_option("tsne")
         expect(page.get_by_role("status")).to_contain_text("t-SNE")

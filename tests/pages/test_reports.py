@@ -80,7 +80,7 @@ def test_hovering_shows_the_whole_text_and_the_caption_follows_the_menus(page, o
         expect(page.locator(".caption")).to_contain_text(layer)
         for index, text in [(1, stories["text"][1]), (23, LONG), (0, MARKUP)]:
             opened.hover(index)
-            assert page.locator(".text").text_content() == text
+            assert page.locator("p.text").text_content() == text
     expect(page.locator(".origin")).to_contain_text("genre: fantasy")
     page.get_by_label("Colour by").select_option("split")
     expect(page.locator(".caption")).to_contain_text("Coloured by split")
@@ -99,10 +99,10 @@ def test_only_columns_that_make_colours_are_offered_and_numbers_get_a_scale(page
 def test_a_clicked_point_stays_until_it_is_unpinned(page, opened, stories):
     page.mouse.click(*opened.pixel(2))
     opened.hover(5)
-    assert page.locator(".text").text_content() == stories["text"][2]
+    assert page.locator("p.text").text_content() == stories["text"][2]
     page.get_by_text("Unpin").click()
     opened.hover(5)
-    assert page.locator(".text").text_content() == stories["text"][5]
+    assert page.locator("p.text").text_content() == stories["text"][5]
 
 
 @pytest.mark.browser
@@ -127,7 +127,7 @@ def test_the_map_zooms_and_pans_and_its_points_can_still_be_read(page, opened, s
     drawn = page.locator(".point").evaluate_all("all => all.map(p => p.getBoundingClientRect())")
     assert any(abs(p["x"] + p["width"] / 2 - x - 15) < 2 and abs(p["y"] + p["height"] / 2 - y - 10) < 2 for p in drawn)
     opened.hover(3)
-    assert page.locator(".text").text_content() == stories["text"][3]
+    assert page.locator("p.text").text_content() == stories["text"][3]
 
 
 @pytest.mark.browser
@@ -147,7 +147,7 @@ def test_the_report_fits_a_phone_and_a_touch_pins_a_text(phone, report, stories)
     assert min(shrunk) > 0.85
     phone.touchscreen.tap(*Map(phone, MAP).pixel(2))
     phone.touchscreen.tap(5, 5)
-    assert phone.locator(".text").text_content() == stories["text"][2]
+    assert phone.locator("p.text").text_content() == stories["text"][2]
 
 
 @pytest.mark.browser
@@ -155,7 +155,7 @@ def test_a_maps_own_page_shows_texts(page, acts, tmp_path):
     ax.plot(analyze.pca(acts["stories"].select(layers=1), color="genre"), output=tmp_path / "map.html")
     page.goto((tmp_path / "map.html").as_uri())
     Map(page, MAP).hover(0)
-    assert page.locator(".text").text_content() == MARKUP
+    assert page.locator("p.text").text_content() == MARKUP
 
 
 def test_a_large_dataset_is_sampled_unless_its_statistics_are_cached(store, tmp_path, monkeypatch):

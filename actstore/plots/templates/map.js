@@ -47,6 +47,7 @@ class PointMap {
     this.frame.addEventListener("pointerdown", (down) => addEventListener("pointerup", (up) => {
       const index = Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) < 6 ? at(up) : null;
       if (index != null) this.pin(index);
+      this.frame.focus({ preventScroll: true, focusVisible: false });
     }, { once: true, capture: true }), true);
     new ResizeObserver(() => this.points && this.plot.clientWidth && Plotly.Plots.resize(this.plot).then(() => this.placeRing()))
       .observe(this.frame);

@@ -23,6 +23,14 @@ async function refreshStore() {
   overview = await request("overview", {}).catch(() => overview);
 }
 
+// Why the store cannot give this view, if it cannot.
+function lacking(view, { dataset, vector }) {
+  const unknown = dataset?.split("+").find((name) => !membersOf(overview, name).length);
+  if (unknown != null) return `The store has no dataset ${unknown}. The overview lists those that it has.`;
+  if (vector && !overview.vectors.some((one) => one.vector === vector)) return `The store has no vector ${vector}. The overview lists those that it has.`;
+  if (["map", "read", "top"].includes(view) && !withRows(overview).length) return "No dataset of this store is complete and holds rows. Make one with `actstore extract`.";
+}
+
 async function render() {
   leaving.abort();
   leaving = new AbortController();
@@ -34,12 +42,10 @@ async function render() {
   fill(main, heading, about && h("p.about", null, about), controls, status, body).ariaBusy = "true";
   if (shownView && !isSameView) heading.focus();
   shownView = name;
-  if (!overview || name === "overview") overview = await ask("overview", {}, status, "Opening the store") ?? overview;
+  if (!overview || name === "overview" || lacking(name, values)) overview = await ask("overview", {}, status, "Opening the store") ?? overview;
   if (overview && !signal.aborted) {
-    const lacksRows = ["map", "read", "top"].includes(name) && !withRows(overview).length;
-    const shown = lacksRows
-      ? fill(body, h("p", null, "No dataset of this store is complete and holds rows. Make one with `actstore extract`."))
-      : view({ store: overview, values, controls, status, body });
+    const why = lacking(name, values);
+    const shown = why ? fill(body, h("p.error", { role: "alert" }, why)) : view({ store: overview, values, controls, status, body });
     if (isSameView && focused) controls.querySelector("form")?.elements[focused]?.focus();
     await shown;
   }

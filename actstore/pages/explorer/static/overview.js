@@ -1,6 +1,6 @@
 // The first screen: what the store holds.
 function overviewView({ store, body }) {
-  const size = (bytes) => (bytes == null ? "" : bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
+  const size = (bytes) => (bytes == null ? "" : bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)}\u00a0MB` : `${(bytes / 1e9).toFixed(1)}\u00a0GB`);
   const KEPT = { all: "every token", last: "last tokens", mean: "means", stats: "statistics only" };
   const columns = (one) => [one.columns.join(", ") || "none of its own", one.token_columns.length > 0 && h("div.note", null, `Of tokens: ${one.token_columns.join(", ")}`)];
   const ways = (one) => (withRows(store).includes(one)

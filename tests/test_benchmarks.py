@@ -1,0 +1,20 @@
+"""The command for a GPU works at a toy size on the CPU, and notices a wrong value. Nothing here is timed."""
+
+import re
+
+from actstore.models import gpt2
+from benchmarks import cuda
+
+TOY = ["--device", "cpu", "--seconds", "0.002"]
+
+
+def test_the_command_for_a_gpu_checks_values_and_races_both_engines(capsys):
+    assert cuda.main([*TOY, "--shapes", "toy-gpt2", "toy-llama"]) == 0
+    said = capsys.readouterr().out
+    assert (said.count("| right |"), len(re.findall(r"--keep all( \| [\d,.]+){3} \| \d+% \|", said))) == (12, 6)
+
+
+def test_it_fails_if_a_value_is_wrong(capsys, monkeypatch):
+    monkeypatch.setattr(gpt2, "attention_scale", lambda config, layer: 30.0)
+    assert cuda.main([*TOY, "--shapes", "toy-gpt2", "--minutes", "0"]) == 1
+    assert re.search(r"exact: the worst row .* WRONG", capsys.readouterr().out)
