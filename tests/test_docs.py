@@ -46,7 +46,7 @@ def readers_folder(tmp_path_factory, stories):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p.name != "format.md"], ids=lambda page: page.name)
 def test_a_pages_examples_run(page, readers_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(readers_folder, tmp_path / "here", symlinks=True))
-    if page.name == "README.md":
+    if page.name in ("README.md", "tutorial.md"):
         shutil.rmtree("acts")
     names = {"__name__": "page"}
     for language, code in blocks(page):

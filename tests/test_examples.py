@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -125,3 +126,57 @@ def test_the_demo_ends_with_commands_that_work(tmp_path, monkeypatch, deep):
     commands = [shlex.split(line)[1:] for line in said.splitlines() if line.startswith("  actstore ")]
     assert (commands[0], len(commands)) == (["explore", "my demo/acts"], 6)
     assert all(printed(*command) for command in commands[1:])
+
+
+def test_a_sparse_autoencoder_learns_from_batches(script, store):
+    options = ["--hook", "blocks.1.hook_resid_post", "--features", 64, "--active", 8, "--epochs", 60]
+    said = script("sparse_autoencoder.py", store.location, "stories", *options)
+    first, *_, last = map(float, re.findall(r"(-?[\d.]+)% of", said))
+    assert last > first + 20
+    assert printed(said.partition("To read it: actstore ")[2])
+
+
+@pytest.fixture
+def study(tmp_path):
+    """Runs an example job file in a copy of its folder, and gives a reader of the tables that it saved."""
+
+    def run(name, **replaced):
+        folder = shutil.copytree(
+            EXAMPLES / "jobs", tmp_path / "jobs", ignore=shutil.ignore_patterns("*acts", "results")
+        )
+        text = (folder / name).read_text()
+        for key, value in replaced.items():
+            text = re.sub(rf"(?m)^( +{key}: (&\w+ )?)\[.*", rf"\g<1>{value}", text)
+        (folder / name).write_text(text)
+        ax.run_job(folder / name)
+        return lambda table: pd.read_csv(folder / "results" / f"{table}.csv")
+
+    return run
+
+
+@pytest.mark.model
+def test_smollm2_tells_hopeful_replies_from_gloomy_ones(study):
+    results = study("replies.yaml")
+    assert min(results("replies-probe")["accuracy"].max(), results("replies-auc")["auc"].max()) > 0.9
+
+
+@pytest.mark.model
+def test_gpt2_tells_a_noun_from_a_verb_only_once_it_has_seen_the_context(study):
+    accuracies = study("word-uses.yaml")("uses-probe")["accuracy"]
+    assert accuracies[0] < 0.75 < 0.9 < accuracies.max()
+
+
+@pytest.mark.model
+def test_a_corpus_grows_and_its_corrected_labels_are_easier_to_learn(study, tmp_path):
+    results = study("reviews.yaml")
+    assert results("reviews-after")["auc"][0] > results("reviews-before")["auc"][0]
+    copied = ax.open_store(tmp_path / "jobs/reviews-copy-acts")["reviews"].select(pool="last").rows
+    assert copied["mood"].tolist() == ["pleased", "annoyed"] * 16
+
+
+@pytest.mark.model
+def test_conversations_become_a_vector_that_beats_its_control_and_a_gguf_file(study, tmp_path):
+    sweep = study("outlook.yaml", layers="[15]", coefficients="[0, 2]")("outlook-sweep")
+    steered = sweep[sweep["coefficient"] == 2].set_index("control")
+    assert steered["preference_change_low"][False] > max(steered["preference_change_high"][True], 0)
+    assert ax.Vector.load(tmp_path / "jobs/results/gloomy.gguf").hooks == ["blocks.15.hook_resid_post"]

@@ -12,8 +12,15 @@ from actstore.store.storage import open_storage
 from actstore.store.store import Store, stored_model
 from actstore.store.vectors import Vector
 
-_MAKES = {"extract": "dataset", "import": "dataset", "vector make": "vector", "vector import": "vector"}
+# By command: what kind of thing, and the option that names it
+_MAKES = {
+    **dict.fromkeys(["extract", "import"], ("dataset", "name")),
+    **dict.fromkeys(["vector make", "vector import"], ("vector", "name")),
+    "probe": ("vector", "save"),
+}
 _REMOVES = {"remove": "dataset", "vector remove": "vector"}
+
+_Contents = dict[str, set[str]]  # a store's names, by their kind
 
 
 def outside_inputs(job: Job) -> Iterator[tuple[Step, str, str]]:
@@ -48,7 +55,7 @@ def check_needs(job: Job) -> None:
     for step, key, path in outside_inputs(job):
         with step.blamed(key):
             find_files([path])
-    contents: dict[str, dict[str, set[str]]] = {}
+    contents: dict[str, _Contents] = {}
     for step in job.steps:
         if step.name == "demo":
             return  # which datasets and vectors it makes is not known here
@@ -56,10 +63,11 @@ def check_needs(job: Job) -> None:
             with step.blamed(key):
                 if store not in contents:
                     contents[store] = _contents(store)
-            _check_names(step, store, contents[store])
+        _check_names(step, contents)
+        _apply(step, contents)
 
 
-def _contents(location: str) -> dict[str, set[str]]:
+def _contents(location: str) -> _Contents:
     storage = open_storage(location)
     if (model := stored_model(storage)) is None:
         return {"dataset": set(), "vector": set()}
@@ -67,27 +75,41 @@ def _contents(location: str) -> dict[str, set[str]]:
     return {"dataset": set(store), "vector": set(store.vectors)}
 
 
-def _check_names(step: Step, store: str, present: dict[str, set[str]]) -> None:
-    for key, kind, name in _names_used(step):
-        if name not in present[kind]:
-            advice = suggestion(name, present[kind]) or f" At this step it has {listing(sorted(present[kind]))}."
+def _check_names(step: Step, contents: dict[str, _Contents]) -> None:
+    for key, store, kind, name in _names_used(step):
+        if name not in (present := contents[store][kind]):
+            advice = suggestion(name, present) or f" At this step it has {listing(sorted(present))}."
             with step.blamed(key):
                 raise UsageError(f"{store} has no {kind} {name!r:.100}, and no earlier step makes one.{advice}")
+
+
+def _apply(step: Step, contents: dict[str, _Contents]) -> None:
+    """Add the names that the step makes, and take away those that it removes."""
+    values = step.values
     if step.name in _MAKES:
-        present[_MAKES[step.name]].add(step.values["name"])
+        kind, key = _MAKES[step.name]
+        contents[values["store"]][kind] |= {values[key]} if values.get(key) else set()
     elif step.name in _REMOVES:
-        present[_REMOVES[step.name]].discard(step.values["name"])
+        contents[values["store"]][_REMOVES[step.name]].discard(values["name"])
+    elif step.name == "copy":
+        contents[values["destination"]]["dataset"].add(values.get("name") or "-".join(_members(values["dataset"])))
 
 
-def _names_used(step: Step) -> Iterator[tuple[str, str, str]]:
-    """The key, the kind and the name of each dataset or vector that a step reads."""
-    if step.name in _REMOVES:
-        yield "name", _REMOVES[step.name], step.values["name"]
+def _names_used(step: Step) -> Iterator[tuple[str, str, str, str]]:
+    """The key, the store, the kind and the name of each dataset or vector that a step reads."""
+    store = step.values.get("store", "")
+    if step.name in _REMOVES or step.name == "annotate":
+        yield "name", store, _REMOVES.get(step.name, "dataset"), step.values["name"]
     for key, parameter in options_of(step.command.function).items():
         if (value := step.values.get(key)) is None:
             continue
         if Vector in parameter.types:
-            yield from ((key, "vector", name) for name in split_names(value))
+            yield from ((key, store, "vector", name) for name in split_names(value))
         elif Selection in parameter.types:
-            named = value[1:] if key == "decompose" else [value] if isinstance(value, str) else value
-            yield from ((key, "dataset", name.partition("[")[0].strip()) for name in named)
+            is_pair = tuple in step.command.options[key].origins
+            its_store, *named = value if is_pair else [store, value] if isinstance(value, str) else [store, *value]
+            yield from ((key, its_store, "dataset", name) for dataset in named for name in _members(dataset))
+
+
+def _members(dataset: str) -> list[str]:
+    return [name.strip() for name in dataset.partition("[")[0].split("+")]

@@ -59,7 +59,7 @@ class Step(BaseModel):
         values = dict(self.values)
         for key, value in self.values.items():
             option = self.command.options[key]
-            if key == "decompose":
+            if tuple in option.origins:  # a store, and a dataset in it
                 values[key] = [change(key, "store", value[0]), value[1]]
             elif option.is_path and not (float in option.types and _is_number(value)):
                 role = self._role(option)
@@ -68,7 +68,7 @@ class Step(BaseModel):
         return self.model_copy(update={"values": values})
 
     def _role(self, option: Option) -> Role:
-        if option.name == "store" or (self.name == "demo" and option.positional):
+        if option.name in ("store", "destination") or (self.name == "demo" and option.positional):
             return "store"
         return "output" if option.name in ("output", "plot") else "model" if option.name == "model" else "input"
 
@@ -150,7 +150,9 @@ def _check(text: JobText, entry: Entry, command: Command, key: str, value: Value
         command.check_value(key, value)
         if option.is_path and "" in ([value] if isinstance(value, str) else value):
             raise UsageError(f"{option.flag} is empty. Give a path.")
-        if key == "decompose" and "\0" in "".join(value):  # it may name a file, and is not checked as a path
+        if tuple in command.options[key].origins and "\0" in "".join(
+            value
+        ):  # it may name a file, and is not checked as a path
             raise UsageError("it has a character that a path cannot hold. Put single quotes around a backslash.")
         if option.name == "name":
             check_name(str(value), "dataset or a vector")

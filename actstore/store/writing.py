@@ -167,11 +167,14 @@ def write_part(
     def write(hook: str) -> tuple[str, str] | None:
         content = values[hook]
         if not isinstance(content, np.ndarray):
-            write_summaries(storage, extraction.summary_key(hook, part), content)
+            try:
+                write_summaries(storage, extraction.summary_key(hook, part), content)
+            except StorageError:
+                if storage.read(extraction.mark_key) is None:  # else another run has finished, and cleared the folder
+                    raise
             return None
-        if content.shape != (len(record.rows_of(part)), extraction.hooks[hook]) or content.dtype != record.dtype_of(
-            hook
-        ):
+        shape = len(record.rows_of(part)), extraction.hooks[hook]
+        if (content.shape, content.dtype) != (shape, record.dtype_of(hook)):
             raise ValueError(f"Part {part} of {hook} was computed as {content.dtype} of the shape {content.shape}.")
         shard, crcs = encode_shard(content, record.shard_rows, extraction.chunk_rows)
         storage.write(extraction.shard_key(hook, part), shard)

@@ -1,6 +1,7 @@
-"""The store in `1/` was written when format 1 was fixed. Never write it again: every later version must read it.
+"""The stores in `1/` and `1.1/` were written by releases 1.0.0 and 1.1. Never write them again.
 
-`1.npy` holds what Hugging Face's forward pass gave for TEXTS at HOOK, with the same small random GPT-2.
+`1.npy` holds what Hugging Face's forward pass gave for TEXTS at HOOK, with the same small random GPT-2. Both stores hold
+the same datasets. The later one also has a loss, an annotation, a conversation and a whitened vector.
 """
 
 import shutil
@@ -15,16 +16,17 @@ from tests.store.made_up import HOOK, files
 
 TEXTS = ["an elf", "a long match, with a goal in its last minute", "a spell"]
 GENRES = ["fantasy", "sports", "fantasy"]
+LOSSES = [5.81669, 4.68792, 5.49827, 7.43546, 5.58832, 6.37184]  # Hugging Face's, for the first text
 SEQUENCES = np.split(np.load(Path(__file__).with_name("1.npy")).astype(np.float64), [7, 52])
 
 
-@pytest.fixture
-def kept(tmp_path):
-    return ax.open_store(shutil.copytree(Path(__file__).with_name("1"), tmp_path / "1"))
+@pytest.fixture(params=["1", "1.1"])
+def kept(request, tmp_path):
+    return ax.open_store(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "kept"))
 
 
 def test_it_is_whole(kept):
-    table = kept.info().table
+    table = kept.info().table.query("dataset != 'replies'")
     assert table[["dataset", "keep", "sequences", "rows", "complete"]].to_numpy().tolist() == [
         ["imported", "pooled", 3, 3, True],
         ["lasts", "last", 3, 3, True],
@@ -71,3 +73,15 @@ def test_the_command_that_made_a_dataset_still_recognises_it(kept):
     metadata = {"text": TEXTS, "genre": GENRES}
     ax.import_activations(kept.location, values, name="imported", hook=HOOK, model="tiny-gpt2", metadata=metadata)
     assert files(kept.location) == before
+
+
+@pytest.mark.parametrize("kept", ["1.1"], indirect=True)
+def test_what_release_1_1_added_has_its_values(kept):
+    rows = kept["stories"].rows
+    assert rows.drop_duplicates("sequence")["stars"].tolist() == [5, 1, 4]
+    assert "".join(rows["token"][rows["part"] == "noun"]) == "elf"
+    np.testing.assert_allclose(rows["loss"][1:7], LOSSES, rtol=1e-4)
+    # The template only joins the messages, so the conversation has the tokens of the first text.
+    np.testing.assert_allclose(kept["replies"].to_numpy(), [SEQUENCES[0][4:].mean(axis=0)], atol=1e-4)
+    whitened, mean = kept.vectors["whitened"], kept.vectors["fantasy"]
+    assert (whitened.method, np.linalg.norm(whitened[HOOK])) == ("whitened", pytest.approx(np.linalg.norm(mean[HOOK])))

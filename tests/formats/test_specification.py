@@ -1,27 +1,33 @@
-"""docs/format.md, read as a specification and held against a new store and the kept one."""
+"""docs/format.md, read as a specification and held against a new store and the kept ones."""
 
 import base64
 import json
 import re
+import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import google_crc32c
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import actstore as ax
+from actstore import analyze
 from actstore.errors import StorageError
 from tests.store.made_up import HOOK, before_each_write, files, random_rows
 
 PAGE = (Path(__file__).parents[2] / "docs/format.md").read_text()
-KEPT = Path(__file__).parent / "1"
-PLACEHOLDERS = {"NAME": r"[\w.-]+", "D": "[0-9a-f]{16}", "E": "[0-9a-f]{16}", "HOOK": r"[\w.]+", "PART": r"\d{8}"}
+KEPT = {"1.0.0": Path(__file__).parent / "1", "1.1": Path(__file__).parent / "1.1"}
+PLACEHOLDERS = {"NAME": r"[\w.-]+", "HOOK": r"[\w.]+", "PART": r"\d{8}", "N": r"\d{8}"}
+PLACEHOLDERS |= dict.fromkeys("DEA", "[0-9a-f]{16}")
 RECORDS = {
     "actstore.json": "Store record",
     "catalog/*/dataset.json": "Dataset record",
     "catalog/*/*/*.json": "Extraction record",
+    "catalog/*/*/*.annotation": "Annotation record",
     "receipts/*/*/*/*.json": "Receipt",
 }
 TABLES = {
@@ -33,10 +39,11 @@ TABLES = {
 }
 
 
-def table_under(heading):
-    """The first two cells of each line of a table of the page."""
+def table_under(heading, root=None):
+    """The first two cells of each row of a table of the page, as far as they apply to that store."""
     section = PAGE.split(f"# {heading}\n")[1].split("\n#")[0]
-    return dict(re.findall(r"^\| `(.+?)` \| (.+?) \|", section, re.MULTILINE))
+    rows = re.findall(r"^\| `(.+?)` \| (.+?) \|(.*)", section, re.MULTILINE)
+    return {name: second for name, second, rest in rows if root != KEPT["1.0.0"] or "*1.1*" not in second + rest}
 
 
 def spelled(kind):
@@ -59,13 +66,21 @@ def new(tmp_path_factory, tiny, stories):
 
     with before_each_write(stop_at_the_mark), pytest.raises(StorageError):
         ax.extract_activations(folder, ["an elf"], name="unfinished", keep="stats")
-    ax.open_store(folder).vectors["v"] = ax.Vector({HOOK: np.ones(32)}, ax.open_store(folder).model)
+    ax.annotate(folder, "stories", pd.DataFrame({"document": [1], "stars": [5]}), on="document")
+    ax.open_store(folder).vectors["v"] = analyze.feature_vector(ax.open_store(folder)["stories"])
+    shutil.rmtree(folder / "cache")
     return folder
 
 
-@pytest.fixture(params=["new", "kept"])
+def refuse(key):
+    raise StorageError("read-only")
+
+
+@pytest.fixture(params=["new", *KEPT])
 def root(request):
-    return request.getfixturevalue("new") if request.param == "new" else KEPT
+    """Reading a kept store must not add an index or a cache to it."""
+    with before_each_write(refuse) if request.param in KEPT else nullcontext():
+        yield KEPT.get(request.param) or request.getfixturevalue("new")
 
 
 def test_the_listed_keys_are_those_of_a_store(new):
@@ -73,22 +88,29 @@ def test_the_listed_keys_are_those_of_a_store(new):
         return re.sub(r"\b[A-Z]+\b", lambda word: PLACEHOLDERS.get(word[0], r"(0|[1-9]\d*)"), re.escape(key))
 
     listed = list(table_under("Keys"))
-    kinds = {key: [kind for kind in listed if re.fullmatch(pattern(kind), key)] for key in files(new) | files(KEPT)}
+    kinds = {
+        key: [kind for kind in listed if re.fullmatch(pattern(kind), key)]
+        for root in (new, *KEPT.values())
+        for key in files(root)
+    }
     assert [key for key, found in kinds.items() if len(found) != 1] == []
     assert {kinds[key][0] for key in files(new)} == set(listed)
 
 
 @pytest.mark.parametrize("pattern", RECORDS)
 def test_records_have_the_listed_fields(root, pattern):
-    assert {tuple(json.loads(path.read_text())) for path in root.glob(pattern)} == {
-        tuple(table_under(RECORDS[pattern]))
-    }
+    expected = (
+        set() if root == KEPT["1.0.0"] and "annotation" in pattern else {tuple(table_under(RECORDS[pattern], root))}
+    )
+    assert {tuple(json.loads(path.read_text())) for path in root.glob(pattern)} == expected
 
 
 def test_the_model_is_recorded_alike_in_the_store_and_in_a_vector(root):
     model = json.loads((root / "actstore.json").read_text())["model"]
     about = json.loads(pq.read_metadata(next(root.glob("vectors/*"))).metadata[b"actstore.vector"])
-    assert (list(model), about["model"], list(about)) == (list(table_under("Model record")), model, ["model", "terms"])
+    assert (list(model), about["model"]) == (list(table_under("Model record", root)), model)
+    assert [name for name in about if name != "decision"] == list(table_under("Vector record", root))
+    assert set(about["terms"][0]) == set(table_under("Term", root))
 
 
 @pytest.mark.parametrize("pattern", TABLES)
@@ -96,20 +118,25 @@ def test_tables_have_the_listed_columns_and_know_their_keys(root, pattern):
     paths = list(root.glob(pattern))
     assert paths
     for path in paths:
-        key, listed = path.relative_to(root), list(table_under(TABLES[pattern]).items())
+        key, listed = path.relative_to(root), list(table_under(TABLES[pattern], root).items())
         found = [(field.name, spelled(field.type)) for field in pq.read_schema(path)]
         theirs = []
         if TABLES[pattern] == "Sequences":
-            theirs = json.loads((root / "catalog" / key.parts[1] / "dataset.json").read_text())["columns"]
+            record = json.loads((root / "catalog" / key.parts[1] / "dataset.json").read_text())
+            lists = [*record.get("token_columns", []), *(["pooled"] if "where" in record["settings"] else [])]
+            theirs = [*record["columns"], *(f"tokens:{name}" for name in lists)]
         assert (found[: len(listed)], [name for name, _ in found[len(listed) :]]) == (listed, theirs)
         assert pq.read_metadata(path).metadata[b"actstore.key"] == key.as_posix().encode()
+        if root != KEPT["1.0.0"]:
+            seal, content = pq.read_metadata(path).metadata[b"actstore.seal"], path.read_bytes()
+            assert seal == b"%016x%08x" % (len(content), google_crc32c.value(content.replace(seal, b"")))
 
 
 def test_shards_and_receipts_can_be_rebuilt_byte_for_byte_from_the_description(root):
     def with_crc(content):
         return content + google_crc32c.value(content).to_bytes(4, "little")
 
-    shards = list(root.glob("data/*/*/*.zarr/*/c/*/0"))
+    shards = list(root.glob("data/*/*/*.zarr/blocks.*/c/*/0"))
     assert len(shards) > 5
     for path in shards:
         _, name, d, group, hook, _, part, _ = path.relative_to(root).parts

@@ -213,3 +213,17 @@ def test_the_thesis_example_runs_from_extraction_to_steering(tmp_path, tiny):
     assert not pd.read_csv(folder / "results/auc.csv")["seen"].any()
     steered = pd.read_csv(folder / "results/steered.csv")
     assert (steered["plain"] != steered["steered"]).any()
+
+
+def test_a_job_follows_names_through_unions_probes_and_other_stores(store, tmp_path):
+    (tmp_path / "job.yaml").write_text("""
+store: acts
+steps:
+  - copy: {dataset: stories, destination: acts, name: again}
+  - copy: {dataset: "stories+again[split = 'test']", destination: other}
+  - probe: {datasets: stories, label: genre, layers: 1, save: probed}
+  - query: {dataset: stories+again, along: probed, top: 1}
+  - analyze similarity: {dataset: "stories+again[split = 'test']", other: [other, stories-again]}
+""")
+    table = ax.run_job(tmp_path / "job.yaml").details["results"][-1].table
+    assert table.query("hook == other_hook")["cka"].tolist() == pytest.approx([1] * 3)
