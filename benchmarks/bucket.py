@@ -49,11 +49,14 @@ class FastModel:
 
 def measure(proxy: Proxy, name: str, work: Callable[[], object], megabytes: float = 0) -> None:
     proxy.requests.value = proxy.most_in_flight.value = 0
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     work()
-    seconds = time.perf_counter() - start
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     speed = f"{megabytes / seconds:.0f}" if megabytes else ""
-    print(f"| {name} | {seconds:.2f} | {proxy.requests.value:,} | {proxy.most_in_flight.value} | {speed} |", flush=True)
+    print(
+        f"| {name} | {seconds:.2f} | {cpu:.2f} | {proxy.requests.value:,} | {proxy.most_in_flight.value} | {speed} |",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -71,7 +74,7 @@ def main() -> None:
         os.environ |= environment | dict.fromkeys(
             ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"], f"http://127.0.0.1:{proxy.port}"
         )
-        print("| | seconds | requests | most in flight | MB/s |\n|---|---|---|---|---|")
+        print("| | seconds | actstore's CPU, s | requests | most in flight | MB/s |\n|---|---|---|---|---|---|")
 
         dataset = plan_dataset(f"s3://{BUCKET}/written", rows, WIDTH, 1, LENGTH)
         (extraction,) = dataset.extractions

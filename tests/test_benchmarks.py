@@ -2,7 +2,7 @@
 
 import re
 
-from actstore.models import gpt2
+from actstore.models.engines import gpt2_forward
 from benchmarks import cuda
 
 TOY = ["--device", "cpu", "--seconds", "0.002"]
@@ -15,6 +15,6 @@ def test_the_command_for_a_gpu_checks_values_and_races_both_engines(capsys):
 
 
 def test_it_fails_if_a_value_is_wrong(capsys, monkeypatch):
-    monkeypatch.setattr(gpt2, "attention_scale", lambda config, layer: 30.0)
+    monkeypatch.setattr(gpt2_forward, "attention_scale", lambda config, layer: 30.0)
     assert cuda.main([*TOY, "--shapes", "toy-gpt2", "--minutes", "0"]) == 1
     assert re.search(r"exact: the worst row .* WRONG", capsys.readouterr().out)

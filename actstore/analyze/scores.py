@@ -105,7 +105,7 @@ def scores_of(rows: Floats, direction: Floats, cosine: bool = False) -> Floats:
     if not cosine:
         return scores
     lengths = np.sqrt(np.vecdot(rows, rows)) * np.linalg.norm(direction)
-    return np.divide(scores, lengths, out=np.zeros_like(scores), where=lengths > 0)
+    return np.asarray(np.divide(scores, lengths, out=np.zeros_like(scores), where=lengths > 0))
 
 
 def score_rows(

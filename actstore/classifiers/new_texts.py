@@ -5,9 +5,10 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from actstore.errors import UsageError, message_of
+from actstore.store.layout import Keep
 from actstore.store.selection import Selection
 from actstore.store.store import open_store
 from actstore.store.vectors import Vector, preparation_of
@@ -38,7 +39,7 @@ def temporary_dataset(
                 inputs,
                 name="new",
                 hooks=hooks,
-                keep=keep,
+                keep=cast(Keep, keep),
                 keep_first=keep_first,
                 dtype="float32",
                 **options,

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from actstore.errors import ClusterError, UsageError
-from actstore.extract.inputs.paths import exists, find_files, unreadable
+from actstore.extract.inputs.paths import exists, local_files, unreadable
 from actstore.jobs.needs import check_outputs, outside_inputs
 from actstore.jobs.steps import Job, Role
 from actstore.jobs.written import Written
@@ -90,7 +90,7 @@ def pack(job: Job, id: str, archive: Path) -> tuple[Shipment, list[str]]:
             left.append(path)
             continue
         with step.blamed(key):
-            sizes = {file.path: _size(file.path) for file in find_files([path]) if file.path not in files}
+            sizes = {file: _size(file) for file in local_files(path) if file not in files}
         if total + sum(sizes.values()) > MOST_BYTES:
             left.append(path)
         else:

@@ -83,7 +83,7 @@ class Reporter:
             left = round((total - done) * bar["elapsed"] / in_this_run) if total and in_this_run else None
             counts = {"done": done, "total": total, "unit": bar["unit"].strip(), "seconds_left": left}
             with lock:
-                unreported[:] = [Progress(**start_of(step, steps).model_dump() | counts | {"activity": label})]
+                unreported[:] = [start_of(step, steps).model_copy(update={**counts, "activity": label})]
                 if not in_this_run or done == total:
                     report()
 

@@ -28,7 +28,7 @@ class Edit:
         """
         lengths = np.linalg.norm(directions, axis=1, keepdims=True)
         units = np.asarray(directions) / np.where(lengths > 0, lengths, 1)
-        return cls(-np.asarray(coefficients)[:, None] * units, np.linalg.pinv(units, rcond=1e-6))
+        return cls(-np.asarray(coefficients)[:, None] * units, np.linalg.pinv(units, rcond=1e-6).astype(float))
 
 
 Edits = Mapping[str, Edit]  # by hook

@@ -54,7 +54,7 @@ def _draw_sweep(axes: Axes, table: pd.DataFrame, x: str, y: str) -> dict[str, Ar
         else:
             axes.vlines(ours[x], ours[low], ours[high], color=style["color"], alpha=0.35, lw=1)
         if len(random):
-            axes.plot(random[x], random[y], **style | {"linestyle": ":", "mfc": "none", "alpha": 0.7})
+            axes.plot(random[x], random[y], ":", color=style["color"], marker=style["marker"], mfc="none", alpha=0.7)
     if table["control"].any():
         lines["random direction"] = Line2D([], [], color="0.4", linestyle=":", marker="o", mfc="none")
     if x != "coefficient" and len(best := table[table["recommended"]]):

@@ -58,7 +58,12 @@ def _scatter(table: pd.DataFrame) -> tuple[Figure, list[Axes]]:
         for code, some in rows.groupby("code"):
             style = _NO_VALUE if code < 0 else series_style(code)
             color = scale.to_rgba(some["color"].to_numpy(float)) if coloring.values and code == 0 else style["color"]
-            options = {"marker": style["marker"], "lw": 0, "alpha": 0.8, "rasterized": len(table) > 20_000}
+            options: dict[str, Any] = {
+                "marker": style["marker"],
+                "lw": 0,
+                "alpha": 0.8,
+                "rasterized": len(table) > 20_000,
+            }
             dots[code] = one.scatter(some["x"], some["y"], size, color, **options)
         one.set_title(text(title))
     if coloring.values:

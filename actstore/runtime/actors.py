@@ -51,8 +51,8 @@ class ActorPool(Generic[T, U]):
 
     def __init__(self, call: Call[T, U], most: int | None, overlap: int) -> None:
         placement = call.placement
-        resources = {"num_cpus": placement.cpus, "num_gpus": placement.gpus}
-        self._actor_class: Any = ray.remote(**resources, max_concurrency=overlap)(_Actor)
+        options: dict[str, Any] = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, "max_concurrency": overlap}
+        self._actor_class: Any = ray.remote(**options)(_Actor)
         self._call, self._room, self._most, self._overlap = ray.put(call), Room(placement), most, overlap
         self._workers: list[_Worker[T]] = []
         self._waiting: deque[_Attempt[T]] = deque()

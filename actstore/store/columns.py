@@ -33,8 +33,11 @@ class Columns:
         derived = ["from_end", *(() if record.is_imported else SPANS)]
         if record.pooling not in (None, "last"):
             tokens, derived = [], []
-        tokens = _without(tokens, own)
-        return cls(_without(own, ()), tokens, _without([*derived, *([LOSS] if has_loss else [])], [*own, *tokens]))
+        return cls(
+            _without(own, ()),
+            _without(tokens, own),
+            _without([*derived, *([LOSS] if has_loss else [])], [*own, *tokens]),
+        )
 
     @property
     def names(self) -> list[str]:

@@ -12,7 +12,7 @@ import psutil
 import pyarrow as pa
 
 from actstore.errors import UsageError
-from actstore.store.pieces import Piece
+from actstore.store.pieces import Piece, joined
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +30,7 @@ def to_frame(
 
     tables, size, rows, free = [], 0, 0, free_memory()
     shared: list[str] | None = None  # the first piece decides, since the datasets of a union may differ
-    for piece in pieces:
+    for piece in joined(pieces):
         shared = (piece.texts_among(columns) if per_token else []) if shared is None else shared
         tables.append(piece.table(columns, shared))
         as_objects = sum(1 for column in tables[-1].columns if column.null_count and pa.types.is_integer(column.type))

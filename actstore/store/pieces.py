@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ from actstore.store.vocabulary import vocabulary
 
 OWN_COLUMNS = BUILT_IN
 NO_POSITION = -1  # of a row that stands for a whole sequence
+_SMALL, _JOINED = 32, 64  # rows of a small piece, and such pieces in a run
 
 
 @dataclass(frozen=True)
@@ -220,6 +222,30 @@ class Piece:
         counts = self.sizes - (self.stored[starts] == _numbers(self.sequences, "first_row")[self.owners])
         means = np.add.reduceat(losses, starts, dtype=np.float64) / np.maximum(counts, 1)
         return pa.array(means.astype(np.float32), mask=counts == 0)
+
+
+def joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Runs of small pieces as one, for their columns alone. A sample has thousands, and each has a fixed cost."""
+    for (_, is_small), alike in itertools.groupby(pieces, lambda piece: (piece.dataset.name, len(piece) < _SMALL)):
+        if not is_small:
+            yield from alike
+            continue
+        while some := [_without_others(piece) for piece in itertools.islice(alike, _JOINED)]:
+            starts = np.cumsum([0, *(len(piece.sequences) for piece in some)])
+            yield dataclasses.replace(
+                some[0],
+                sequences=pa.concat_tables(piece.sequences for piece in some).combine_chunks(),
+                stored=np.concatenate([piece.stored for piece in some]),
+                owners=np.concatenate([piece.owners + start for piece, start in zip(some, starts, strict=False)]),
+                positions=np.concatenate([piece.positions for piece in some]),
+                sizes=None if some[0].sizes is None else np.concatenate([np.asarray(piece.sizes) for piece in some]),
+            )
+
+
+def _without_others(piece: Piece) -> Piece:
+    """With only the sequences that own its rows."""
+    used, owners = np.unique(piece.owners, return_inverse=True)
+    return dataclasses.replace(piece, sequences=piece.sequences.take(used), owners=owners)
 
 
 def _numbers(table: pa.Table, name: str) -> Integers:

@@ -174,7 +174,7 @@ def write_part(
                     raise
             return None
         shape = len(record.rows_of(part)), extraction.hooks[hook]
-        if (content.shape, content.dtype) != (shape, record.dtype_of(hook)):
+        if content.shape != shape or content.dtype != record.dtype_of(hook):
             raise ValueError(f"Part {part} of {hook} was computed as {content.dtype} of the shape {content.shape}.")
         shard, crcs = encode_shard(content, record.shard_rows, extraction.chunk_rows)
         storage.write(extraction.shard_key(hook, part), shard)

@@ -6,7 +6,7 @@ import torch
 
 import actstore as ax
 from actstore.errors import UsageError
-from actstore.models.gpt2 import Gpt2Engine
+from actstore.models.engines.gpt2_forward import Gpt2Engine
 from tests import oracles
 
 

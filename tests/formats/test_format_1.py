@@ -1,7 +1,7 @@
 """The stores in `1/` and `1.1/` were written by releases 1.0.0 and 1.1. Never write them again.
 
-`1.npy` holds what Hugging Face's forward pass gave for TEXTS at HOOK, with the same small random GPT-2. Both stores hold
-the same datasets. The later one also has a loss, an annotation, a conversation and a whitened vector.
+`1.npy` holds what Hugging Face's forward pass gave for TEXTS at HOOK, with the same small random GPT-2. Both stores
+hold the same datasets. The later one also has a loss, an annotation, a conversation and a whitened vector.
 """
 
 import shutil

@@ -11,7 +11,7 @@ from actstore.hooks import SITES, hook_name
 from actstore.models import products
 from actstore.models.devices import has_bfloat16
 from actstore.models.engines import make_engine
-from actstore.models.gpt2 import Gpt2Engine
+from actstore.models.engines.gpt2_forward import Gpt2Engine
 from actstore.models.model import find_model
 from tests import oracles
 from tests.models.checkpoints import run

@@ -148,7 +148,7 @@ def test_a_model_too_large_for_the_gpu_is_explained(tiny, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr("actstore.models.gpt2.gpt2_weights", full)
+    monkeypatch.setattr("actstore.models.engines.gpt2_forward.gpt2_weights", full)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=24 * 10**9))
     with pytest.raises(UsageError, match=r"weights take 14\d\.\d kB .* the GPU has 24\.0 GB\. Use a larger GPU"):
         make_engine(find_model(tiny), [FIRST], "exact", "cpu")

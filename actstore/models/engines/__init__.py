@@ -64,7 +64,7 @@ def make_engine(model: Model, hooks: Sequence[str], precision: str, device: Devi
     wanted, chosen = set(hooks) - {LOSS}, choose_device(device)
     with fitting(model, chosen):
         if (tuned := gpt2.served_hooks(model)) and wanted <= tuned.keys():
-            from actstore.models.gpt2 import Gpt2Engine
+            from actstore.models.engines.gpt2_forward import Gpt2Engine
 
             return Gpt2Engine(model, hooks, precision, chosen)
         from actstore.models.engines import packed, plain

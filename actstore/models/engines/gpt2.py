@@ -1,4 +1,4 @@
-"""What the GPT-2 engine serves. Its forward pass is in models/gpt2.py, so that this file needs no torch."""
+"""What the GPT-2 engine serves. Its forward pass is in gpt2_forward.py, so that this file needs no torch."""
 
 from actstore.models.model import GPT2_ACTIVATIONS, Model
 

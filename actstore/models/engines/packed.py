@@ -19,10 +19,10 @@ from actstore.models.attention import Attention, Heads, Scoring, attention_for
 from actstore.models.devices import full_float32
 from actstore.models.engines.plain import PlainEngine
 from actstore.models.engines.protocol import Engine, Pass, Take
+from actstore.models.engines.tapping import TappedModel
 from actstore.models.losses import PackedLosses
 from actstore.models.model import Model
 from actstore.models.packing import Packing, apart_by_length, prefix_batches
-from actstore.models.tapping import TappedModel
 from actstore.stats import Integers
 
 _NAME = "actstore_packed"

@@ -11,12 +11,12 @@ from torch import Tensor
 from actstore.errors import UsageError
 from actstore.hooks import LOSS
 from actstore.models.engines.protocol import Pass, Take
+from actstore.models.engines.tapping import TappedModel
 from actstore.models.families import BLOCK_TAPS, MASKED_ENCODERS
 from actstore.models.loading import blocks_of, skeleton_of
 from actstore.models.losses import padded_losses
 from actstore.models.model import Model
 from actstore.models.packing import length_batches, padded
-from actstore.models.tapping import TappedModel
 from actstore.stats import Integers
 
 

@@ -96,7 +96,14 @@ def top_rows(
 ) -> dict[str, Any]:
     if vector is None and neuron is None and like is None:
         raise UsageError("There is nothing to rank the rows by. Choose a vector, a neuron or a row.")
-    ranking = {"along": vector, "neuron": neuron, "like": like, "cosine": cosine, "lowest": lowest, "top": top}
+    ranking: dict[str, Any] = {
+        "along": vector,
+        "neuron": neuron,
+        "like": like,
+        "cosine": cosine,
+        "lowest": lowest,
+        "top": top,
+    }
     table = transcript.run("query", dataset=dataset, hooks=hook, where=where, pool=pool, sample=sample, **ranking).table
     selection = transcript.store[dataset].select(where=where, pool=pool)
     names = table["dataset"] if "dataset" in selection.columns else pd.Series(dataset, table.index)
