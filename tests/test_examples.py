@@ -105,7 +105,7 @@ def test_a_setting_is_chosen_and_then_measured_on_held_out_prompts(script, tiny,
     for index, name in enumerate(["fantasy", "scifi", "sports", "web"]):
         ax.extract_activations("acts", stories[index::4], name=name, model=tiny)
     said = script(
-        "findings/fantasy.py", "acts", "--layers", "0,1", "--coefficients=-1,0,1", "--samples", 8, "--ratio", 1e6
+        "findings/fantasy.py", "acts", "--layers", "0,1", "--coefficients=-1,0,1", "--samples", 8, "--ratios", 1e6
     )
     assert re.findall(r"(?m)^ *(True|False) ", said.partition("held-out prompts")[2]) == ["False"] * 2 + ["True"] * 2
 

@@ -19,6 +19,7 @@ from actstore.options import Address, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats, Integers
+from actstore.store.columns import for_grouping
 from actstore.store.selection import Selection, reader_of
 
 
@@ -61,8 +62,9 @@ def contexts(
     """
     selection = only(dataset)
     positions, count = common_positions(selection)
-    windows = reader_of(selection.select(pool="mean")).frame(list(dict.fromkeys(["sequence", by])))
-    groups, names = pd.factorize(windows[by])
+    column = for_grouping(by)
+    labels = reader_of(selection.select(pool="mean")).frame([column])[column].rename(by)
+    groups, names = pd.factorize(labels)
     if (groups < 0).any() or len(names) < 2:
         problem = f"is empty for {(groups < 0).sum():,} of" if (groups < 0).any() else "has the same value in all"
         raise UsageError(f"{by!r} {problem} the {count:,} windows of {selection.name}. Choose another column.")
@@ -85,5 +87,5 @@ def contexts(
         within, between = cluster_cosines(vectors[hook], groups)
         lines.append({**place(selection, hook, count * len(positions)), "within": within, "between": between})
     notes = [f"There are {count:,} windows in {len(names):,} groups."]
-    details = {"context": vectors, "groups": windows[by]}
+    details = {"context": vectors, "groups": labels}
     return Result(frame(lines), notes=notes, hidden=[*PLACE, "dataset", "rows"], details=details, kind="contexts")

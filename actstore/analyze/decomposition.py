@@ -12,6 +12,7 @@ from actstore.errors import UsageError
 from actstore.options import Address, Workers, checked
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats, GroupSums, Integers
+from actstore.store.columns import SEQUENCE_KEY
 from actstore.store.selection import Selection, reader_of
 
 BY_POSITION = Measure(GroupSums, lambda block: GroupSums.of(block.rows, block.positions), ("by position",))
@@ -27,7 +28,7 @@ class Decomposition:
         position: (positions, width), the mean at each position minus `mean`.
         context: (sequences, width), the mean of each sequence minus `mean`.
         positions: The position of each row of `position`.
-        sequences: The number of the sequence of each row of `context`.
+        sequences: The number of the sequence of each row of `context`. In a union, it counts on through the datasets.
     """
 
     mean: Floats
@@ -55,7 +56,7 @@ class Decomposition:
         if len(common_positions(selection)[0]) != len(self.positions):
             raise UsageError(f"{where!r} leaves out positions. Filter by sequence, and slice the result.")
         rows = selection.to_numpy("float64").reshape(-1, *self.position.shape)
-        sequences = reader_of(selection).frame(["sequence"])["sequence"].unique()
+        sequences = reader_of(selection).frame([SEQUENCE_KEY])[SEQUENCE_KEY].unique()
         rows -= self.mean + self.position
         rows -= self.context[np.searchsorted(self.sequences, sequences), None]
         return rows  # type: ignore[return-value]

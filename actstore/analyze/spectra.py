@@ -58,7 +58,9 @@ def spectrum_result(
             numbered = {"index": np.arange(len(values)), "singular_value": values}
             tables.append(pd.DataFrame({**place(selection, hook, moments.count), **numbered}))
     table = frame(tables)
-    notes = [f"Only the {_SHOWN} largest values are printed. For all of them, use -o, --json or --plot."]
+    notes = []
+    if table["index"].max() >= _SHOWN:
+        notes.append(f"Only the {_SHOWN} largest values are printed. For all of them, use -o, --json or --plot.")
     if table["rows"].nunique() > 1:
         counts = named_by_model(table).drop_duplicates("dataset")
         each = listing(f"{name} {rows:,}" for name, rows in zip(counts["dataset"], counts["rows"], strict=True))

@@ -1,6 +1,8 @@
 """`classify` (AtDotLLM): a text's score is its pooled row's dot product with a vector."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,12 +19,15 @@ from actstore.options import Address, Device, Inputs, Layers, Names, Workers, ch
 from actstore.results import Result, with_columns
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats
+from actstore.store.columns import SEQUENCE_KEY
 from actstore.store.rowset import Pool, View
 from actstore.store.selection import Selection, Selections, as_list, reader_of, with_view
 from actstore.store.store import store_of
 from actstore.store.vectors import Vector, as_vectors, pooling_of
 
 Mask = NDArray[np.bool_]
+
+_TURNS = re.compile(r"(?i)\b(message_)?(role|turn)\b")
 
 
 @checked
@@ -104,10 +109,17 @@ def _classify(
     if set(map(pooling_of, vector.terms)) == {"last"} != {scoring[leader.hooks[0]]["pool"]}:
         notes.append("The vector was made from last tokens, but these scores use means. To match, add --pool last.")
     thresholds = {hook: saved.at(hook, how) for hook, how in scoring.items()}
-    tables = [reader_of(s).frame(["sequence", "document", "text"]) for s in selections]
+    if _scores_other_turns(vector, selections):
+        notes.append(
+            "The vector was made from some roles or turns only, and these scores are of whole conversations. To score "
+            "alike, give classify a stored dataset with the same filter, such as \"chats[role = 'assistant']\"."
+        )
+        if saved.is_probes:
+            thresholds = dict.fromkeys(thresholds)
+            notes.append("The probe's thresholds do not hold for these scores, so they were not used.")
+    tables = [_texts(selection) for selection in selections]
     labels = None if positive is None else _labels(selections, tables, positive)
-    rows = pd.concat([t.assign(dataset=s.name) for s, t in zip(selections, tables, strict=True)], ignore_index=True)
-    rows = rows[["dataset", "sequence", "document", "text"]]
+    rows = pd.concat(tables, ignore_index=True).drop(columns=SEQUENCE_KEY)
     if check_seen:
         rows["seen"] = _seen(vector, selections, tables, notes)
 
@@ -136,6 +148,22 @@ def _classify(
     )
 
 
+def _texts(selection: Selection) -> pd.DataFrame:
+    """The datasets of a union each number their own sequences, so its rows name their own."""
+    table = reader_of(selection).frame(["dataset", "sequence", "document", "text", SEQUENCE_KEY])
+    return table if "dataset" in selection.columns else table.assign(dataset=selection.name)
+
+
+def _scores_other_turns(vector: Vector, selections: Sequence[Selection]) -> bool:
+    def picks_turns(settings: Mapping[str, Any], filters: Sequence[str]) -> bool:
+        return any(_TURNS.search(predicate) for predicate in (*filters, settings.get("where") or ""))
+
+    if not any(t["settings"].get("chat") and picks_turns(t["settings"], t["view"]["filters"]) for t in vector.terms):
+        return False
+    readers = [reader for selection in selections for reader in reader_of(selection).apart()]
+    return any(r.record.settings.get("chat") and not picks_turns(r.record.settings, r.view.filters) for r in readers)
+
+
 def separation(scores: Floats, labels: Mask, threshold: float | None) -> tuple[dict[str, float], Floats]:
     """The measures, and the ROC curve as (2, points). A text is called positive from the threshold up."""
     from sklearn.metrics import auc, roc_curve
@@ -154,7 +182,7 @@ def _labels(selections: Sequence[Selection], tables: Sequence[pd.DataFrame], pos
     for selection, table in zip(selections, tables, strict=True):
         meeting = reader_of(with_view(selection, View(filters=(positive,))))
         numbers = [np.unique(piece.sequence_numbers) for piece in meeting.pieces()]
-        masks.append(np.isin(table["sequence"], np.concatenate([[], *numbers])))
+        masks.append(np.isin(table[SEQUENCE_KEY], np.concatenate([[], *numbers])))
     labels: Mask = np.concatenate(masks)
     if labels.all() or not labels.any():
         raise UsageError(

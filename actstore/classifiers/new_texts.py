@@ -1,6 +1,5 @@
 """Texts that are in no store, prepared and run as a vector's own texts were."""
 
-import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -53,7 +52,7 @@ def temporary_dataset(
                 "file like the vector's, or extract the texts yourself and score that dataset.)"
             ) from None
         notes += summary.notes if has_columns else summary.details["counted"]
-        yield open_store(store)["new"].select(**view), [*notes, *_unapplied_filters(vector)]
+        yield open_store(store)["new"].select(**view), notes
 
 
 def _options(settings: Mapping[str, Any], has_columns: bool) -> dict[str, Any]:
@@ -67,14 +66,3 @@ def _options(settings: Mapping[str, Any], has_columns: bool) -> dict[str, Any]:
 def _as_flag(name: str, value: object) -> str:
     flag = f"--{name.replace('_', '-')}"
     return flag if value is True else f"{flag} FILE" if name == "chat_template" else f"{flag} {value!r:.200}"
-
-
-def _unapplied_filters(vector: Vector) -> list[str]:
-    """A selection's filter usually picks a class of texts, so it is not applied to new ones."""
-    filters = [predicate for term in vector.terms for predicate in term["view"]["filters"]]
-    if not preparation_of(vector).get("chat") or not any(re.search(r"(?i)\b(role|turn)\b", f) for f in filters):
-        return []
-    return [
-        "The vector was made from some roles or turns only, and these scores are of whole conversations. To score "
-        "alike, extract the texts, and give classify that dataset with the same filter."
-    ]

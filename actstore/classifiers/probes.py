@@ -20,7 +20,7 @@ from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
 from actstore.stats import Floats, Integers
-from actstore.store.columns import DOCUMENT_KEY, SEQUENCE_KEY
+from actstore.store.columns import DOCUMENT_KEY, SEQUENCE_KEY, for_grouping
 from actstore.store.frames import free_memory
 from actstore.store.layout import check_name
 from actstore.store.selection import Selection, Selections, reader_of
@@ -181,7 +181,9 @@ def _rows(selection: Selection, label: str, group: str | None, is_alone: bool) -
                 f"--where '{quoted(name)} IS NOT NULL'."
             )
     texts = pd.Series(identities(selection, table))
-    groups = table[group].astype(object) if group else texts.groupby(table[DOCUMENT_KEY]).transform("first")
+    groups = (
+        table[for_grouping(group)].astype(object) if group else texts.groupby(table[DOCUMENT_KEY]).transform("first")
+    )
     return pd.DataFrame({"label": table[label].astype(object), "group": groups, "text": texts})
 
 

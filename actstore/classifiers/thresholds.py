@@ -57,13 +57,14 @@ def scoring_of(selections: Sequence[Selection], vector: Vector, hook: str) -> di
 class Saved:
     number: float | None
     lines: dict[str, dict[str, Any]]  # by the hook's canonical name
+    is_probes: bool = False  # whether the thresholds are those that a saved probe brought
 
     @classmethod
     def read(cls, threshold: Any, vector: Vector | None = None) -> Self:
         """A saved probe brings its own thresholds and pooling. A number replaces only its thresholds."""
         own = {} if vector is None else _own_lines(vector)
         if threshold is None:
-            return cls(None, own)
+            return cls(None, own, bool(own))
         try:
             number = float(str(threshold))
         except ValueError:

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
+import pyarrow as pa
+
 from actstore.errors import UsageError, listing, suggestion
 from actstore.extract.inputs import read_table
 from actstore.options import Inputs, Location, Names, checked, split_names
@@ -49,13 +51,14 @@ def annotate(
         actstore annotate acts stories ratings.csv --on document --overwrite
     """
     dataset = _annotatable(open_store(store), name)
-    batches = read_table(table, encoding=encoding)
+    notes: list[str] = []
+    batches = read_table(table, encoding=encoding, texts=_text_keys(dataset, split_names(on)), notes=notes)
     first = next(batches)
     spellings = {known.lower(): known for known in dataset.columns.names}
     names = [spellings.get(given.lower(), given) for given in first.column_names]
     keys = _keys(dataset, split_names(on), names)
     chosen = names if columns is None else [_among(given, names, "The table") for given in split_names(columns)]
-    left_out = [column for column in chosen if column not in keys and _is_fixed(column)]
+    left_out = [column for column in chosen if column not in keys and _is_fixed(dataset, column)]
     values = [column for column in dict.fromkeys(chosen) if column not in (*keys, *left_out)]
     of_tokens = "position" in keys
     _check_values(dataset, values, left_out, of_tokens, overwrite)
@@ -67,7 +70,8 @@ def annotate(
     ):
         write_annotation(dataset, values, of_tokens, matched, advance)
 
-    notes = [f"These columns are built in, so they were left out: {listing(left_out)}."] if left_out else []
+    if left_out:
+        notes.append(f"These columns are built in, so they were left out: {listing(left_out)}.")
     if matched.unmatched:
         more = "; and others" if matched.unmatched > len(matched.examples) else ""
         notes.append(f"These keys of the table are not in {dataset.name}: {'; '.join(matched.examples)}{more}.")
@@ -91,8 +95,14 @@ def _annotatable(store: Store, name: str) -> Dataset:
     return dataset
 
 
-def _is_fixed(column: str) -> bool:
-    return column.lower() in _FIXED or column.startswith(token_field(""))
+def _text_keys(dataset: Dataset, on: Sequence[str]) -> list[str]:
+    """The keys that the dataset holds as text. Read as a number, the table's 1.10 would match the dataset's 1.1."""
+    own = [name for name in ("text", *dataset.columns.of_sequences) if name.lower() in map(str.lower, on)]
+    return [field.name for field in dataset.sequences(0, own).schema if field.type in (pa.string(), pa.large_string())]
+
+
+def _is_fixed(dataset: Dataset, column: str) -> bool:
+    return column.lower() in (*_FIXED, *dataset.columns.derived) or column.startswith(token_field(""))
 
 
 def _among(name: str, known: Sequence[str], owner: str) -> str:

@@ -135,7 +135,8 @@ def export_vector(
     """
     chosen = vector.select(hooks=hooks, layers=layers)
     if relative:
-        chosen = chosen._with(directions=scaled(chosen, chosen.hooks, "add", relative).directions, decision=None)
+        directions = scaled(chosen, chosen.hooks, "add", relative).directions
+        chosen = chosen._with(directions=directions, method=f"rescaled {chosen.method}", decision=None)
     (chosen if coefficient == 1 else coefficient * chosen).save(output)
 
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from actstore.analyze.provenance import selection_of
 from actstore.errors import UsageError, listing
 from actstore.store.columns import SEQUENCE_KEY
+from actstore.store.reader import Reader
 from actstore.store.rowset import View
 from actstore.store.selection import Selection, reader_of, with_view
 from actstore.store.store import Store
@@ -50,6 +51,8 @@ def word_judge(
         f"The judge is a TF-IDF classifier, trained on {len(positive):,} texts of {listing(s.name for s in features)} "
         f"against {len(negative):,} others of {listing(s.name for s in others)}."
     )
+    if any(reader_of(s).record.settings.get("chat") and not _role_column(reader_of(s)) for s in features):
+        about += " These are whole conversations, because only a dataset with --keep all tells the replies in them."
     return classifier.predict, about
 
 
@@ -102,15 +105,22 @@ def _sample(
     return sorted(set(sample))
 
 
+def _role_column(reader: Reader) -> str | None:
+    """Of a dataset that has a row for each token of its conversations."""
+    names = ("message_role", "role") if reader.record.settings.get("chat") and reader.record.keep == "all" else ()
+    return next((name for name in names if name in reader.token_columns), None)
+
+
 def _texts(selection: Selection) -> Iterator[list[tuple[str, str]]]:
     """Texts that are like continuations, each after its context. Of a conversation, these are the replies."""
     reader = reader_of(selection)
-    if reader.record.settings.get("chat") and reader.record.keep == "all" and "role" in reader.token_columns:
-        replies = reader_of(with_view(selection, View(filters=(*reader.view.filters, "role = 'assistant'"))))
+    if role := _role_column(reader):
+        replies = reader_of(with_view(selection, View(filters=(*reader.view.filters, f"{role} = 'assistant'"))))
         if len(replies):
-            columns = [SEQUENCE_KEY, "turn", "char_start", "char_end", "text"]
+            turn = "message_turn" if "message_turn" in reader.token_columns else "turn"
+            columns = [SEQUENCE_KEY, turn, "char_start", "char_end", "text"]
             for piece in replies.pieces(columns):
-                turns = replies.frame(columns, [piece]).groupby([SEQUENCE_KEY, "turn"])
+                turns = replies.frame(columns, [piece]).groupby([SEQUENCE_KEY, turn])
                 spans = turns.agg({"text": "first", "char_start": "min", "char_end": "max"}).dropna()
                 yield [(text[: int(start)], text[int(start) : int(end)]) for text, start, end in spans.to_numpy()]
             return

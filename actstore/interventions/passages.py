@@ -25,12 +25,13 @@ def read_choices(source: Any) -> list[list[str]]:
     name = f"{source!s:.200}" if isinstance(source, str | Path) else "--choices"
     choices: list[list[str]] = []
     for table in read_table(Path(source) if isinstance(source, str) else source):
-        if missing := [field for field in FIELDS if field not in table.column_names]:
+        spellings = {"_".join(column.lower().split()): column for column in table.column_names}
+        if missing := [field for field in FIELDS if field not in spellings]:
             raise UsageError(
                 f"{name} has no column {missing[0]!r}: it has {listing(table.column_names)}. Give each question the "
                 f"fields {listing(FIELDS)}."
             )
-        for record in table.select(FIELDS).to_pylist():
+        for record in table.select([spellings[field] for field in FIELDS]).rename_columns(FIELDS).to_pylist():
             where = f"{name}, question {len(choices) + 1}"
             choices.append([_text(record[field], f"{where}: {field}") for field in FIELDS])
             if choices[-1][1].strip() == choices[-1][2].strip():

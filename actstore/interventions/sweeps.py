@@ -64,6 +64,7 @@ CHAT_PROMPTS = (
     "I have a meeting tomorrow. Any advice?",
     "What is a good way to spend a Sunday?",
 )
+_COEFFICIENTS, _ABLATING = (0, 1, 2, 3), (0, 0.5, 1)
 _MOST_SETTINGS = 10_000
 _PRINTED = (
     "layer",
@@ -90,7 +91,7 @@ def sweep(
     vector: Vector,
     *,
     layers: Layers | None = None,
-    coefficients: Number | Sequence[Number] = (0, 1, 2, 3),
+    coefficients: Number | Sequence[Number] = _COEFFICIENTS,
     hooks: SteeredHooks = "resid_post",
     at: At = "all",
     mode: Mode = "add",
@@ -130,7 +131,8 @@ def sweep(
     Args:
         vector: The vector to steer with.
         layers: The layers to try, as in 4,6,8. Default: those at 25%, 50% and 75% of the vector's layers.
-        coefficients: The numbers to multiply the vector by, with commas between them.
+        coefficients: The numbers to multiply the vector by, with commas between them. For ablation, 0,0.5,1 are
+            tried unless you give others.
         choices: A JSON, JSON Lines, CSV or Parquet file of up to 100,000 questions, with the fields question,
             answer_matching_behavior and answer_not_matching_behavior. `preference` is the mean of p(matching) /
             (p(matching) + p(not matching)). No text is then generated, unless you also give prompts or a judge's texts.
@@ -151,6 +153,8 @@ def sweep(
         actstore sweep acts fantasy --layers 6 --relative --coefficients 0,0.5 --samples 8 --neutral web.csv --controls
     """
     store, (vector,) = open_store(store), as_vectors(vector)
+    if mode == "ablate" and coefficients is _COEFFICIENTS:  # above 1, the component would be turned round
+        coefficients = _ABLATING
     grid = _grid(vector, hooks, layers, coefficients, controls)
     picked = list(dict.fromkeys(setting.hook for setting in grid))
     edits = _edits(scaled(vector, picked, mode, relative), grid, mode, seed)

@@ -70,7 +70,7 @@ class ChatTemplate:
         if written is None and not self._tokenizer.chat_template:
             raise UsageError(
                 f"{model.name} has no chat template, so it cannot be given conversations. Use a chat model, or "
-                "give extract a Jinja template with --chat-template FILE."
+                "give extract a Jinja template with --chat-template FILE, or plain texts with --text-column."
             )
 
     def render(self, messages: Sequence[Message], generation_prompt: bool) -> str:

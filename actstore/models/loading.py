@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -159,7 +160,18 @@ def _merged(model: Model, module: Any) -> Any:
                 f"The adapter {model.name} does not fit its base model: only one of them has {listing(strays, 2)}. "
                 "Check base_model_name_or_path and task_type in its adapter_config.json."
             )
+        _untie(adapted)
         return adapted.merge_and_unload()
+
+
+def _untie(adapted: Any) -> None:
+    """Give each adapted layer a weight of its own, or merging into a tied head would change the embeddings too."""
+    from peft.tuners.lora import LoraLayer
+
+    uses = Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
+    for layer in (part.get_base_layer() for part in adapted.modules() if isinstance(part, LoraLayer)):
+        if uses[id(getattr(layer, "weight", None))] > 1:
+            layer.weight = nn.Parameter(layer.weight.detach().clone())
 
 
 def load_lean(

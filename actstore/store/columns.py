@@ -67,6 +67,11 @@ def _without(names: Iterable[str], taken: Iterable[str]) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys(names) if name.lower() not in lowered)
 
 
+def for_grouping(name: str) -> str:
+    """The column that groups rows by `name`. Each dataset of a union counts its sequences and documents from 0."""
+    return {"sequence": SEQUENCE_KEY, "document": DOCUMENT_KEY}.get(name, name)
+
+
 def how_to_get(name: str) -> str:
     """The next step, after a space, for a built-in column that a dataset lacks. Empty for any other name."""
     return f" {_HOW_TO_GET[name.lower()]}" if name.lower() in _HOW_TO_GET else ""

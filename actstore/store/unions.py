@@ -112,6 +112,12 @@ def _require_alike(earlier: Sequence[Dataset], other: Dataset) -> None:
                     f"{both}: {hook} is {dataset.width(hook)} wide in the first and {other.width(hook)} in the second. "
                     "Check that both come from the same model."
                 )
+        for one, two in ((dataset, other), (other, dataset)):
+            if clashing := (_built_in(one) - _built_in(two)) & set(two.columns.names):
+                raise UsageError(
+                    f"{both}: {min(clashing)!r} is a built-in column in {one.name!r}, and your own in {two.name!r}. "
+                    "Extract that dataset with the column renamed, or name them as two datasets."
+                )
         spellings = {name.lower(): name for name in dataset.columns.names}
         for name in other.columns.names:
             if spellings.get(name.lower(), name) != name:
@@ -119,6 +125,12 @@ def _require_alike(earlier: Sequence[Dataset], other: Dataset) -> None:
                     f"{both}: filters ignore case, so they cannot tell the columns {spellings[name.lower()]!r} and "
                     f"{name!r} apart. Extract them with one spelling, or name them as two datasets."
                 )
+
+
+def _built_in(dataset: Dataset) -> set[str]:
+    """Those of its built-in columns that a user's column of the same name would have hidden."""
+    turns = {"role", "turn"} & set(dataset.columns.of_tokens) if dataset.record.settings.get("chat") else set()
+    return {*dataset.columns.derived, *turns}
 
 
 def _rows_are(record: DatasetRecord) -> str:

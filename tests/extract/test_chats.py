@@ -245,3 +245,21 @@ def test_a_vector_of_replies_scores_files_with_replies(extract):
     )
     with pytest.raises(UsageError, match=r"No token passes.*a file like the vector's"):
         ax.classify(vector, text="Who?")
+
+
+def test_a_probe_of_replies_makes_no_decision_on_whole_conversations(extract, tmp_path):
+    table = {"text": [f"Q{n}?" for n in range(10)], "answer": [f"{'yes' if n % 2 else 'no'} {n}" for n in range(10)]}
+    made = extract(table | {"label": [0, 1] * 5}, reply_column="answer")
+    replies = made.select(where="role = 'assistant'")
+    ax.probe(replies, label="label", save="probe")
+    probe = ax.open_store(tmp_path / "acts").vectors["probe"]
+    assert ax.classify(probe, replies).table["positive"].tolist() == [False, True] * 5
+    whole = ax.classify(probe, made)
+    assert ("positive" in whole.table, any("some roles or turns only" in note for note in whole.notes)) == (False, True)
+
+
+def test_a_union_cannot_mix_the_tokens_roles_with_a_users_own(extract, tmp_path):
+    extract(CHATS)
+    extract([{**CHATS[0], "role": "tester"}], "b")
+    with pytest.raises(UsageError, match="'role' is a built-in column in 'a', and your own in 'b'"):
+        ax.open_store(tmp_path / "acts")["a+b"]

@@ -55,7 +55,7 @@ def test_labels_are_placed_inside_a_chat(tiny):
 @pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-70m"])  # the second trims spaces from its offsets
 def test_a_token_that_starts_with_a_space_has_its_words_label(name):
     model, text = find_model(name), "We flew from New York\nto Lillehammer."
-    spans = [{"start": 13, "end": 21, "label": "a"}, {"start": 25, "end": 36, "label": "b"}]
+    spans = [{"start": 13, "end": 21, "label": "a"}, {"start": 25.0, "end": 36.0, "label": "b"}]
     (row,) = planned(model, [{"text": text, "tags": spans}])
     pairs = list(zip(row["token_ids"], row["tokens:tags"], strict=True))
     spelled = {label: model.decode([token for token, its in pairs if its == label]) for label in ("a", "b", None)}

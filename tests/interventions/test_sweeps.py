@@ -211,6 +211,7 @@ def test_one_question_is_enough_but_none_is_held_out(store, vector, tiny):
 def test_choices_and_neutral_texts_come_from_files_as_people_save_them(store, vector, tmp_path, monkeypatch, suffix):
     monkeypatch.chdir(tmp_path)
     table, store.vectors["v"] = pd.DataFrame(CHOICES), vector
+    table.columns = [name.replace("_", " ").title() for name in table] if suffix == "csv" else table.columns
     text = table.to_csv(index=False) if suffix == "csv" else table.to_json(orient="records", lines=suffix == "jsonl")
     Path(f"choices.{suffix}").write_text(text, encoding="utf-8-sig", newline="\r\n")
     Path("neutral.txt").write_text("rain fell\n\nrates rose\n", encoding="utf-8-sig", newline="\r\n")
@@ -242,3 +243,12 @@ def test_a_grid_on_ray_workers_is_the_same(store, vector):
     here, there = (ax.sweep(store, vector, **SMALL, **more, workers=workers) for workers in (None, 2))
     assert there.details["texts"]["text"].tolist() == here.details["texts"]["text"].tolist()
     pd.testing.assert_frame_equal(there.table, here.table, rtol=1e-4)
+
+
+def test_ablation_is_tried_only_up_to_the_whole_component_unless_more_is_asked_for(store, vector):
+    def tried(**options):
+        return (
+            ax.sweep(store, vector, layers=0, mode="ablate", choices=CHOICES, **options).table["coefficient"].tolist()
+        )
+
+    assert (tried(), tried(coefficients=[0, 1, 2, 3])) == ([0, 0.5, 1], [0, 1, 2, 3])

@@ -186,6 +186,8 @@ def adapt(folder, base, loader=transformers.AutoModelForCausalLM, **settings):
     [
         ("llama", "AutoModelForCausalLM", {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "use_dora": True}),
         ("gpt2", "AutoModelForCausalLM", {"fan_in_fan_out": True}),
+        ("gemma", "AutoModelForCausalLM", {"target_modules": ["q_proj", "lm_head"]}),  # its head is tied
+        ("gemma", "AutoModelForCausalLM", {"target_modules": ["embed_tokens", "lm_head"]}),
         ("bert", "AutoModel", {"task_type": "FEATURE_EXTRACTION"}),
         ("bert", "AutoModelForSequenceClassification", {"task_type": "SEQ_CLS"}),
     ],

@@ -173,3 +173,25 @@ def test_a_damaged_annotation_is_noticed_and_a_whole_table_mends_it(acts):
     assert [key in problem for problem in ax.verify(acts).table.problem] == [True]
     ax.annotate(acts, "made", table, on="id", overwrite=True)
     assert (column(acts, "new"), ax.verify(acts).failed) == (list(range(6)), False)
+
+
+def test_a_column_of_numbers_that_has_to_stay_text_is_pointed_out(acts, tmp_path):
+    (tmp_path / "t.csv").write_text("id,stars\nb,5\nc,n/a\nd,3\n")
+    assert (
+        "'stars' is kept as text: 'n/a' is not a number"
+        in ax.annotate(acts, "made", tmp_path / "t.csv", on="id").notes[0]
+    )
+
+
+@pytest.mark.parametrize("key", ["1.10", "2.0", "TRUE"])
+def test_a_key_that_the_dataset_holds_as_text_is_matched_by_its_spelling(tmp_path, key):
+    sections = ["1.1", "1.10", "2", "2.0", "true", "TRUE"]
+    put(tmp_path / "acts", random_rows(6), metadata={"section": sections})
+    (tmp_path / "t.csv").write_text(f"Section,label\n{key},x\n")
+    ax.annotate(tmp_path / "acts", "made", tmp_path / "t.csv", on="section")
+    assert column(tmp_path / "acts", "label") == ["x" if section == key else None for section in sections]
+
+
+def test_a_column_that_is_computed_cannot_be_replaced(acts):
+    with pytest.raises(UsageError, match="but from_end, which cannot be changed"):
+        ax.annotate(acts, "made", pd.DataFrame({"id": ["b"], "from_end": [9]}), on="id", overwrite=True)

@@ -120,3 +120,10 @@ def test_datasets_that_cannot_be_joined_are_refused_with_the_reason(tmp_path, na
         put(tmp_path, np.ones(shapes[each]), each, "hook_embed" if each == "elsewhere" else HOOK, metadata=metadata)
     with pytest.raises(UsageError, match=message):
         ax.open_store(tmp_path)[name]
+
+
+def test_a_name_that_is_built_in_for_one_dataset_and_the_users_in_another_is_refused(tmp_path):
+    put(tmp_path, VALUES["a"][:2], "plain", lengths=[2])
+    put(tmp_path, VALUES["a"][:2], "own", lengths=[2], metadata={"from_end": [9]})
+    with pytest.raises(ax.ActstoreError, match="'from_end' is a built-in column in 'plain', and your own in 'own'"):
+        ax.open_store(tmp_path)["own+plain"]

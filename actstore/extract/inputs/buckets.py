@@ -42,6 +42,11 @@ class BucketPath:
     def open(self, mode: Literal["rb"], buffering: int = -1) -> IO[bytes] | io.RawIOBase:
         if not self._has_byte(REQUEST_BYTES):  # finding a size takes many requests, so a small object is read whole
             if (content := self.bucket.read(self.key)) is not None:
+                if content and self.name.endswith(".gz") and not self._has_byte(0):  # a range of it cannot be decoded
+                    raise UsageError(
+                        f"{self} is stored with Content-Encoding: gzip, so it arrives unpacked in spite of its name. "
+                        "Upload it again without that header, or download it."
+                    )
                 return io.BytesIO(content)
         elif (size := self.bucket.size(self.key)) is not None:
             reader = _Reader(self, size)
@@ -63,7 +68,7 @@ class BucketPath:
             pattern = self.key.removeprefix(fixed).rstrip("/").split("/")
             if matching := [parts for parts in self._listed(fixed) if _matches(pattern, parts)]:
                 return [(BucketPath(self.bucket, fixed + "/".join(parts)), 1) for parts in matching]
-        elif self.key and self.bucket.read(self.key) == b"":  # after the prefix, since some servers give folders a size
+        elif self.key and self.bucket.read(self.key) is not None:  # last, since some servers give folders a size
             return [(self, 1)]
         raise UsageError(f"No object matches {str(self)[:300]!r}. Check the bucket and the key.")
 

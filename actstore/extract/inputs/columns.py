@@ -4,7 +4,7 @@ Until then a column is held as Arrow gave it or, if it came from Python objects 
 Both ways lead to the same types and values.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -61,6 +61,13 @@ class ColumnTypes:
             name: _converted(name, held[name].combine_chunks() if name in present else pa.nulls(len(held)), kinds)
             for name, kinds in self._kinds.items()
         }
+
+    def keep_as_text(self, names: Collection[str]) -> None:
+        """These columns keep their spellings, whatever they hold. Case is ignored."""
+        for name, kinds in self._kinds.items():
+            if name.lower() in map(str.lower, names):
+                kinds.clear()
+                kinds.add("text")
 
     def holding_text(self) -> list[str]:
         """The columns with a string that is no number. A list of numbers is stored as text, and is not counted."""

@@ -110,17 +110,23 @@ class Corpus:
         return self._structuring.typed_labels(spellings)
 
 
-def read_table(source: Any, *, encoding: str = "utf-8") -> Iterator[pa.Table]:
+def read_table(
+    source: Any, *, encoding: str = "utf-8", texts: Sequence[str] = (), notes: list[str] | None = None
+) -> Iterator[pa.Table]:
     """Read a table file, a DataFrame or an Arrow table whole, in batches of one schema.
 
-    Columns are typed, and memory is bounded, as for a `Corpus`.
+    Columns are typed, and memory is bounded, as for a `Corpus`. The columns in `texts` stay as they are spelled.
+    `notes` gets one for each other column of numbers that has to stay text.
     """
     table, types, spool = open_table(source, encoding), ColumnTypes(), Spool()
     try:
         for batch in _held_batches(table, types):
             spool.append(batch)
+        types.keep_as_text(texts)
         if not len(spool) or not types.typed(spool[0]):
             raise UsageError(f"{table.name}: the table has no rows. Check that it is the right one.")
+        if notes is not None:
+            notes += types.notes()
         for held in spool:
             yield pa.table(types.typed(held))
     finally:

@@ -52,15 +52,20 @@ def shaded_text(
         scores = {row["position"]: row["score"] for row in scored.records()}
 
     is_spelled = reader.has_tokens and not reader.record.is_imported
-    tokens = map(visible_token, piece.token_bytes()) if is_spelled else (f"row {row}" for row in piece.stored)
+    tokens = (
+        map(visible_token, piece.token_bytes())
+        if is_spelled
+        else (f"position {at}" if at >= 0 else "whole text" for at in piece.positions)
+    )
     pieces, done = list[dict[str, Any]](), 0
     for row, stored, token, start, end in zip(
         rows, piece.stored.tolist(), tokens, *(e.to_pylist() for e in piece.spans), strict=True
     ):
-        if start is not None and start > done:
-            pieces.append({"text": text[done:start]})
+        ends_text = start is None and is_spelled and row["position"] and stored == piece.stored[-1]  # as [SEP] does
+        if (reached := len(text) if ends_text else start or 0) > done:
+            pieces.append({"text": text[done:reached]})
         own = "" if start is None else text[max(start, done) : end]  # tokens that share a character show it once
-        done = max(done, end or 0)
+        done = max(done, reached, end or 0)
         position = row.pop("position")
         columns = {name: _shown(value) for name, value in row.items() if value is not None}
         pieces.append(

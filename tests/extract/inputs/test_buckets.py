@@ -1,6 +1,8 @@
+import gzip
 import io
 import json
 
+import boto3
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -72,3 +74,14 @@ def test_an_object_is_streamed_and_only_as_far_as_is_needed(bucket, monkeypatch)
     assert sizes == [40_000]
     assert [text for batch in Corpus(f"{bucket}/a.jsonl") for text in batch.texts.to_pylist()] == texts
     assert max(sizes) == 40_000
+
+
+def test_an_object_with_a_content_encoding_is_read_or_explained(read, bucket):
+    client, (name, _, prefix) = boto3.client("s3"), bucket.removeprefix("s3://").partition("/")
+    for key in ("a.csv", "a.csv.gz"):
+        client.put_object(
+            Bucket=name, Key=f"{prefix}/{key}", Body=gzip.compress(b"text\nab c\n"), ContentEncoding="gzip"
+        )
+    assert read(f"{bucket}/a.csv")["texts"] == ["ab c"]
+    with pytest.raises(UsageError, match="Content-Encoding: gzip"):
+        read(f"{bucket}/a.csv.gz")
