@@ -12,9 +12,9 @@ demo: .venv/installed
 test: .venv/installed
 	$(PYTEST)
 
-# Tiny models only: no download, and no Ray, S3 server or browser.
+# Tiny models only: no download, no Ray, S3 server or browser, and none of the manual's examples.
 test-fast: .venv/installed
-	$(PYTEST) -m "not (model or reference or ray or s3 or browser)"
+	$(PYTEST) -m "not (model or reference or ray or s3 or browser or slow)"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -2,8 +2,12 @@
 
 import re
 
+import pytest
+
 from actstore.models.engines import gpt2_forward
 from benchmarks import cuda
+
+pytestmark = pytest.mark.slow
 
 TOY = ["--device", "cpu", "--seconds", "0.002"]
 

@@ -43,6 +43,7 @@ def readers_folder(tmp_path_factory, stories):
 
 
 # format.md has tests of its own, against a kept store.
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p.name != "format.md"], ids=lambda page: page.name)
 def test_a_pages_examples_run(page, readers_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(readers_folder, tmp_path / "here", symlinks=True))

@@ -17,6 +17,8 @@ import actstore as ax
 from tests.conftest import save_tiny_model
 from tests.typed import printed
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -176,7 +178,7 @@ def test_a_corpus_grows_and_its_corrected_labels_are_easier_to_learn(study, tmp_
 
 @pytest.mark.model
 def test_conversations_become_a_vector_that_beats_its_control_and_a_gguf_file(study, tmp_path):
-    sweep = study("outlook.yaml", layers="[15]", coefficients="[0, 2]")("outlook-sweep")
+    sweep = study("outlook.yaml", layers="[20]", coefficients="[0, 2]")("outlook-sweep")
     steered = sweep[sweep["coefficient"] == 2].set_index("control")
     assert steered["preference_change_low"][False] > max(steered["preference_change_high"][True], 0)
-    assert ax.Vector.load(tmp_path / "jobs/results/gloomy.gguf").hooks == ["blocks.15.hook_resid_post"]
+    assert ax.Vector.load(tmp_path / "jobs/results/gloomy.gguf").hooks == ["blocks.20.hook_resid_post"]

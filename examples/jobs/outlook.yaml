@@ -29,10 +29,11 @@ steps:
       output: results/outlook-sweep.csv
       plot: results/outlook-sweep.png
 
+  # This is the setting that the sweep recommends.
   - steer:
       vector: gloomy
-      <<: &setting {layers: 15, coefficient: 2}
-      prompts: [I am getting married in May., How will my first day at work go?]
+      <<: &setting {layers: 20, coefficient: 2}
+      prompts: ["I am getting married in May.", "How will my first day at work go?"]
       temperature: 0
       max-new-tokens: 24
       output: results/outlook-replies.csv

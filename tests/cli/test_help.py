@@ -27,6 +27,7 @@ def test_the_help_ends_with_examples_of_its_command(name):
     assert printed(f"{name} --help").endswith("Examples:\n" + "".join(f"  {example}\n" for example in examples))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in COMMANDS if not name.startswith("job ")])
 def test_a_commands_examples_run(name, readers_folder, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(shutil.copytree(readers_folder, tmp_path / "here", symlinks=True))

@@ -18,6 +18,9 @@ from playwright.sync_api import expect
 
 import actstore as ax
 from actstore import analyze
+from actstore.commands.table import COMMANDS
+from actstore.pages.explorer.reading import shaded_text
+from actstore.pages.explorer.transcript import Transcript
 from tests.browsers import MARKUP, Map, is_unclipped
 from tests.store.made_up import put, random_rows
 from tests.typed import interruptible, printed, run
@@ -282,3 +285,12 @@ def test_a_port_that_is_taken_is_explained(acts, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         printed("explore", acts.location, "--no-browser", "--port", taken.getsockname()[1], status=1)
     assert "Choose another with --port" in capsys.readouterr().err
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("keep", ["all", "last"])
+def test_an_encoders_closing_token_is_read_after_the_text(tmp_path, keep):
+    ax.extract_activations(tmp_path, ["Café 😀"], name="a", model="google-bert/bert-base-uncased", layers=1, keep=keep)
+    pieces = shaded_text(Transcript(str(tmp_path), COMMANDS), dataset="a", sequence=0, hook=HOOK)["pieces"]
+    shown = [piece["text"] or piece.get("token", "") for piece in pieces]
+    assert "".join(shown).replace("␣", "").endswith("😀[SEP]")

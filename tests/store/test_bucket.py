@@ -38,6 +38,7 @@ def profile(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.slow
 def test_a_request_is_sent_again_for_as_long_as_the_server_asks_to_slow_down(storage, monkeypatch):
     with fake_s3(monkeypatch, lambda _: SLOW_DOWN if len(requests) < 7 else (200, b"ok")) as requests:
         assert storage.read("key") == b"ok"
@@ -46,6 +47,7 @@ def test_a_request_is_sent_again_for_as_long_as_the_server_asks_to_slow_down(sto
         open_storage(f"{storage.location}-2").read("key")
 
 
+@pytest.mark.slow
 def test_a_silent_server_gives_a_note_and_then_an_error(storage, monkeypatch):
     ended, shorter = threading.Event(), "import actstore.store.bucket as b; b.NOTE_SECONDS = 0.5"
     with fake_s3(monkeypatch, lambda _: ended.wait()):
@@ -59,6 +61,7 @@ def test_a_silent_server_gives_a_note_and_then_an_error(storage, monkeypatch):
     assert (done.returncode, "its server has sent nothing for" in error) == (1, True)
 
 
+@pytest.mark.slow
 def test_many_reads_are_in_flight_at_once_and_come_back_in_order(storage, monkeypatch):
     together = threading.Event()
 
