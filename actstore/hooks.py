@@ -9,7 +9,7 @@ from actstore.errors import UsageError, listing, suggestion
 from actstore.options import Layers, Names, split_names
 
 SITES = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")  # in the order a block computes them
-LOSS = "loss"  # an engine serves each token's loss like a hook of width 1
+LOSS = "loss"  # each token's loss is computed and stored like a hook of width 1, but is read as a column
 
 # How the sites of a block start, in the order that it computes them.
 _STAGES = ("resid_pre", "ln1", "attn.", "attn_out", "resid_mid", "ln2", "mlp.", "mlp_out", "resid_post")

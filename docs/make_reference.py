@@ -14,8 +14,8 @@ from actstore import analyze
 from actstore.cli.parsing import program
 from actstore.commands.table import COMMANDS
 from actstore.options import examples_of, options_of
+from actstore.store.saved_vectors import Vectors
 from actstore.store.selection import Selection
-from actstore.store.vectors import Vectors
 
 _SHARED = [*(name for name in options_of(Selection.select) if name != "name"), "workers", "address", "device"]
 _SHARED += ["output", "plot", "json"]

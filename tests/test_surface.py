@@ -8,6 +8,7 @@ import click
 
 from actstore.commands.table import COMMANDS
 from docs.make_reference import click_command, pages, public_objects, signature
+from tests.cli.test_commands import COLUMNS
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,6 +18,9 @@ def surface():
         yield name
         for place, parameter in enumerate((signature(item) or inspect.Signature()).parameters.values()):
             yield f"{name}({'*' if parameter.kind is parameter.KEYWORD_ONLY else place}, {parameter})"
+    for line, columns in COLUMNS.items():  # which the tests of the commands find in their JSON
+        (name,) = (name for name in COMMANDS if line.startswith(f"{name} "))
+        yield from (f"actstore {name} --json: {column}" for column in columns.split())
     for name in COMMANDS:
         for place, parameter in enumerate(click_command(name).params):
             needed = " (required)" * parameter.required

@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 
 from actstore.extract.spool import Spool
 from actstore.results import free_name
+from actstore.store.columns import BUILT_IN
 from actstore.store.layout import POOLED, token_field
-from actstore.store.pieces import OWN_COLUMNS
 from actstore.store.writing import SEQUENCE_FIELDS
 
 SHARD_ROWS = 16_384  # 25 MB at GPT-2's width
@@ -28,7 +28,7 @@ _FEW_PARTS = 64
 _COPIED_BYTES = 4 << 20  # long strings that would fill more than this are shared between sequences, not copied
 _LONG_STRING = 256
 
-_RESERVED = {*SEQUENCE_FIELDS.names, *OWN_COLUMNS, "row", "dataset"}
+_RESERVED = {*SEQUENCE_FIELDS.names, *BUILT_IN, "row", "dataset"}
 
 Batch = tuple[pa.Table, Mapping[str, Any]]  # of sequences: our columns with the token columns, and the user's
 

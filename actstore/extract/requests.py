@@ -20,12 +20,13 @@ from actstore.extract.resuming import OPTIONAL_SETTINGS, check_given, own_sites,
 from actstore.extract.sequences import Sequencer
 from actstore.extract.summary import column_notes, opening_notes, sequence_notes
 from actstore.extract.templates import Template
+from actstore.hooks import LOSS
 from actstore.models.engines import choose_hooks, require_loss
 from actstore.models.model import DEFAULT_MODEL, Model, find_model
 from actstore.options import Layers, Location, Names
 from actstore.runtime.progress import progress
 from actstore.store.dataset import Dataset
-from actstore.store.layout import LOSS, DatasetRecord, Dtype, Keep, ModelRecord, Precision
+from actstore.store.layout import DatasetRecord, Dtype, Keep, ModelRecord, Precision
 from actstore.store.storage import Storage
 from actstore.store.store import stored_model
 from actstore.store.writing import check_model

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from actstore.store.layout import LOSS, AnnotationRecord, DatasetRecord, token_field
+from actstore.hooks import LOSS
+from actstore.store.layout import AnnotationRecord, DatasetRecord, token_field
 
 BUILT_IN = ("sequence", "position", "token", "token_id", "document", "text")  # no column of the user's has these names
 SPANS = ("char_start", "char_end")

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import DamagedError, UsageError, listing
+from actstore.hooks import LOSS
 from actstore.stats import Integers
 from actstore.store.arrays import Values
 from actstore.store.columns import DOCUMENT_KEY
 from actstore.store.dataset import Dataset
-from actstore.store.layout import LOSS, POOLED, VOCABULARY_KEY, DatasetRecord, fingerprint, token_field
+from actstore.store.layout import POOLED, VOCABULARY_KEY, DatasetRecord, fingerprint, token_field
 from actstore.store.objects import Storage
 from actstore.store.pieces import Piece
 from actstore.store.rowset import RowSet, View

@@ -12,11 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import ClusterError, DamagedError, IncompleteError
-from actstore.hooks import canonical, depth_of, in_order, layer_of, site_of
+from actstore.hooks import LOSS, canonical, depth_of, in_order, layer_of, site_of
 from actstore.store.arrays import HookArray
 from actstore.store.columns import Columns
 from actstore.store.layout import (
-    LOSS,
     POOLED,
     AnnotationRecord,
     DatasetRecord,

@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from actstore.errors import DamagedError, UsageError, listing
+from actstore.hooks import LOSS
 from actstore.store.objects import Storage
 
 FORMAT = 1
 STORE_KEY = "actstore.json"
 VOCABULARY_KEY = "vocabulary.parquet"
 DATASET_FOLDERS = ("receipts", "cache", "catalog", "data")  # each has a folder a dataset; removed in this order
-LOSS = "loss"  # an array of an extraction that is a column of the rows, and not a hook
 POOLED = "tokens:pooled"  # with `--keep last|mean --where`, the field that says which tokens passed
 REPAIR = "Run `actstore verify STORE --repair`."
 

@@ -16,14 +16,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from actstore.hooks import LOSS
 from actstore.stats import Integers
 from actstore.store.characters import character_spans
-from actstore.store.columns import BUILT_IN, DOCUMENT_KEY, SEQUENCE_KEY, SPANS
+from actstore.store.columns import DOCUMENT_KEY, SEQUENCE_KEY, SPANS
 from actstore.store.dataset import Dataset
-from actstore.store.layout import LOSS, POOLED, token_field
+from actstore.store.layout import POOLED, token_field
 from actstore.store.vocabulary import vocabulary
 
-OWN_COLUMNS = BUILT_IN
 NO_POSITION = -1  # of a row that stands for a whole sequence
 _SMALL, _JOINED = 32, 64  # rows of a small piece, and such pieces in a run
 

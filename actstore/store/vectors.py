@@ -9,7 +9,7 @@ import logging
 import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import DamagedError, NotFoundError, UsageError, listing, spelled, suggestion
+from actstore.errors import NotFoundError, UsageError, spelled
 from actstore.hooks import SITES, HookMenu, canonical, describe_hooks, in_order, layer_of, site_of
 from actstore.options import Layers, Names
 from actstore.results import check_suffix, replacing
 from actstore.stats import Floats
 from actstore.store import foreign_vectors, vector_files
-from actstore.store.layout import ModelRecord, check_name, is_name, vector_key
-from actstore.store.storage import Storage
-from actstore.store.tables import read_table, write_table
+from actstore.store.layout import ModelRecord
 from actstore.store.terms import Decision, complete_term
 
 
@@ -279,67 +277,3 @@ def pooling_of(term: Mapping[str, Any]) -> str | None:
     """'last' or 'mean', if a vector's term had one row for each sequence."""
     pool: str | None = term["view"]["pool"] or term["settings"].get("keep")
     return pool if pool in ("last", "mean") else None
-
-
-class Vectors(MutableMapping[str, Vector]):
-    """A store's vectors by name. Assigning to a name that holds another vector is refused: use `save`."""
-
-    def __init__(self, storage: Storage, model: ModelRecord) -> None:
-        self._storage = storage
-        self._model = model
-
-    def __iter__(self) -> Iterator[str]:
-        return (key.removesuffix(".parquet") for key in self._storage.keys("vectors/") if key.endswith(".parquet"))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and is_name(name) and self._storage.read(vector_key(name)) is not None
-
-    def _require(self, name: str, advice: str = " Make it with `actstore vector make`.") -> str:
-        if name not in self:
-            step = suggestion(str(name), self) or advice
-            raise NotFoundError(f"{self._storage.location} has no vector {name!r:.100}: it has {listing(self)}.{step}")
-        return vector_key(name)
-
-    def __getitem__(self, name: str) -> Vector:
-        key, advice = self._require(name), "Make the vector again with --overwrite."
-        table = read_table(self._storage, key, advice=advice)
-        try:
-            return Vector._described(vector_files.from_table(table))._in_store(self._storage.location)
-        except vector_files.MALFORMED:
-            raise DamagedError(f"{self._storage.url(key)} is damaged. {advice}") from None
-
-    def __setitem__(self, name: str, vector: Vector) -> None:
-        self.save(name, vector)
-
-    def __delitem__(self, name: str) -> None:
-        self._storage.delete(self._require(name, " Name one of those."))
-
-    def save(self, name: str, vector: Vector, *, overwrite: bool = False) -> None:
-        """Save a vector in the store. Saving the same vector again is not an error, so that a script can be rerun."""
-        check_name(name, "vector")
-        if not isinstance(vector, Vector):
-            raise UsageError(f"Expected a vector, not {type(vector).__name__}. Make one with analyze.feature_vector.")
-        vector._require_model(self._model)
-        vector._require_direction()
-        if overwrite or name not in self:
-            write_table(self._storage, vector_key(name), vector._to_table())
-        elif not _alike(self[name], vector):
-            raise UsageError(
-                f"The store has another vector named {name!r} ({self[name].origin}). Choose another name, or replace "
-                "it with --overwrite; in Python, store.vectors.save(name, vector, overwrite=True)."
-            )
-
-    def __repr__(self) -> str:
-        return f"<Vectors: {listing(self)}>"
-
-
-def _alike(one: Vector, other: Vector) -> bool:
-    """Equal, up to the order in which sums were taken."""
-    return one.hooks == other.hooks and all(
-        one[hook].shape == other[hook].shape
-        and np.linalg.norm(one[hook] - other[hook]) <= 1e-9 * np.linalg.norm(one[hook])
-        for hook in one.hooks
-    )

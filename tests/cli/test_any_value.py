@@ -19,6 +19,8 @@ GENERATING = "--layers 0 --max-new-tokens 2 --samples 2"
 WORKING = {
     "extract": "acts stories.csv --name new --limit 3",
     "import": "acts rows.npy --name new --hook blocks.0.hook_resid_post",
+    "annotate": "acts stories stars.csv --on document --overwrite",
+    "copy": "acts stories other --layers 1",
     "query": "acts stories --layers 1 --along fantasy --top 2",
     "analyze cosine": "acts stories --layers 1",
     "analyze spectrum": "acts stories --layers 1",
@@ -76,6 +78,7 @@ def folder(tmp_path_factory, tiny, stories):
         Path("tiny").symlink_to(tiny)
         stories.to_csv("stories.csv", index=False)
         np.save("rows.npy", np.ones((2, 32), "float32"))
+        Path("stars.csv").write_text("document,stars\n0,5\n")
         run(f"extract acts stories.csv --name stories --model {tiny}")
         run("extract acts stories.csv --name windows --window 8")
         run("vector make acts fantasy --dataset \"stories[genre = 'fantasy']\" --baseline stories")

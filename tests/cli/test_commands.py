@@ -28,6 +28,8 @@ def made(tmp_path_factory, tiny, stories):
         run(f"vector make acts fantasy --dataset {FANTASY} --baseline stories")
         np.save("x.npy", np.arange(24 * 32, dtype="float32").reshape(24, 32))
         np.save("lengths.npy", [20, 4])
+        Path("stars.csv").write_text("document,stars\n0,5\n")
+        Path("choices.csv").write_text("question,answer_matching_behavior,answer_not_matching_behavior\nan,elf,ace\n")
         Path("two.csv").write_text("label\n0\n1\n")
     return folder
 
@@ -43,6 +45,11 @@ COLUMNS = {
     f"import new x.npy --name x --hook {HOOK} --model m --metadata two.csv --lengths lengths.npy": (
         "dataset sequences rows"
     ),
+    "annotate acts stories stars.csv --on document": "column matched unmatched",
+    "copy acts stories other --layers 1": "dataset sequences rows",
+    "query acts stories --layers 1 --neuron 2 --top 3": "score context from_end char_start char_end",
+    "query acts stories --layers 1 --like 2 --cosine --top 3": "score context row",
+    "sweep acts fantasy --choices choices.csv --neutral stories.csv --controls": "preference loss kl control",
     "info acts": "dataset sequences rows complete",
     "info acts stories": "hook width dtype bytes path",
     "remove acts windows": "dataset sequences rows complete",

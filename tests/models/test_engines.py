@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModel, AutoTokenizer
 
 import actstore as ax
 from actstore.hooks import SITES, hook_name
@@ -135,6 +136,20 @@ def test_other_models_give_their_hidden_states_after_one_bos(name, tmp_path):
         theirs = [
             oracles.load(name)[0](torch.tensor([one]), output_hidden_states=True).hidden_states[3][0] for one in ids
         ]
+    assert ours.rows["token_id"].tolist() == list(itertools.chain(*ids))
+    assert oracles.row_error(ours.to_numpy(), np.vstack(theirs)) < 1e-4
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("shard_rows", [8, None])
+def test_bert_gives_its_hidden_states_for_each_text_alone(tmp_path, shard_rows):
+    name, texts = "google-bert/bert-base-uncased", ["A cat.", "A much longer text, which spans several small parts."]
+    how = {"hooks": "resid_post", "layers": 2, "dtype": "float32", "shard_rows": shard_rows}
+    ax.extract_activations(tmp_path, texts, name="texts", model=name, **how)
+    ours, ids = ax.open_store(tmp_path)["texts"], AutoTokenizer.from_pretrained(name)(texts).input_ids
+    with torch.no_grad():
+        model = AutoModel.from_pretrained(name)
+        theirs = [model(torch.tensor([one]), output_hidden_states=True).hidden_states[3][0] for one in ids]
     assert ours.rows["token_id"].tolist() == list(itertools.chain(*ids))
     assert oracles.row_error(ours.to_numpy(), np.vstack(theirs)) < 1e-4
 
