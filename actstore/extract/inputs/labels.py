@@ -54,7 +54,7 @@ def _span(item: Any, text: str, place: str) -> Span:
     fields = dict(zip(Span._fields, item, strict=False)) if isinstance(item, list | tuple) and len(item) == 3 else item
     is_whole = isinstance(fields, Mapping) and fields.keys() >= set(Span._fields)
     span = Span(*(plain(fields[name]) for name in Span._fields)) if is_whole else None
-    if span and all(isinstance(end, float) and end.is_integer() for end in span[:2]):  # as pandas writes them
+    if span and all(isinstance(end, float) and end.is_integer() for end in list[Any](span[:2])):  # from pandas
         span = Span(int(span.start), int(span.end), span.label)
     if span is None or type(span.start) is not int or type(span.end) is not int:
         raise UsageError(
