@@ -5,7 +5,6 @@ from transformers import AutoModel
 
 import actstore as ax
 from actstore.models import loading
-from actstore.models.devices import has_bfloat16
 from actstore.models.engines import choose_hooks, make_engine, packed
 from actstore.models.engines.lens import LensEngine, probe_hooks
 from actstore.models.engines.packed import PackedEngine
@@ -80,9 +79,14 @@ def test_a_hook_means_what_it_does_in_transformer_lens(checkpoint, kind, monkeyp
         assert {hook: error for hook in hooks if (error := row_error(ours[hook], theirs[hook])) > 1e-4} == {}
 
 
-@pytest.mark.skipif(not has_bfloat16(CPU), reason="this CPU has no bfloat16")
+@pytest.fixture
+def bfloat16(monkeypatch):
+    """On a CPU that lacks the instructions, torch emulates them."""
+    monkeypatch.setattr("actstore.models.devices.has_bfloat16", lambda device: True)
+
+
 @pytest.mark.parametrize("kind", LISTED)
-def test_fast_is_packed_and_close(checkpoint, kind):
+def test_fast_is_packed_and_close(checkpoint, kind, bfloat16):
     folder = checkpoint(kind, torch.bfloat16)
     engine = make_engine(find_model(folder), [FIRST, "loss"], "fast", "cpu")
     assert isinstance(engine, PackedEngine), engine.warning
@@ -91,8 +95,7 @@ def test_fast_is_packed_and_close(checkpoint, kind):
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "gemma3_text"])
-def test_padding_past_a_sliding_window_is_harmless_in_bfloat16(checkpoint, kind, monkeypatch):
-    monkeypatch.setattr("actstore.models.devices.has_bfloat16", lambda device: True)
+def test_padding_past_a_sliding_window_is_harmless_in_bfloat16(checkpoint, kind, bfloat16):
     model, hook = find_model(checkpoint(kind, torch.bfloat16)), "blocks.1.attn.hook_z"
     fast, exact = (run(make_engine(model, [hook], p, "cpu"), sequences_of(75, 62))[1][hook] for p in ("fast", "exact"))
     assert 0 < row_error(fast, exact) < 0.1
