@@ -10,7 +10,7 @@ parser.add_argument("stores", help="a folder with 14 GB free, where the large st
 options = parser.parse_args()
 texts = options.texts
 
-smol = ["extraction", texts, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--only", "exact", "hf-float32"]
+smol = ["extraction", texts, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--without", "transformer-lens"]
 for name, *arguments in (
     ["extraction", texts, "--tokens", "20000"],
     *(["extraction", texts, "--shape", shape, "--tokens", "6000"] for shape in ("short", "long")),

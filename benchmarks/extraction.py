@@ -34,12 +34,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     able = [name for name in (*OURS, *PEERS) if name not in ("fast", "hf-bfloat16") or has_bfloat16(CPU)]
     parser.add_argument("--only", nargs="+", choices=[*OURS, *PEERS], default=able)
+    parser.add_argument("--without", nargs="+", choices=PEERS, default=[])
     parser.add_argument("--nnsight", type=Path, help="the Python of an environment that has nnsight")
     options = parser.parse_args()
 
     model = find_model(options.model)
     texts, lengths = make_texts(options.texts, model, options.shape, options.tokens)
-    names = [*options.only, *["nnsight"] * bool(options.nnsight)]
+    names = [name for name in options.only if name not in options.without] + ["nnsight"] * bool(options.nnsight)
     runs, ceilings = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
