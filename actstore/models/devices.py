@@ -16,15 +16,6 @@ def choose_device(device: str = "auto") -> torch.device:
     return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def keep_freed_memory() -> None:
-    """Keep glibc from handing each layer's freed tensors back to the system, to be faulted in again for the next.
-
-    Once it has freed one large block, of at most 32 MiB, it reuses blocks up to that size and keeps twice as much spare
-    (see mallopt(3)). The block is never touched, so this costs nothing under another allocator.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-
-
 @contextmanager
 def fitting(model: Model, device: torch.device) -> Iterator[None]:
     """While a model is moved to a device: explain if it does not fit."""

@@ -59,10 +59,9 @@ def _without_lens(model: Model) -> dict[str, int]:
 
 def make_engine(model: Model, hooks: Sequence[str], precision: str, device: Device) -> Engine:
     """The fastest engine that serves all the hooks, with its weights loaded. One of the hooks may be LOSS."""
-    from actstore.models.devices import choose_device, fitting, keep_freed_memory
+    from actstore.models.devices import choose_device, fitting
 
     wanted, chosen = set(hooks) - {LOSS}, choose_device(device)
-    keep_freed_memory()
     with fitting(model, chosen):
         if (tuned := gpt2.served_hooks(model)) and wanted <= tuned.keys():
             from actstore.models.engines.gpt2_forward import Gpt2Engine
