@@ -15,6 +15,7 @@ for name, *arguments in (
     ["extraction", texts, "--tokens", "20000"],
     *(["extraction", texts, "--shape", shape, "--tokens", "6000"] for shape in ("short", "long")),
     [*smol, "--tokens", "12000"],
+    [*smol, "--tokens", "50000", "--rounds", "1"],
     *([*smol, "--shape", shape, "--tokens", "4000"] for shape in ("short", "long")),
     [*smol, "--shape", "prompted", "--tokens", "44400", "--rounds", "1"],
     ["precision", texts],
