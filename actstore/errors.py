@@ -24,12 +24,13 @@ _CHOICES = {
     "address": "auto",
     "at": "all first last prompt",
     "device": "auto cpu cuda",
+    "dtype": "auto",
     "format": "csv json labelled lines parquet text",
     "keep": "all last mean stats",
     "method": "mean pca whitened",
     "mode": "ablate add",
     "pool": "last mean",
-    "precision": "exact fast",
+    "precision": "auto exact fast half",
 }
 
 _QUOTED = r"""'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$)"""  # a long one may have been cut before its end
@@ -58,6 +59,10 @@ class UsageError(ActstoreError, ValueError):
 
 class NotFoundError(UsageError, KeyError):
     """A store has no dataset or vector of that name."""
+
+
+class TooLargeError(UsageError):
+    """A value does not fit the type in which it was to be stored."""
 
 
 class IncompleteError(ActstoreError):

@@ -9,6 +9,9 @@ from actstore.errors import UsageError, listing, suggestion
 from actstore.options import Layers, Names, split_names
 
 SITES = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")  # in the order a block computes them
+STREAM_SITES = ("resid_pre", "resid_post")  # the stream between blocks
+HEAD_OUTPUTS = "attn.hook_z"  # the end of the name of the hook at each head's output
+HIDDEN_UNITS = "mlp.hook_post"  # and of the one at the MLP's hidden units
 LOSS = "loss"  # each token's loss is computed and stored like a hook of width 1, but is read as a column
 
 # How the sites of a block start, in the order that it computes them.
@@ -31,6 +34,11 @@ def site_of(hook: str) -> str:
     """A hook's name without its block: `resid_post`, `attn.z`."""
     match = _BLOCK.fullmatch(hook)
     return (match[2] if match else hook).replace("hook_", "")
+
+
+def are_of_stream(hooks: Iterable[str]) -> bool:
+    """Whether all these hooks lie between blocks."""
+    return all(site_of(hook) in STREAM_SITES for hook in hooks)
 
 
 def depth_of(hook: str, layers: int) -> float:

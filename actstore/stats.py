@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
+MASSIVE_RATIO = 5  # a row is massive if it is over this many times as long as the median row
+
 
 class Statistic(Protocol):
     """A dataclass of numbers and arrays, so that it can be cached without pickle."""

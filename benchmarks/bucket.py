@@ -42,7 +42,7 @@ class FastModel:
         def run(take: Any) -> None:
             time.sleep(count / self._speed)
             self.busy += count / self._speed
-            take(self._hook, self._values[:count])
+            take(self._hook, self._values[:count], None)
 
         return run
 
@@ -83,7 +83,7 @@ def main() -> None:
             range(dataset.record.parts),
             time.perf_counter(),
         )
-        measure(proxy, "extracting one hook", lambda: write_parts(dataset, extraction, model, parts, int), megabytes)
+        measure(proxy, "extracting one hook", lambda: write_parts(dataset, extraction, model, parts, 1, int), megabytes)
         busy = model.busy / (time.perf_counter() - start)
 
         def opened(name: str) -> ax.Selection:

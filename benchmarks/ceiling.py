@@ -8,7 +8,6 @@ import torch
 
 from actstore.models.loading import blocks_of, skeleton_of
 from actstore.models.model import Model
-from actstore.models.products import OneDnnLinear
 from benchmarks import measuring
 
 
@@ -19,7 +18,8 @@ def best_flops(width: int, dtype: torch.dtype, device: torch.device, seconds: fl
         x, weight = (torch.randn(shape, device=device).to(dtype) for shape in ((rows, width), (width, 4 * width)))
         ways: list[Callable[[], object]] = [functools.partial(torch.mm, x, weight)]
         if device.type == "cpu":
-            ways.append(functools.partial(OneDnnLinear(weight, weight[0]), x))
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight.T, rows)
+            ways.append(functools.partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""))
         if device.type == "cpu" and dtype == torch.float32:
             ways.append(functools.partial(np.matmul, x.numpy(), weight.numpy()))
         calls = 20 if device.type == "cuda" else 1  # between two waits for the device

@@ -1,7 +1,7 @@
-"""Tests and benchmarks the CUDA path in under 8 minutes: `python -m benchmarks.cuda`.
+"""Tests and benchmarks the CUDA path in under ten minutes: `python -m benchmarks.cuda`.
 
-It runs random weights in the shapes of GPT-2 small, GPT-2 XL and a 7B Llama, on random tokens. So it needs no download,
-and it starts no Ray. It needs 20 GB of disk in TMPDIR. It exits with status 1 if any value is wrong.
+It runs random weights in the shapes of GPT-2 XL and Llama 3 8B, on random tokens in texts of mixed length. So it needs
+no download, and it starts no Ray. It needs 25 GB of disk in TMPDIR. It exits with status 1 if any value is wrong.
 """
 
 import argparse
@@ -21,9 +21,9 @@ from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, LlamaConfi
 
 import actstore as ax
 from actstore import analyze
-from actstore.models.devices import product_dtype
 from actstore.models.engines import make_engine
 from actstore.models.model import find_model
+from actstore.models.precision import products_for
 from benchmarks import peers
 from benchmarks.ceiling import best_flops, flops_per_token
 
@@ -36,15 +36,15 @@ _TOY = {
     "eos_token_id": 1,
 }
 SHAPES: dict[str, Callable[[], Any]] = {
-    "gpt2-small": GPT2Config,
     "gpt2-xl": lambda: GPT2Config(n_layer=48, n_head=25, n_embd=1600),
-    "llama-7b": LlamaConfig,
+    "llama-8b": lambda: LlamaConfig(vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8),
+    "gpt2-small": GPT2Config,
     "toy-gpt2": lambda: GPT2Config(**_TOY),
     "toy-llama": lambda: LlamaConfig(**_TOY, intermediate_size=64, num_key_value_heads=1),
 }
 CHECKED_BLOCKS = 2  # so that the float32 reference fits any card
-BOUNDS = {"exact": 1e-3, "fast": 0.05}  # of a row's relative error
-MOST_BYTES = 4e9  # that one run writes
+BOUNDS = {"exact": 1e-4, "half": 0.0015, "fast": 0.02}  # of the mean row's relative error
+MOST_BYTES = 8e9  # that one run writes
 MEAN_LENGTH = 242  # of lengths that are log-uniform from 16 to 1,024
 
 
@@ -93,17 +93,21 @@ class Trial:
         rows, means = np.concatenate(alone), np.stack([some.mean(axis=0) for some in alone])
 
         def stored(name: str, **options: Any) -> ax.Selection:
-            self.extract(texts, name, layers=layer, dtype="float32", shard_rows=1024, **options)
+            self.extract(
+                texts, name, layers=layer, shard_rows=1024, **{"dtype": "float32", "precision": "exact"} | options
+            )
             return ax.open_store(self.folder / "out")[name].select(keep_first=True)
 
         def error(ours: Any, theirs: Any) -> float:
-            return float((np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).max())
+            return float((np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).mean())
 
         for precision, bound in BOUNDS.items():
             model = find_model(str(self.checkpoint))
-            warning = make_engine(model, [f"blocks.{layer}.hook_resid_post"], precision, self.device.type).warning
+            products = products_for(precision, self.device.type == "cuda")
+            warning = make_engine(model, [f"blocks.{layer}.hook_resid_post"], products, self.device.type).warning
             yield f"{precision}: {warning or 'no fall back to a slower engine'}", float(warning is not None), 0
-            yield f"{precision}: the worst row", error(stored(precision, precision=precision).to_numpy(), rows), bound
+            yield f"{precision}: the mean row", error(stored(precision, precision=precision).to_numpy(), rows), bound
+        yield "--dtype int8", error(stored("int8", dtype="int8").to_numpy(), rows), 0.01  # random rows share no mean
         yield "--keep mean", error(stored("means", keep="mean", keep_first=True).to_numpy(), means), BOUNDS["exact"]
         spectrum = analyze.spectrum(stored("stats", keep="stats")).table["singular_value"].to_numpy()
         singular = np.linalg.svd(rows, compute_uv=False)[: min(rows.shape) // 2]
@@ -126,26 +130,25 @@ class Trial:
         return max(speeds[1:])
 
     def races(self, seconds: float) -> Iterator[tuple[str, float, Callable[[], float], Callable[[], float] | None]]:
-        """Each job with its ceiling, our run, and the loop's. A job would take `seconds` at the ceiling."""
+        """Each job with its ceiling, our run with the default precision, and that of a bfloat16 loop.
+
+        The ceiling is the card's own rate for float16 products. A job would take `seconds` at it.
+        """
         model = find_model(str(self.checkpoint))
         work = flops_per_token(model, list(map(len, random_sequences(1e5, 2))))
-        for precision, keep, only_last in [
-            ("fast", "all", True),
-            ("fast", "all", False),
-            ("exact", "all", True),
-            ("fast", "stats", True),
-        ]:
-            dtype = product_dtype(precision, self.device)
-            ceiling = best_flops(model.width, dtype, self.device, seconds / 4) / work
+        is_gpu = self.device.type == "cuda"
+        ceiling = best_flops(model.width, torch.float16 if is_gpu else torch.float32, self.device, seconds / 4) / work
+        for only_last, options in [(True, {}), (False, {}), (False, {"dtype": "int8"}), (True, {"keep": "stats"})]:
             room = MOST_BYTES / (2 * model.width * (1 if only_last else model.layers))
             sequences = random_sequences(min(ceiling * seconds, room), self.config.vocab_size)
-            options = {"precision": precision, "keep": keep, "layers": model.layers - 1 if only_last else None}
-            job = f"{precision}, {'the last block' if only_last else 'every block'}, --keep {keep}"
-            theirs = functools.partial(self.loop, sequences, dtype, only_last) if keep == "all" else None
-            yield job, ceiling, functools.partial(self.extract, sequences, **options), theirs
+            flags = [f"--{name} {value}" for name, value in options.items()]
+            job = ", ".join(["the last block" if only_last else "every block", *flags])
+            ours = functools.partial(self.extract, sequences, layers=model.layers - 1 if only_last else None, **options)
+            theirs = functools.partial(self.loop, sequences, torch.bfloat16 if is_gpu else torch.float32, only_last)
+            yield job, ceiling, ours, None if options else theirs
 
     def speed(self, run: Callable[[], float] | None) -> float:
-        """NaN if there is no such run, or if it does not fit the card, as a 7B model in float32 may not."""
+        """NaN if there is no such run, or if it does not fit the card."""
         self.clear()
         try:
             return run() if run else np.nan
@@ -155,8 +158,8 @@ class Trial:
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:3])
-    parser.add_argument("--seconds", type=float, default=1.5, help="that each job would take at the ceiling")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
+    parser.add_argument("--seconds", type=float, default=4, help="that each job would take at the ceiling")
     parser.add_argument("--minutes", type=float, default=7, help="after which no further job is begun")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the command out")
     options = parser.parse_args(arguments)

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import torch
 
-from actstore.models.devices import has_bfloat16, product_dtype
+from actstore.models.devices import multiplies_natively
 from actstore.models.model import find_model
+from actstore.models.precision import products_for
 from benchmarks import measuring
 from benchmarks.ceiling import best_flops, flops_per_token
 from benchmarks.texts import SHAPES, make_texts
@@ -23,6 +24,7 @@ from benchmarks.texts import SHAPES, make_texts
 CPU = torch.device("cpu")
 OURS = ("exact", "fast")
 PEERS = ("transformer-lens", "hf-float32", "hf-bfloat16")
+ELSEWHERE = ("nnsight", "interp-engine")  # peers that actstore's environment lacks
 
 
 def main() -> None:
@@ -32,15 +34,18 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="mixed", help="short is 5 tokens, and long 1,024")
     parser.add_argument("--tokens", type=int, default=50_000)
     parser.add_argument("--rounds", type=int, default=3)
-    able = [name for name in (*OURS, *PEERS) if name not in ("fast", "hf-bfloat16") or has_bfloat16(CPU)]
+    has_bfloat16 = multiplies_natively(torch.bfloat16, CPU)
+    able = [name for name in (*OURS, *PEERS) if name not in ("fast", "hf-bfloat16") or has_bfloat16]
     parser.add_argument("--only", nargs="+", choices=[*OURS, *PEERS], default=able)
     parser.add_argument("--without", nargs="+", choices=PEERS, default=[])
-    parser.add_argument("--nnsight", type=Path, help="the Python of an environment that has nnsight")
+    for peer in ELSEWHERE:
+        parser.add_argument(f"--{peer}", dest=peer, type=Path, help=f"the Python of an environment that has {peer}")
     options = parser.parse_args()
 
     model = find_model(options.model)
     texts, lengths = make_texts(options.texts, model, options.shape, options.tokens)
-    names = [name for name in options.only if name not in options.without] + ["nnsight"] * bool(options.nnsight)
+    pythons = {peer: vars(options)[peer] for peer in ELSEWHERE if vars(options)[peer]}
+    names = [*(name for name in options.only if name not in options.without), *pythons]
     runs, ceilings = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -49,12 +54,12 @@ def main() -> None:
             for name in names:
                 shutil.rmtree(folder / name, ignore_errors=True)
                 if name in OURS:
-                    flops = best_flops(model.width, product_dtype(name, CPU), CPU)
+                    flops = best_flops(model.width, getattr(torch, products_for(name, on_gpu=False)), CPU)
                     ceilings[name].append(flops / flops_per_token(model, lengths))
                     how = ["--model", options.model, "--hooks", "resid_post", "--precision", name, "--device", "cpu"]
                     run = measuring.actstore("extract", folder / name, inputs, "--name", "texts", *how)
                 else:
-                    python = options.nnsight if name == "nnsight" else sys.executable
+                    python = pythons.get(name, sys.executable)
                     run = measuring.run(
                         python, Path(__file__).with_name("peers.py"), name, model.folder, inputs, folder / name
                     )

@@ -45,6 +45,17 @@ def load(peer: str, name: str) -> Forward:
         from transformers import AutoModel
 
         return hugging_face(AutoModel.from_pretrained(name, dtype=getattr(torch, peer.removeprefix("hf-"))).eval())
+    if peer == "interp-engine":
+        from interp_engine import Address, capture, load_model
+
+        eager = load_model(name, backend="eager", device="cpu", dtype="float32")
+        points = [Address("resid_post", layer) for layer in range(eager.n_layers)]
+
+        def captured(tokens: Tensor) -> list[Tensor]:
+            cache = capture(eager, tokens, points)
+            return [cache[point] for point in points]
+
+        return captured
     if peer == "nnsight":
         from nnsight import NNsight
         from transformers import AutoModel

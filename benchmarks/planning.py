@@ -77,7 +77,7 @@ def memory(text: str, scratch: Path) -> None:
 def resuming(scratch: Path, parts: int) -> None:
     """The parts are small, and all but the last have only an empty receipt, which is all that resuming looks at."""
     ids = np.random.default_rng(0).integers(50_000, size=(parts, 31))
-    with mock.patch.object(Runner, "finish", return_value=(0, 0.0)):
+    with mock.patch.object(Runner, "finish", lambda runner, dataset, extraction, **_: extraction):
         ax.extract_activations(scratch / "big", iter(ids), name="a", layers=0, shard_rows=32)
     storage = open_storage(scratch / "big")
     (extraction,) = Dataset.load(storage, stored_model(storage), "a").extractions

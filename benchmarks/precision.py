@@ -17,17 +17,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import actstore as ax
 from actstore.analyze.cosine_bias import mean_pairwise_cosine
-from actstore.models.devices import has_bfloat16
+from actstore.models.devices import multiplies_natively
 from actstore.models.model import find_model
 from benchmarks import peers
 from benchmarks.texts import make_texts
+
+OURS = {
+    "exact": {"precision": "exact"},
+    "half": {"precision": "half"},
+    "fast": {"precision": "fast"},
+    "exact, as int8": {"precision": "exact", "dtype": "int8"},
+}
 
 
 class EmulatedProducts(TorchDispatchMode):
     """torch's own emulation of a bfloat16 product is a hundred times slower."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.ops.aten.addmm.default and args[0].dtype == torch.bfloat16:
+        if function in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default) and args[0].dtype == torch.bfloat16:
             return function(*(tensor.float() for tensor in args), **(kwargs or {})).bfloat16()
         return function(*args, **(kwargs or {}))
 
@@ -49,7 +56,7 @@ def errors(folder: Path, layers: int, lengths: list[int]) -> None:
     found = defaultdict(list)
     for layer in range(layers):
         true_rows, true_cosine, true_vector = measures("hf-float32", layer)
-        for name in ("exact", "fast", "hf-bfloat16"):
+        for name in (*OURS, "hf-bfloat16"):
             rows, cosine, vector = measures(name, layer)
             error = np.linalg.norm(rows - true_rows, axis=1) / np.linalg.norm(true_rows, axis=1)
             off = np.linalg.norm(vector - true_vector) / np.linalg.norm(true_vector)
@@ -71,20 +78,22 @@ def main() -> None:
     model = find_model(options.model)
     texts, lengths = make_texts(options.texts, model, "mixed", options.tokens)
     sequences = [[model.bos, *found.ids] for found in model.encode(texts)]
-    emulated = not has_bfloat16(torch.device("cpu"))
+    emulated = not multiplies_natively(torch.bfloat16, torch.device("cpu"))
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as emulation:
         if emulated:
-            emulation.enter_context(mock.patch("actstore.models.devices.has_bfloat16", return_value=True))
+            emulation.enter_context(mock.patch("actstore.models.precision._has_bfloat16", return_value=True))
             emulation.enter_context(EmulatedProducts())
         folder = Path(scratch)
-        for precision in ("exact", "fast"):
-            how: dict[str, Any] = {"model": options.model, "hooks": "resid_post", "precision": precision}
-            ax.extract_activations(folder / precision, texts, name="texts", device="cpu", **how)
+        for name, choices in OURS.items():
+            how: dict[str, Any] = {"model": options.model, "hooks": "resid_post", **choices}
+            ax.extract_activations(folder / name, texts, name="texts", device="cpu", **how)
         for peer in ("hf-float32", "hf-bfloat16"):
             (folder / peer).mkdir()
             peers.save(peers.load(peer, str(model.folder)), sequences, folder / peer, peers.BATCH_TOKENS)
         print(f"{len(texts):,} texts, {sum(lengths):,} tokens; bfloat16 {'emulated' if emulated else 'in hardware'}.\n")
         errors(folder, model.layers, lengths)
+        size = sum(file.stat().st_size for file in (folder / "exact, as int8").glob("data/**/c/*/0"))
+        print(f"\nThe shards of int8 take {size / (sum(lengths) * model.layers * model.width):.3f} bytes a value.")
 
 
 if __name__ == "__main__":

@@ -46,3 +46,7 @@ def rows(name, texts, hook, bos=True):
 def row_error(ours, theirs):
     """The largest distance between two rows, relative to the length of the true one."""
     return (np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).max()
+
+
+def mean_row_error(ours, theirs):
+    return (np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).mean()

@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # Searching all that torch and pandas import for garbage, at the start and at the end, would take half a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages, and has fewer page faults
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a token's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     with sigterm_interrupts() as terminated:

@@ -59,16 +59,18 @@ def copy(
         record = describe(
             plan,
             reader.model,
-            **original.model_dump(include={"keep", "mean_has_first", "precision", "shard_rows", "settings"}),
+            **original.model_dump(
+                include={"keep", "mean_has_first", "precision", "products", "shard_rows", "settings"}
+            ),
             name=name,
             dtype=source.dtype,
             documents=original.documents if source.is_whole else last_document + 1,
         )
-        # Each imported hook has an extraction of its own, so that its import can mend it.
-        groups = [{hook: width} for hook, width in source.widths.items()] if record.is_imported else [source.widths]
-        for widths in groups:
+        for dtype, widths in source.groups():
             stored = Dataset.load(storage, model, name) if model else None
-            work = Work.find(storage, reader.model, plan, record, stored, widths, source.digest(next(iter(widths))))
+            digest = source.digest(next(iter(widths)))
+            work = Work.find(storage, reader.model, plan, record, stored, widths, digest, dtype)
+            work = work.with_standards(source.standards)
             work.require_room()
             model = writing.write_store(storage, reader.model, [])
             source.copy_vocabulary(storage)
@@ -89,5 +91,5 @@ def _fill(source: Source, target: Dataset, extraction: ExtractionRecord) -> None
 
 def _copy_part(target: Dataset, extraction: ExtractionRecord, numbered: tuple[int, Rows]) -> None:
     part, rows = numbered
-    values = {array: read_rows(rows, array, target.record.dtype_of(array)) for array in extraction.hooks}
+    values = {array: read_rows(rows, array, target.record.dtype_of(extraction, array)) for array in extraction.hooks}
     writing.write_part(target, extraction, part, values)

@@ -1,37 +1,32 @@
-"""From stored tokens to each part's values. Tables are read and batches are packed ahead of the model.
-
-What is run together depends only on the part, so the values do not depend on which parts a worker is given.
-"""
+"""From stored tokens to each part's values. Tables are read and batches are packed ahead of the model."""
 
 import contextlib
 import functools
 import itertools
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from actstore.errors import UsageError
 from actstore.extract.sinks import Routing, Sink, sink_for
-from actstore.hooks import LOSS
-from actstore.models.devices import full_float32
-from actstore.models.engines.protocol import Engine, Pass
+from actstore.extract.spans import Span, by_span, read_span
+from actstore.models.devices import full_float32, half_the_threads, is_out_of_memory
+from actstore.models.engines.protocol import Engine, Pass, Take
 from actstore.runtime.progress import Advance, note
-from actstore.stats import Integers
 from actstore.store.dataset import Dataset
-from actstore.store.layout import POOLED, ExtractionRecord
+from actstore.store.layout import ExtractionRecord
+from actstore.store.objects import map_ahead
 
-T = TypeVar("T")
-U = TypeVar("U")
-
-_TABLES_AHEAD, _BATCHES_AHEAD = 6, 3
+_SPANS_AHEAD, _BATCHES_AHEAD = 4, 3
+_SMALLEST_BUDGET = 128  # below it, each sequence is run alone
+_BYTES_A_WRITER = 5e8  # a second
 _MODEL = threading.Lock()  # a GPU's worker runs two tasks at once, so that one computes while the other's uploads end
 
 
@@ -43,156 +38,141 @@ class Computed:
 
 
 @dataclass(frozen=True)
-class _Part:
-    number: int
-    rows: range
-    sequences: list[Integers]
-    first_rows: Integers
-    pooled: list[NDArray[np.bool_]] | None  # for each sequence, the tokens whose mean is its row
-    long: list[int]  # the sequences that also lie in other parts, and are too long to run again for each
-    batches: list[list[int]]  # of the others
-
-
-@dataclass(frozen=True)
 class _Step:
-    part: _Part
+    span: Span
     routing: Routing
     run: Pass
+    tokens: int
 
 
 def compute_parts(
-    dataset: Dataset, extraction: ExtractionRecord, engine: Engine, parts: Iterable[int], advance: Advance
+    dataset: Dataset, extraction: ExtractionRecord, engine: Engine, parts: Iterable[int], span: int, advance: Advance
 ) -> Generator[Computed, None, None]:
-    """Each part in turn. If the GPU runs out of memory, the part starts again with smaller batches."""
+    """Each part in turn, from spans of `span` parts. If the GPU runs out of memory, smaller ones are tried."""
     left = deque(parts)
     while left:
+        computation = _Computation(dataset, extraction, engine, span)
         try:
-            with contextlib.closing(_Computation(dataset, extraction, engine).run(list(left), advance)) as computed:
+            with contextlib.closing(computation.run(list(left), advance)) as computed:
                 while left:
                     yield next(computed)
                     left.popleft()
             return
-        except torch.OutOfMemoryError:
-            if engine.budget == 1:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if engine.budget == 1 and span == 1:
                 raise UsageError(
                     "The GPU ran out of memory with one sequence at a time. Use a shorter --max-tokens, fewer "
                     "hooks, a smaller --shard-rows, or --device cpu."
                 ) from None
-        engine.budget = engine.budget // 2 if engine.budget > 128 else 1
+        half = min(engine.budget, computation.batch_tokens or engine.budget) // 2
+        engine.budget = half if half >= _SMALLEST_BUDGET else 1
+        span = max(span // 2, 1)
+        del computation
         torch.cuda.empty_cache()
         note(f"The GPU ran out of memory. Going on with batches of {engine.budget} tokens, or one sequence.")
 
 
 class _Computation:
-    def __init__(self, dataset: Dataset, extraction: ExtractionRecord, engine: Engine) -> None:
-        self._dataset, self._record, self._hooks, self._engine = dataset, dataset.record, extraction.hooks, engine
-        self._held_from, self._held = -1, dict[str, Tensor]()  # a long sequence's first row, and all its values
+    def __init__(self, dataset: Dataset, extraction: ExtractionRecord, engine: Engine, span: int) -> None:
+        self.batch_tokens = 0  # in the batch that is running
+        self._dataset = dataset
+        self._record = dataset.record
+        self._extraction = extraction
+        self._engine = engine
+        self._span = span
+        self._spares_cores = False
+        # A long sequence's first row, and all its values
+        self._held_from = -1
+        self._held: dict[str, Tensor] = {}
 
-    def run(self, parts: Sequence[int], advance: Advance) -> Generator[Computed, None, None]:
-        with ThreadPoolExecutor(_TABLES_AHEAD) as readers, ThreadPoolExecutor(1) as packer:
-            tables = _ahead(readers, self._read, parts, _TABLES_AHEAD)
-            steps = _ahead(packer, lambda prepare: prepare(), self._preparations(tables), _BATCHES_AHEAD)
+    def run(self, parts: list[int], advance: Advance) -> Generator[Computed, None, None]:
+        read = functools.partial(read_span, self._dataset, self._engine, self._span)
+        spans = map_ahead(read, by_span(parts, self._span), _SPANS_AHEAD)
+        with contextlib.closing(map_ahead(lambda make: make(), self._preparations(spans), 1, _BATCHES_AHEAD)) as steps:
             for first in steps:
-                others = itertools.islice(steps, len(first.part.long) + len(first.part.batches) - 1)
-                yield self._compute(first.part, itertools.chain([first], others), advance)
+                others = itertools.islice(steps, len(first.span.long) + len(first.span.batches) - 1)
+                start = time.perf_counter()
+                computed = self._compute(first.span, itertools.chain([first], others), advance)
+                self._spares_cores |= self._outruns_writers(first.span, time.perf_counter() - start)
+                yield from computed
+                del computed
 
-    def _compute(self, part: _Part, steps: Iterable[_Step], advance: Advance) -> Computed:
-        record, device = self._record, self._engine.device
-        with _MODEL, full_float32():
-            sinks = {hook: sink_for(record, hook, len(part.rows), width, device) for hook, width in self._hooks.items()}
+    def _outruns_writers(self, span: Span, seconds: float) -> bool:
+        """Whether a model on the CPU is so cheap that its spinning threads would starve the writers."""
+        size = self._record.bytes_of(self._extraction) * len(span.rows) / self._record.rows
+        return self._engine.device.type == "cpu" and self._record.has_rows and size > _BYTES_A_WRITER * seconds
+
+    def _compute(self, span: Span, steps: Iterable[_Step], advance: Advance) -> list[Computed]:
+        record, hooks = self._record, self._extraction.hooks
+        is_whole = sum(len(record.rows_of(part)) for part in span.wanted) == len(span.rows)
+        with _MODEL, full_float32(), half_the_threads() if self._spares_cores else contextlib.nullcontext():
+            sinks = {
+                hook: sink_for(record, self._extraction, hook, len(span.rows), self._engine.device) for hook in hooks
+            }
             for step in steps:
+                self.batch_tokens = step.tokens
                 step.run(functools.partial(_add, sinks, step.routing))
-                advance(step.routing.rows)
-            tokens = len(part.rows) if record.per_token else sum(map(len, part.sequences))
-            return Computed(part.number, {hook: sink.finish() for hook, sink in sinks.items()}, tokens)
+                advance(step.routing.rows if is_whole else 0)
+            results = {hook: sink.finish() for hook, sink in sinks.items()}
+        computed = []
+        for part in span.wanted:
+            rows = record.rows_of(part)
+            where = slice(rows.start - span.rows.start, rows.stop - span.rows.start)
+            tokens = len(rows) if record.per_token else sum(map(len, span.sequences[where]))
+            computed.append(Computed(part, {hook: functools.partial(results[hook], where) for hook in hooks}, tokens))
+            advance(0 if is_whole else len(rows))
+        return computed
 
-    def _read(self, number: int) -> _Part:
-        record, engine = self._record, self._engine
-        rows, table = record.rows_of(number), self._dataset.sequences_touching(number)
-        first_rows, bounds = np.asarray(table["first_row"]), np.append(0, np.cumsum(table["token_count"].to_numpy()))
+    def _preparations(self, spans: Iterable[Span]) -> Iterator[Callable[[], _Step]]:
+        """The sequence that reaches into a span goes first, while its values are still held from the span before."""
+        for span in spans:
+            yield from (functools.partial(self._prepare_long, span, index) for index in span.long)
+            yield from (functools.partial(self._prepare, span, batch) for batch in span.batches)
 
-        def lists(column: str) -> list[Any]:
-            flat = table[column].combine_chunks().flatten().to_numpy(zero_copy_only=False)
-            return [flat[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
-
-        sequences, pooled, long = lists("token_ids"), None, []
-        if record.per_token:
-            crossing = (first_rows < rows.start) | (first_rows + np.diff(bounds) > rows.stop)
-            long = np.flatnonzero(crossing & (np.diff(bounds) > record.shard_rows // 32)).tolist()
-            if engine.may_cut and len(sequences) - 1 not in long:
-                sequences[-1] = sequences[-1][: rows.stop - first_rows[-1]]
-        elif record.settings.get("where"):
-            sequences, pooled = self._narrowed(sequences, lists(POOLED))
-        elif record.keep == "mean":
-            everything = np.arange(np.diff(bounds).max()) >= (0 if record.mean_has_first else 1)
-            pooled = [everything[: len(sequence)] for sequence in sequences]
-        others = np.delete(np.arange(len(sequences)), long)
-        batches = engine.batches([sequences[index] for index in others]) if len(others) else []
-        return _Part(number, rows, sequences, first_rows, pooled, long, [others[batch].tolist() for batch in batches])
-
-    def _narrowed(self, sequences: list[Integers], pooled: list[Any]) -> tuple[list[Integers], list[Any] | None]:
-        """For `--where`: what is run, and the tokens that are averaged, unless each row is then a last token's."""
-        ends = [len(chosen) - int(chosen[::-1].argmax()) for chosen in pooled]
-        if self._record.keep == "last":
-            pooled = [np.arange(len(chosen)) == end - 1 for chosen, end in zip(pooled, ends, strict=True)]
-        if not self._engine.may_cut:
-            return sequences, pooled
-        sequences, pooled = ([x[:end] for x, end in zip(some, ends, strict=True)] for some in (sequences, pooled))
-        return sequences, None if self._record.keep == "last" else pooled
-
-    def _preparations(self, parts: Iterable[_Part]) -> Iterator[Callable[[], _Step]]:
-        """The sequence that reaches into a part goes first, while its values are still held from the part before."""
-        for part in parts:
-            yield from (functools.partial(self._prepare_long, part, index) for index in part.long)
-            yield from (functools.partial(self._prepare, part, batch) for batch in part.batches)
-
-    def _prepare(self, part: _Part, batch: list[int]) -> _Step:
-        sequences, device = [part.sequences[index] for index in batch], self._engine.device
-        lengths, targets = np.array([len(sequence) for sequence in sequences]), part.first_rows[batch] - part.rows.start
+    def _prepare(self, span: Span, batch: list[int]) -> _Step:
+        device = self._engine.device
+        sequences = [span.sequences[index] for index in batch]
+        lengths = np.array([len(sequence) for sequence in sequences])
+        targets = span.first_rows[batch] - span.rows.start
         if self._record.per_token:
-            routing = Routing.of_tokens(targets, lengths, len(part.rows), device)
+            routing = Routing.of_tokens(targets, lengths, len(span.rows), device)
         else:
-            pooled = None if part.pooled is None else np.concatenate([part.pooled[index] for index in batch])
+            pooled = None if span.pooled is None else np.concatenate([span.pooled[index] for index in batch])
             routing = Routing.of_sequences(targets, lengths, pooled, device)
-        last_only = not self._record.per_token and part.pooled is None
-        return _Step(part, routing, self._engine.prepare(sequences, last_only))
+        last_only = not self._record.per_token and span.pooled is None
+        return _Step(span, routing, self._engine.prepare(sequences, last_only), int(lengths.sum()))
 
-    def _prepare_long(self, part: _Part, index: int) -> _Step:
-        """It is run whole and alone, once for all the neighbouring parts that this worker has."""
-        sequence, first_row, device = part.sequences[index], int(part.first_rows[index]), self._engine.device
-        start, stop = max(part.rows.start - first_row, 0), min(part.rows.stop - first_row, len(sequence))
-        target = np.array([first_row + start - part.rows.start])
-        routing = Routing.of_tokens(target, np.array([stop - start]), len(part.rows), device, start)
+    def _prepare_long(self, span: Span, index: int) -> _Step:
+        """It is run whole and alone, once for all the neighbouring spans that this worker has."""
+        device = self._engine.device
+        sequence = span.sequences[index]
+        first_row = int(span.first_rows[index])
+        start = max(span.rows.start - first_row, 0)
+        stop = min(span.rows.stop - first_row, len(sequence))
+        target = np.array([first_row + start - span.rows.start])
+        routing = Routing.of_tokens(target, np.array([stop - start]), len(span.rows), device, start)
+        whole = self._engine.prepare([sequence], False)
 
-        def run(take: Callable[[str, Tensor], None]) -> None:
+        def run(take: Take) -> None:
             if self._held_from != first_row:
-                self._hold(sequence, first_row)
+                self._held_from = first_row
+                self._held = {}
+                whole(functools.partial(self._hold, len(sequence) <= self._span * self._record.shard_rows))
             for hook, values in self._held.items():
-                take(hook, values[start:stop].to(device))
+                take(hook, values[start:stop].to(device, non_blocking=True), None)
             if stop == len(sequence):
-                self._held_from, self._held = -1, {}
+                self._held_from = -1
+                self._held = {}
 
-        return _Step(part, routing, run)
+        return _Step(span, routing, run, 0)
 
-    def _hold(self, sequence: Integers, first_row: int) -> None:
-        record, self._held_from, self._held = self._record, first_row, {}
-        home = self._engine.device if len(sequence) <= record.shard_rows else torch.device("cpu")
-
-        def keep(hook: str, values: Tensor) -> None:
-            dtype = record.dtype if record.has_rows and hook != LOSS else "float32"
-            self._held[hook] = values.to(home, getattr(torch, dtype), copy=True)
-
-        self._engine.prepare([sequence], False)(keep)
+    def _hold(self, on_device: bool, hook: str, values: Tensor, wanted: Tensor | None) -> None:
+        is_half = self._record.has_rows and self._record.dtype_of(self._extraction, hook) == "float16"
+        rows = values.clone() if wanted is None else values.index_select(0, wanted)
+        self._held[hook] = rows.to(values.device if on_device else "cpu", torch.float16 if is_half else torch.float32)
 
 
-def _add(sinks: dict[str, Sink], routing: Routing, hook: str, values: Tensor) -> None:
-    sinks[hook].add(values, routing)
-
-
-def _ahead(pool: ThreadPoolExecutor, function: Callable[[T], U], items: Iterable[T], count: int) -> Iterator[U]:
-    """`map`, with `count` items begun before their results are asked for."""
-    futures = (pool.submit(function, item) for item in items)
-    begun = deque(itertools.islice(futures, count))
-    while begun:
-        begun.extend(itertools.islice(futures, 1))
-        yield begun.popleft().result()
+def _add(sinks: dict[str, Sink], routing: Routing, hook: str, values: Tensor, wanted: Tensor | None) -> None:
+    sinks[hook].add(values, wanted, routing)

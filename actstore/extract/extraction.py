@@ -1,28 +1,29 @@
 """`extract`: texts in, a dataset of activations out."""
 
 import contextlib
+import dataclasses
+import functools
 import time
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from actstore.errors import DamagedError
 from actstore.extract.cutting import Cutting
 from actstore.extract.inputs import Format
 from actstore.extract.register import Work
 from actstore.extract.rendering import Form
-from actstore.extract.requests import Default, Request
+from actstore.extract.requests import Default, Request, Task
 from actstore.extract.run import Runner
 from actstore.extract.summary import preview, summary
 from actstore.models.chat import read_template
-from actstore.models.model import Model
+from actstore.models.precision import PrecisionOption, Products, products_for, settled_precision
 from actstore.models.spelling import exact_vocabulary
 from actstore.options import Address, Count, Device, Inputs, Layers, Location, Names, Workers, checked, split_names
 from actstore.results import Result
 from actstore.runtime.executor import Executor
-from actstore.store.layout import Dtype, Keep, Precision, check_name
+from actstore.store.layout import Keep, Precision, check_name
 from actstore.store.storage import open_storage
 
 _RESID, _ALL, _UTF_8 = Default("resid"), cast(Keep, Default("all")), Default("utf-8")
-_FLOAT16, _EXACT = cast(Dtype, Default("float16")), cast(Precision, Default("exact"))
 
 
 @checked
@@ -55,8 +56,8 @@ def extract_activations(
     window: Count | None = None,
     windows_per_text: Count | None = None,
     limit: Count | None = None,
-    dtype: Dtype = _FLOAT16,
-    precision: Precision = _EXACT,
+    dtype: Literal["auto", "float16", "float32", "int8"] = "auto",
+    precision: PrecisionOption = "auto",
     shard_rows: Count | None = None,
     dry_run: bool = False,
     device: Device = "auto",
@@ -105,8 +106,8 @@ def extract_activations(
         windows_per_text: Take this many evenly spaced windows from each text. They may overlap, and no text gives
             more windows than it has tokens.
         limit: Read only this many texts from the start of the input.
-        dtype: The type in which values are stored.
-        precision: exact computes in float32. fast multiplies matrices in bfloat16, if the hardware supports it.
+        dtype: The type in which values are stored. auto is float16, or float32 if the values are too large for that.
+            int8 takes one byte a value, and changes a row of the residual stream by about 0.6%.
         shard_rows: The number of rows in a shard, which is also the unit of work. At most 2^28. Default:
             chosen from the model's width.
         dry_run: Show how the input is read, the first texts as tokens and the space needed, and write nothing.
@@ -130,35 +131,50 @@ def extract_activations(
     }
     written = None if chat_template is None else read_template(chat_template)
     form = Form(template, chat, system, written, token_labels)
-    request = Request(
-        storage, name, model, hooks, layers, loss, form, cutting, keep, keep_first, where, dtype, precision, shard_rows
-    )
-    with request.from_store(reading) if inputs is None else request.from_inputs(inputs, reading) as task:
-        notes, speed = task.notes, 0.0
+    executor = Executor(workers, address)
+    with contextlib.ExitStack() as stack:
+        connect = functools.cache(lambda: stack.enter_context(executor.session()))
+
+        def arithmetic() -> tuple[Precision, Products | None]:
+            if dry_run:
+                return settled_precision(precision, on_gpu=False), None
+            connect()
+            on_gpu = executor.uses_gpus(device)
+            return settled_precision(precision, on_gpu), products_for(precision, on_gpu)
+
+        how = (keep, keep_first, where, dtype, precision, shard_rows)
+        request = Request(storage, name, model, hooks, layers, loss, form, cutting, *how, arithmetic)
+        task = stack.enter_context(
+            request.from_store(reading) if inputs is None else request.from_inputs(inputs, reading)
+        )
+        work, notes, speed = task.work, task.notes, 0.0
         if dry_run:
-            notes = [*notes, *preview(task.work, task.model, task.hooks)]
+            notes = [*notes, *preview(work, task.model, task.hooks)]
         else:
-            speed = _run(task.work, task.model, device, Executor(workers, address))
-            if not task.work.extractions:
+            work.require_room()
+            if work.extractions:
+                connect()
+            else:
                 notes = [f"{name} has these hooks already, so nothing was run.", *task.warnings]
-        return summary(task.work, task.counts, notes, time.perf_counter() - start, speed)
+            runner = Runner(task.model, device, executor)
+            work = _run(task, runner, may_widen=dtype == "auto")
+            speed = runner.tokens / runner.seconds if runner.tokens else 0.0
+        return summary(work, task.counts, notes, time.perf_counter() - start, speed)
 
 
-def _run(work: Work, model: Model, device: Device, executor: Executor) -> float:
-    """Returns the tokens per second."""
-    work.require_room()
-    if device == "cuda" and not executor.on_ray:
-        from actstore.models.devices import choose_device
-
-        choose_device(device)
-    runner = Runner(model, device, executor)
-    with executor.session() if work.extractions else contextlib.nullcontext():
-        dataset = work.enter(exact_vocabulary(model))
+def _run(task: Task, runner: Runner, may_widen: bool) -> Work:
+    """Return the work as it was done."""
+    work = task.work
+    if work.extractions:
+        runner.load(work.record, work.extractions[0])
+    work = work.with_standards(lambda extraction: runner.standards(work.record, extraction, work.sample_sequences()))
+    dataset = work.enter(exact_vocabulary(task.model))
+    done = []
+    for extraction in work.extractions:
         try:
-            spent = [runner.finish(dataset, extraction) for extraction in work.extractions]
+            done.append(runner.finish(dataset, extraction, may_widen=may_widen))
         except DamagedError:
             if not work.restore_tables():
                 raise
-            spent = [runner.finish(dataset, extraction) for extraction in work.extractions]
-    tokens, seconds = sum(count for count, _ in spent), sum(seconds for _, seconds in spent)
-    return tokens / seconds if tokens else 0.0
+            done.append(runner.finish(dataset, extraction, may_widen=may_widen))
+    return dataclasses.replace(work, extractions=done)

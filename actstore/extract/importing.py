@@ -20,14 +20,15 @@ from actstore.results import Result
 from actstore.runtime.progress import progress
 from actstore.stats import Integers
 from actstore.store import writing
-from actstore.store.arrays import Values
+from actstore.store.arrays import Stored, Values
 from actstore.store.dataset import Dataset
-from actstore.store.layout import Dtype, ExtractionRecord, ModelRecord, check_name
+from actstore.store.layout import Dtype, ExtractionRecord, ModelRecord, Standard, check_name
 from actstore.store.storage import open_storage
 from actstore.store.store import stored_model
 from actstore.store.verify import damaged_parts
 
 _BATCH = 16_384
+_SAMPLE_ROWS = 1024
 _FIRST_ROWS = (
     "Each sequence's first row counts as position 0, which analyses leave out because it usually is the BOS token. "
     "If the rows were saved without it, import them under another --name with --first-position 1."
@@ -67,6 +68,7 @@ def import_activations(
             without position 0 (the BOS token), so that analyses do not leave out the first real token.
         encoding: The text encoding of the metadata.
         dtype: The type in which values are stored. Default: float16 for a float16 array, and otherwise float32.
+            int8 takes one byte a value, and changes a row of the residual stream by about 0.6%.
         shard_rows: The number of rows in a shard. At most 2^28. Default: chosen from the array's width.
 
     Examples:
@@ -96,7 +98,7 @@ def import_activations(
             name=name,
             keep=keep,
             mean_has_first=False,
-            dtype=rows.dtype,
+            dtype=dtype or rows.dtype,
             precision="imported",
             documents=plan.sequences,
             shard_rows=shard_rows or (stored.record.shard_rows if stored else plan.shard_rows(rows.width, keep)),
@@ -104,6 +106,7 @@ def import_activations(
         )
         work = Work.find(storage, identity, plan, record, stored, {hook: rows.width}, rows.digest())
         work.require_room()
+        work = work.with_standards(lambda extraction: {hook: rows.standard()})
         dataset = work.enter([])
     for extraction in work.extractions:
         _write(dataset, extraction, rows, sorted(set(range(record.parts)) - dataset.finished_parts(extraction)))
@@ -117,10 +120,11 @@ def import_activations(
 
 
 def _write(dataset: Dataset, extraction: ExtractionRecord, rows: "_Rows", parts: list[int]) -> None:
+    (hook,) = extraction.hooks
     with progress(f"Importing {dataset.name}", len(parts), "parts") as advance:
         for part in parts:
-            values = dict.fromkeys(extraction.hooks, rows.read(dataset.record.rows_of(part)))
-            writing.write_part(dataset, extraction, part, values)
+            values = rows.stored(dataset.record.rows_of(part), extraction.standards.get(hook))
+            writing.write_part(dataset, extraction, part, {hook: values})
             advance(1)
 
 
@@ -180,7 +184,8 @@ class _Rows:
         kind = _as_numpy(array[:1]).dtype
         if kind.kind != "f":
             raise UsageError(f"The array holds {kind}, and activations are floats. Check that it is the right one.")
-        self.dtype: Dtype = dtype or ("float16" if kind.itemsize == 2 else "float32")
+        usual: Dtype = "float16" if kind.itemsize == 2 else "float32"
+        self.dtype: Dtype = usual if dtype in (None, "int8") else dtype or usual  # in which it is read
         self.width: int = self._shape[-1]
         self.counts = self._counts(lengths)
         self.sequences: int = self._shape[0] if self.counts is None else len(self.counts)
@@ -213,6 +218,26 @@ class _Rows:
             values = _as_numpy(array[owners[0] : owners[-1] + 1])[owners - owners[0], positions]
         with np.errstate(over="ignore"):
             return np.ascontiguousarray(values, self.dtype)
+
+    def standard(self) -> Standard:
+        """Of rows from all over the array."""
+        import torch
+
+        from actstore.extract.quantising import Calibration
+
+        starts = np.unique(np.linspace(0, self._ends[-1] - 1, _SAMPLE_ROWS).astype(int)).tolist()
+        calibration = Calibration()
+        calibration.add(torch.from_numpy(np.concatenate([self.read(range(row, row + 1)) for row in starts])))
+        return calibration.standard()
+
+    def stored(self, rows: range, standard: Standard | None) -> Stored:
+        if standard is None:
+            return self.read(rows)
+        import torch
+
+        from actstore.extract.quantising import Quantiser
+
+        return Quantiser(standard, torch.device("cpu"))(torch.tensor(self.read(rows))).numpy()
 
     def digest(self) -> str:
         """Of the values as they will be stored. Refuses what cannot be."""

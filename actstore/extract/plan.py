@@ -25,6 +25,7 @@ SHARD_ROWS = 16_384  # 25 MB at GPT-2's width
 _MOST_SHARD_VALUES = 24 << 20
 _MOST_SUMMARY_ROWS = 1 << 20
 _FEW_PARTS = 64
+_FEWEST_TOKENS = 4096
 _COPIED_BYTES = 4 << 20  # long strings that would fill more than this are shared between sequences, not copied
 _LONG_STRING = 256
 
@@ -48,14 +49,16 @@ class Plan:
     def rows(self) -> int:
         return self.tokens if self.per_token else self.sequences
 
-    def shard_rows(self, width: int, keep: str) -> int:
+    def shard_rows(self, width: int, keep: str, is_computed: bool = False) -> int:
         """Shards of tens of megabytes, unless that would make a part too long a job to lose or to share out."""
         rows = SHARD_ROWS
         while rows * width > _MOST_SHARD_VALUES and rows > 1024:
             rows //= 2
         few = _power_of_two(self.rows / _FEW_PARTS)
-        if keep == "stats":  # a part's summaries have one size, however many rows it has
-            return min(max(4 * rows, few), _MOST_SUMMARY_ROWS)
+        if keep == "stats":  # a part's summaries take the square of the width, however many rows it has
+            return min(max(4 * SHARD_ROWS, _power_of_two(64 * width), few), _MOST_SUMMARY_ROWS)
+        if is_computed:  # in several parts, so that one is written while the next is computed
+            rows = min(rows, max(_power_of_two(self.tokens / 8), _FEWEST_TOKENS))
         return min(rows, max(few, _power_of_two(rows * self.rows / self.tokens), 32))
 
     def batches(self) -> Iterator[pa.RecordBatch]:

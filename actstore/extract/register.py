@@ -1,25 +1,38 @@
 """Entering a plan into a store: as a new dataset, to resume one, or to add hooks to one. Anything else is refused."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-from rich.filesize import decimal
 
-from actstore.errors import IncompleteError, StorageError, UsageError, listing
+from actstore.errors import UsageError, listing
 from actstore.extract.plan import Plan
 from actstore.hooks import canonical
 from actstore.runtime.progress import progress
+from actstore.stats import Integers
 from actstore.store import writing
 from actstore.store.dataset import Dataset
 from actstore.store.index import IndexBuilder
-from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord, dataset_key, fingerprint, token_field
+from actstore.store.layout import (
+    DatasetRecord,
+    Dtype,
+    ExtractionRecord,
+    ModelRecord,
+    Standard,
+    dataset_key,
+    fingerprint,
+    token_field,
+)
 from actstore.store.storage import Storage
 
 _TOKEN_COLUMNS = ("token_ids", "token_count", "text", "document", "token_offset")
+_SAMPLE_TABLES, _SAMPLE_ROWS = 16, 1024
+_SHORT_SAMPLE, _LONG_SAMPLE = 128, 2048  # tokens
 _TABLES_AT_ONCE = 16  # a large plan has tens of thousands, and a bucket takes tens of milliseconds over each
 
 
@@ -138,6 +151,7 @@ class Work:
         stored: Dataset | None,
         hooks: Mapping[str, int],
         source: str | None = None,
+        dtype: Dtype | None = None,
     ) -> "Work":
         extractions, missing = [], dict(hooks)
         if stored is not None:
@@ -149,8 +163,32 @@ class Work:
                 raise _other_values(record, hooks)
             extractions = [holders[key] for key in sorted(holders) if key not in stored.marked]
         if missing:
-            extractions.append(writing.new_extraction(record, missing, source))
+            extractions.append(writing.new_extraction(record, missing, source, dtype))
         return cls(storage, model, plan, record, stored, extractions)
+
+    def with_standards(self, standards_for: Callable[[ExtractionRecord], Mapping[str, Standard]]) -> "Work":
+        """Return the work with what a new int8 extraction needs to know of its hooks."""
+
+        def completed(extraction: ExtractionRecord) -> ExtractionRecord:
+            if extraction.dtype != "int8" or extraction.standards or all(map(self.record.is_column, extraction.hooks)):
+                return extraction
+            standards = standards_for(extraction)
+            return writing.new_extraction(self.record, extraction.hooks, extraction.source, "int8", standards)
+
+        return dataclasses.replace(self, extractions=list(map(completed, self.extractions)))
+
+    def sample_sequences(self) -> list[Integers]:
+        """Return the starts of sequences from all over the dataset, and a long one, since rows vary with position."""
+        count = len(self.plan.spool) if self.plan else self.record.parts
+        random = np.random.default_rng(0)
+        candidates = []
+        for number in np.unique(np.linspace(0, count - 1, _SAMPLE_TABLES).astype(int)).tolist():
+            table = self.plan.spool[number] if self.plan else self._planned.sequences_touching(number)
+            some = table["token_ids"].take(random.permutation(len(table))[:_SAMPLE_ROWS])
+            candidates += [np.array(ids.values[:_LONG_SAMPLE]) for ids in some]
+        starts = [candidates[index][:_SHORT_SAMPLE] for index in random.permutation(len(candidates))]
+        enough = 1 + np.searchsorted(np.cumsum([len(ids) for ids in starts]), _SAMPLE_ROWS)
+        return [*starts[:enough], max(candidates, key=len)]
 
     def first_sequences(self) -> pa.Table | pa.RecordBatch:
         return next(self.plan.batches()) if self.plan else self._planned.sequences(0, ["token_ids"])
@@ -165,17 +203,13 @@ class Work:
         for extraction in self.extractions:
             left = self.record.parts - (len(self.stored.finished_parts(extraction)) if self.stored else 0)
             copies = left + 1 if not self.record.has_rows else left / self.record.parts
-            total += copies * sum(map(self.record.bytes_of, extraction.hooks.values()))
+            total += copies * self.record.bytes_of(extraction)
         return round(total)
 
     def require_room(self) -> None:
-        widths = [width for extraction in self.extractions for width in extraction.hooks.values()]
-        writing.require_shards_fit(self.storage, self.record, widths)
-        if (needed := self.bytes_needed()) > (free := self.storage.free_bytes()):
-            raise StorageError(
-                f"{self.record.name!r} needs {decimal(needed)}, and {self.storage.location} has {decimal(int(free))} "
-                "free. Free some space, or store less with --layers, --limit or --keep."
-            )
+        for extraction in self.extractions:
+            writing.require_shards_fit(self.storage, self.record, extraction)
+        writing.require_room(self.storage, self.record, self.bytes_needed())
 
     def enter(self, vocabulary: Sequence[str | bytes]) -> Dataset:
         """Write the tables and the records. The dataset's own comes last, and is what makes it exist."""
@@ -195,9 +229,7 @@ class Work:
             storage.delete(f"catalog/{record.folder}/")
             storage.delete(f"data/{record.folder}/")
         require_same(first, record)
-        entered = Dataset.load(storage, model, record.name)
-        if entered is None:
-            raise IncompleteError(f"{record.name!r} was removed while it was being written. Run the command again.")
+        entered = dataclasses.replace(self._planned, model=model).reloaded()
         for extraction in entered.extractions:
             if not record.has_rows and entered.is_complete(extraction):  # a run may have died just after its mark
                 storage.delete(extraction.partial_summaries_prefix)

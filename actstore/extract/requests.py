@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from actstore.errors import UsageError
 from actstore.extract.cutting import Cutting
@@ -23,6 +23,7 @@ from actstore.extract.templates import Template
 from actstore.hooks import LOSS
 from actstore.models.engines import choose_hooks, require_loss
 from actstore.models.model import DEFAULT_MODEL, Model, find_model
+from actstore.models.precision import Products
 from actstore.options import Layers, Location, Names
 from actstore.runtime.progress import progress
 from actstore.store.dataset import Dataset
@@ -63,9 +64,10 @@ class Request:
     keep: Keep
     keep_first: bool
     where: str | None
-    dtype: Dtype
-    precision: Precision
+    dtype: Dtype | Literal["auto"]
+    precision: Precision | Literal["auto"]
     shard_rows: int | None
+    arithmetic: Callable[[], tuple[Precision, Products | None]]  # for a new dataset; it may have to ask a cluster
 
     @contextmanager
     def from_store(self, reading: Mapping[str, Any]) -> Iterator[Task]:
@@ -73,6 +75,7 @@ class Request:
         stores_model = stored_model(self.storage)
         stored = stored_dataset(self.storage, stores_model, self.name)
         options = {name: getattr(self, name) for name in ("keep", "keep_first", "dtype", "precision", "shard_rows")}
+        options = {name: value for name, value in options.items() if value != "auto"}
         options |= {**reading, **self._settings(self.form, reading)}
         notes = check_given(stored, {name: value for name, value in options.items() if _is_given(value)})
         model, identity = self._find_model(stores_model)
@@ -98,6 +101,10 @@ class Request:
             raise UsageError(
                 "In extract, --where chooses the tokens to pool, so it needs --keep last or --keep mean. "
                 "Otherwise filter when you analyse."
+            )
+        if self.dtype == "int8" and self.keep == "stats":
+            raise UsageError(
+                "--dtype int8 is a way to store rows, and --keep stats stores none. Leave out one of them."
             )
         stores_model = stored_model(self.storage)
         stored = Dataset.load(self.storage, stores_model, self.name) if stores_model else None
@@ -191,15 +198,24 @@ class Request:
         documents: int,
         settings: dict[str, Any],
     ) -> DatasetRecord:
-        usual_rows = stored.record.shard_rows if stored else plan.shard_rows(model.width, self.keep)
+        usual_rows = stored.record.shard_rows if stored else plan.shard_rows(model.width, self.keep, is_computed=True)
+        dtype: str = self.dtype
+        if dtype == "auto":
+            dtype = stored.record.dtype if stored and stored.record.dtype != "int8" else "float16"
+        asked = ("exact", "half") if self.precision == "auto" else (self.precision,)
+        if stored and stored.record.precision in asked:
+            precision, products = stored.record.precision, stored.record.products
+        else:
+            precision, products = self.arithmetic()
         return describe(
             plan,
             identity,
             name=self.name,
             keep=str(self.keep),
             mean_has_first=self.keep_first,
-            dtype=str(self.dtype),
-            precision=str(self.precision),
+            dtype=dtype,
+            precision=precision,
+            products=products,
             documents=documents,
             shard_rows=self.shard_rows or usual_rows,
             settings=settings,

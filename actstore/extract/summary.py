@@ -44,7 +44,7 @@ def summary(work: Work, counts: Counter[str] | None, notes: list[str], seconds: 
         "documents": record.documents,
         "sequences": record.sequences,
         "rows": record.rows,
-        "bytes": sum(record.bytes_of(width) for e in work.extractions for width in e.hooks.values()),
+        "bytes": sum(map(record.bytes_of, work.extractions)),
         "seconds": round(seconds, 2),
         "tokens_per_second": round(speed, 1),
         **{name: None if counts is None else counts[name] for name in _COUNTED},

@@ -9,6 +9,7 @@ from actstore.analyze.feature_vectors import MovedModel, model_of
 from actstore.errors import UsageError
 from actstore.interventions.steering import At, Coefficient, Mode, Relative, SteeredHooks, edits_of
 from actstore.models.model import Model
+from actstore.models.precision import PrecisionOption
 from actstore.models.prompts import PromptForm
 from actstore.options import Count, Device, Layers, Number, Seed, checked
 from actstore.results import Result
@@ -67,6 +68,7 @@ def steer(
     chat: Chat = False,
     system: System = None,
     model: MovedModel = None,
+    precision: PrecisionOption = "auto",
     device: Device = "auto",
 ) -> Result:
     """Continue each prompt twice with the same seed: once plainly, and once with a vector added or ablated.
@@ -94,7 +96,8 @@ def steer(
     form = PromptForm.of(preparation_of(vectors[0]), no_bos=no_bos, chat=chat, system=system)
     encoded = encode_prompts(checkpoint, texts, form, max_new_tokens)
 
-    from actstore.models.generation import Generator, Request, Sampling
+    from actstore.models.generation import Generator, Request
+    from actstore.models.sampling import Sampling
 
     requests = [
         Request(ids, (seed, sample, *ids), steered)
@@ -103,7 +106,8 @@ def steer(
         for steered in (False, True)
     ]
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
-    new = Generator(checkpoint, list(edits), device).generate(requests, sampling, edits, at, checkpoint.ends)
+    generator = Generator(checkpoint, list(edits), device, precision)
+    new = generator.generate(requests, sampling, edits, at, checkpoint.ends)
     said = [checkpoint.continuation(request.prompt, ids) for request, ids in zip(requests, new, strict=True)]
     asked = [text for text in texts for _ in range(samples)]
     lines = zip(asked, said[::2], said[1::2], strict=True)

@@ -105,7 +105,7 @@ def steering(
     plus one.
 
     Args:
-        model: A Hugging Face model, or a TransformerLens bridge. Only a bridge shows the hooks inside attention.
+        model: A Hugging Face model, or a TransformerLens bridge. Only a bridge shows hooks outside the seven sites.
         vector: One vector, or a list of them.
         layers: The layers to steer, as in 6 or 4-6. Default for ablation: all of the vector's.
     """

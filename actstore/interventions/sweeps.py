@@ -32,6 +32,7 @@ from actstore.interventions.steering import At, Mode, Relative, SteeredHooks, ed
 from actstore.interventions.trials import PLAIN, Kind, Outcome, Setting, Trial
 from actstore.models.edits import Edits
 from actstore.models.model import Model
+from actstore.models.precision import PrecisionOption
 from actstore.models.prompts import PromptForm
 from actstore.options import Address, Count, Device, Inputs, Layers, Names, Number, Seed, Workers, checked
 from actstore.results import Result
@@ -114,6 +115,7 @@ def sweep(
     chat: Chat = False,
     system: System = None,
     model: MovedModel = None,
+    precision: PrecisionOption = "auto",
     device: Device = "auto",
     workers: Workers = None,
     address: Address = None,
@@ -184,11 +186,12 @@ def sweep(
         own = feature_texts(store, vector, feature, samples, seed)
         scored["feature"] = passages.feature_passages(checkpoint, own, no_bos, max_new_tokens)
 
-    from actstore.models.generation import Request, Sampling
+    from actstore.models.generation import Request
+    from actstore.models.sampling import Sampling
 
     requests = [Request(encoded[sample % len(encoded)], (seed, sample), True) for sample in range(len(asked))]
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
-    trial = Trial(vector, checkpoint.name, device, edits, at, requests, sampling, picked)
+    trial = Trial(vector, checkpoint.name, device, precision, edits, at, requests, sampling, picked)
     outcomes, own_losses = trial.run(scored, Executor(workers, address))
     for outcome in outcomes.values():
         if outcome.texts is not None and judge is not None:

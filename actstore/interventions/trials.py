@@ -19,7 +19,8 @@ from actstore.stats import Floats
 from actstore.store.vectors import Vector
 
 if TYPE_CHECKING:
-    from actstore.models.generation import Generator, Request, Sampling
+    from actstore.models.generation import Generator, Request
+    from actstore.models.sampling import Sampling
     from actstore.models.scoring import Passage
 
 Kind = Literal["generate", "choices", "neutral", "feature"]
@@ -56,6 +57,7 @@ class Trial:
     vector: Vector
     model: str
     device: str
+    precision: str
     edits: Mapping[Setting, Edits]  # of every setting but the plain one
     at: str
     requests: Sequence[Request]
@@ -99,7 +101,8 @@ class Trial:
         from actstore.models.scoring import Scorer
 
         model = model_of(self.vector, self.model)
-        generator, settings = Generator(model, self.hooks, self.device), list(self.edits.values())
+        generator = Generator(model, self.hooks, self.device, self.precision)
+        settings = list(self.edits.values())
         if task.kind == "generate":
             return self._generate(model, generator, self.edits.get(task.setting, {}))
         if task.kind == "feature":

@@ -1,19 +1,20 @@
 """Editing the activations of a running model, at chosen positions, with or without a KV cache."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from actstore.errors import UsageError
-from actstore.hooks import hook_name, in_order, layer_of, site_of
+from actstore.hooks import are_of_stream, hook_name, in_order, layer_of, site_of
+from actstore.models.anatomy import taps_of
+from actstore.models.devices import upload
 from actstore.models.edits import Edit, Edits
-from actstore.models.families import BLOCK_TAPS, FAMILIES, Tap
 from actstore.models.lens import hooked
-from actstore.models.loading import blocks_of
+from actstore.models.loading import blocks_of, body_of
+from actstore.models.taps import Tap
 
 
 def steered_positions(at: str, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
@@ -65,8 +66,7 @@ def steered(model: Any, edits: Edits, at: str, rows: Tensor | None = None) -> It
     Args:
         rows: Which sequences of a batch are steered. Default: all.
     """
-    positions, inner = _Positions(at, rows), hugging_face_model(model).base_model
-    watched = getattr(inner, "decoder", inner)  # OPT's head calls its decoder directly
+    positions, watched = _Positions(at, rows), body_of(hugging_face_model(model))
     with (
         watched.register_forward_pre_hook(positions.watch, with_kwargs=True),
         editing(model, edits, lambda: positions.chosen),
@@ -77,13 +77,13 @@ def steered(model: Any, edits: Edits, at: str, rows: Tensor | None = None) -> It
 @contextlib.contextmanager
 def editing(model: Any, edits: Edits, chosen: Callable[[], Tensor]) -> Iterator[None]:
     """Like `steered`, for a caller that knows the positions: `chosen` gives a (sequences, tokens) mask."""
-    model_type = hugging_face_model(model).config.get_text_config().model_type
+    taps = _taps(hugging_face_model(model).config, edits)
     with contextlib.ExitStack() as handles:
         for hook in in_order(edits):
-            function = functools.partial(_apply, edits[hook], chosen)
-            is_midway = site_of(hook) == "resid_mid" and not needs_bridge(model_type, hook)
+            function = _Applied(edits[hook], chosen)
+            is_midway = site_of(hook) == "resid_mid" and hook in taps
             for name, step in (_midway(layer_of(hook) or 0, function) if is_midway else {hook: function}).items():
-                handles.enter_context(_on(model, name, step))
+                handles.enter_context(_on(model, taps, name, step))
         yield
 
 
@@ -99,20 +99,32 @@ def _midway(layer: int, function: Callable[[Tensor], Tensor]) -> dict[str, Calla
         return values
 
     def change(values: Tensor) -> Tensor:
-        stream = held.pop() + values
+        stream = held.pop().view_as(values) + values
         return values + (function(stream) - stream)
 
     return {hook_name(layer, "resid_pre"): keep, hook_name(layer, "attn_out"): change}
 
 
-def _apply(edit: Edit, chosen: Callable[[], Tensor], values: Tensor) -> Tensor:
-    mask, write = chosen().to(values.device)[..., None], torch.from_numpy(edit.write)
-    if edit.read is None:
-        return values + (mask * write.to(values.device, values.dtype)).view(values.shape)
-    # In bfloat16, the rounding of the projection would leave much of the direction behind.
-    rows = values.reshape(*mask.shape[:2], -1).to(torch.promote_types(values.dtype, torch.float32))
-    step = (rows @ torch.from_numpy(edit.read).to(rows)) @ write.to(rows)
-    return (rows + mask * step).to(values.dtype).view(values.shape)
+class _Applied:
+    """An edit as a function of a hook's values. Its directions are copied to their device once."""
+
+    def __init__(self, edit: Edit, chosen: Callable[[], Tensor]) -> None:
+        self._edit = edit
+        self._chosen = chosen
+        self._write: Tensor | None = None
+        self._read: Tensor | None = None
+
+    def __call__(self, values: Tensor) -> Tensor:
+        # In bfloat16, the rounding of a projection would leave much of the direction behind.
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        if self._write is None or self._write.device != values.device:
+            self._write = upload(self._edit.write, values.device).to(dtype)
+            self._read = None if self._edit.read is None else upload(self._edit.read, values.device).to(dtype)
+        chosen = self._chosen().to(values.device)
+        rows = values.reshape(len(chosen), -1, self._write.shape[-1]).to(dtype)
+        step = self._write if self._read is None else (rows @ self._read) @ self._write
+        # Gemma 4's last blocks see only the tokens whose logits are wanted.
+        return (rows + chosen[:, -rows.shape[1] :, None] * step).to(values.dtype).view(values.shape)
 
 
 def hugging_face_model(model: Any) -> Any:
@@ -122,35 +134,22 @@ def hugging_face_model(model: Any) -> Any:
     return inner
 
 
-def needs_bridge(model_type: str, hook: str) -> bool:
-    """Whether the hook can be edited only through TransformerLens."""
-    return layer_of(hook) is None or hook.split(".", 2)[-1] not in _taps(model_type)
+def needs_bridge(config: Any, hooks: Iterable[str]) -> bool:
+    """Whether one of the hooks can be edited only through TransformerLens."""
+    return not set(hooks) <= _taps(config, hooks).keys()
 
 
-def _taps(model_type: str) -> Mapping[str, Tap]:
-    return FAMILIES[model_type].taps if model_type in FAMILIES else BLOCK_TAPS
+def _taps(config: Any, hooks: Iterable[str]) -> Mapping[str, Tap]:
+    return taps_of(config, are_of_stream(hooks))
 
 
-def _on(model: Any, hook: str, function: Callable[[Tensor], Tensor]) -> Any:
+def _on(model: Any, taps: Mapping[str, Tap], hook: str, function: Callable[[Tensor], Tensor]) -> Any:
     """A context manager within which the hook's values are replaced by what the function makes of them."""
     if hasattr(model, "hook_dict"):
         if hook not in model.hook_dict:
             raise UsageError(f"This model has no {hook}. Use the model that the vector was made with.")
         return hooked(model, {hook: function})
-    blocks, model_type = blocks_of(model), model.config.get_text_config().model_type
-    if blocks is None or needs_bridge(model_type, hook):
+    blocks = blocks_of(model)
+    if blocks is None or hook not in taps:
         raise UsageError(f"This Hugging Face model does not show {hook}. Load it with TransformerLens's bridge.")
-
-    def first_changed(values: Any) -> Any:
-        return (function(values[0]), *values[1:]) if isinstance(values, tuple | list) else function(values)
-
-    def before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            return first_changed(args), kwargs
-        return args, {**kwargs, "hidden_states": function(kwargs["hidden_states"])}
-
-    tap = _taps(model_type)[hook.split(".", 2)[-1]]
-    module = blocks[layer_of(hook) or 0].get_submodule(tap.module)
-    if tap.side == "input":
-        return module.register_forward_pre_hook(before, with_kwargs=True)
-    return module.register_forward_hook(lambda module, inputs, output: first_changed(output))
+    return taps[hook].attach(blocks[layer_of(hook) or 0], function)

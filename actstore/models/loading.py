@@ -1,7 +1,6 @@
 """Loading a Hugging Face model: whole for generating, or lean for extracting."""
 
 import contextlib
-import functools
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -9,14 +8,14 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from actstore.errors import UsageError, listing
-from actstore.models.families import MASKED_ENCODERS
+from actstore.models.layers.linear import Arithmetic, Linear
+from actstore.models.layers.weights import Embedding, Experts
 from actstore.models.model import Model
-from actstore.models.products import Product, WideningLinear, linear_for
 
 _HALF = {"BF16": torch.bfloat16, "F16": torch.float16}
 _MOST_WIDENED_BYTES = 2 << 30  # of float32 weights. A larger half-precision model is widened a layer at a time.
@@ -29,8 +28,8 @@ _ADAPTED_CLASSES = {
 
 
 @contextlib.contextmanager
-def loading(model: Model) -> Iterator[None]:
-    """While transformers loads a model: no bar or report of its own, no random draw, and a failure in our words."""
+def quietly() -> Iterator[None]:
+    """While transformers builds or tries a model: no bar or report of its own, and no random draw."""
     logging = transformers.utils.logging
     shown, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
@@ -38,19 +37,28 @@ def loading(model: Model) -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices=[]):
             yield
-    except (UsageError, torch.OutOfMemoryError):
-        raise
-    except (OSError, ValueError, KeyError, RuntimeError, ImportError, SafetensorError) as error:
-        raise model.unusable(error) from error
     finally:
         logging.set_verbosity(verbosity)
         if shown:
             logging.enable_progress_bar()
 
 
+@contextlib.contextmanager
+def loading(model: Model) -> Iterator[None]:
+    """Like `quietly`, with a failure in our words."""
+    try:
+        with quietly():
+            yield
+    except (UsageError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # a model's own code can raise anything
+        raise model.unusable(error) from error
+
+
 def body_of(module: Any) -> Any:
     """The language model without its head, and without the vision tower of a multimodal model."""
-    return getattr(module.base_model, "language_model", module.base_model)
+    body = getattr(module.base_model, "language_model", module.base_model)
+    return getattr(body, "decoder", body)  # OPT's head calls its decoder directly
 
 
 def blocks_of(module: Any) -> nn.ModuleList | None:
@@ -60,7 +68,7 @@ def blocks_of(module: Any) -> nn.ModuleList | None:
     return next(lists, None)
 
 
-def _config(model: Model) -> Any:
+def config_of(model: Model) -> Any:
     return transformers.AutoConfig.from_pretrained(model.checkpoint, trust_remote_code=False)
 
 
@@ -80,30 +88,26 @@ def _class_of(model: Model, config: Any, with_head: bool) -> Any:
         chosen = transformers.AutoModelForCausalLM
     else:
         chosen = transformers.AutoModelForImageTextToText
-    if not hasattr(chosen, "_model_mapping"):
-        return chosen
-    if type(config) not in chosen._model_mapping:
-        raise ValueError(f"transformers has no {chosen.__name__} for the type {config.model_type}")
-    classes = chosen._model_mapping[type(config)]
+    return language_model_class(config, chosen) if hasattr(chosen, "_model_mapping") else chosen
+
+
+def language_model_class(config: Any, auto_class: Any = transformers.AutoModel) -> Any:
+    if type(config) not in auto_class._model_mapping:
+        raise ValueError(f"transformers has no {auto_class.__name__} for the type {config.model_type}")
+    classes = auto_class._model_mapping[type(config)]
     return classes[0] if isinstance(classes, tuple | list) else classes
 
 
 def skeleton_of(model: Model) -> Any:
     """The model's modules, with no memory behind their weights."""
     with loading(model), torch.device("meta"):
-        config = _config(model)
+        config = config_of(model)
         return _class_of(model, config, with_head=False)._from_config(config)
 
 
 def load_whole(model: Model) -> Any:
     """The model with its head and its adapter, in float32."""
     return _load(model, model.layers, True, torch.float32)[0]
-
-
-@functools.lru_cache(maxsize=1)
-def load_causal_model(model: Model, version: str) -> Any:
-    """`load_whole`, kept for the next call. `version` is the model's, since a folder may be saved over."""
-    return load_whole(model)
 
 
 def _load(model: Model, depth: int, with_head: bool, dtype: torch.dtype) -> tuple[Any, nn.ModuleList]:
@@ -118,7 +122,7 @@ def _load(model: Model, depth: int, with_head: bool, dtype: torch.dtype) -> tupl
             del blocks[depth:]
 
     with loading(model):
-        config = _config(model)
+        config = config_of(model)
         original = _class_of(model, config, with_head)
         shallow: Any = type(original.__name__, (original,), {"__init__": build, "__module__": original.__module__})
         # torch's fused attention has no soft cap, and transformers would leave it out without a word.
@@ -177,26 +181,20 @@ def _untie(adapted: Any) -> None:
 def load_lean(
     model: Model, depth: int, with_head: bool, dtype: torch.dtype, device: torch.device
 ) -> tuple[Any, nn.ModuleList]:
-    """The model up to `depth`, and its blocks, on a device. Products are in `dtype`, and the rest in float32.
+    """Return the model up to `depth`, and its blocks, on a device. It computes in float32, as Hugging Face's would.
 
-    Of a model whose modules are not known, everything is in float32: it may use a weight outside its module.
+    Its large weights are held in layers of ours, which can later multiply in `dtype`.
     """
-    is_known = model.family is not None or model.config["model_type"] in MASKED_ENCODERS
     merges_exactly = not model.adapter or dtype != torch.float32
-    stored = _stored_dtype(model) if is_known and merges_exactly else torch.float32
+    stored = _stored_dtype(model) if merges_exactly else torch.float32
     module, blocks = _load(model, depth, with_head, stored)
     if stored != torch.float32:
         _restore_buffers(model, module)
     used = module if with_head else body_of(module)
-    if is_known:
-        _convert(used if with_head else blocks, dtype, device)
-        for name, part in used.named_modules():
-            if type(part) is nn.Embedding:  # only the rows that are looked up need widening
-                part.register_forward_hook(lambda module, inputs, output: output.float())
-            elif not _is_experts(name):
-                for weight in part.parameters(recurse=False):
-                    weight.data = weight.data.to(device).float() if weight.is_floating_point() else weight.data
-    used.to(device)
+    weights = sum(weight.numel() for weight in (used if with_head else blocks).parameters())
+    arithmetic = Arithmetic(device, dtype, saves_memory=4 * weights > _MOST_WIDENED_BYTES)
+    _replace_layers(used, model.vocabulary_size, arithmetic)
+    used.to(device).float()
     return module, blocks
 
 
@@ -215,33 +213,29 @@ def _stored_dtype(model: Model) -> torch.dtype:
 
 def _restore_buffers(model: Model, module: Any) -> None:
     """Constants such as Gemma's embedding scale were rounded to the weights' type. Take them from a float32 model."""
+    if not any(buffer.dtype in _HALF.values() for buffer in module.buffers()):
+        return
     from accelerate import init_empty_weights  # type: ignore[import-untyped]
 
     with loading(model), init_empty_weights(include_buffers=False):
-        twin = type(module)._from_config(_config(model), dtype=torch.float32)
+        twin = type(module)._from_config(config_of(model), dtype=torch.float32)
     saved, exact = module.state_dict().keys(), dict(twin.named_buffers())
     for name, buffer in module.named_buffers():
         if buffer.dtype in _HALF.values():
             buffer.data = buffer.float() if name in saved else exact[name]
 
 
-def _convert(root: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Give each linear layer the device's best product, one at a time, so that the weights are never held twice."""
-    is_large = 4 * sum(weight.numel() for weight in root.parameters()) > _MOST_WIDENED_BYTES
-    for name in [name for name, part in root.named_modules() if type(part) in (nn.Linear, Conv1D)]:
-        part: Any = root.get_submodule(name)
-        weight, bias = part.weight.data, None if part.bias is None else part.bias.data.to(device, dtype)
-        weight = weight.to(device) if isinstance(part, Conv1D) else weight.to(device).T
-        if is_large and dtype == torch.float32 and weight.dtype != dtype:
-            root.set_submodule(name, Product(WideningLinear(weight, bias), dtype))
-        else:
-            root.set_submodule(name, Product(linear_for(device)(weight.to(dtype), bias), dtype))
-    for name, experts in root.named_modules():
-        if _is_experts(name):
-            experts.to(device, dtype)
-            experts.register_forward_pre_hook(lambda module, inputs: (inputs[0].to(dtype), *inputs[1:]))
-
-
-def _is_experts(name: str) -> bool:
-    """The weights of a mixture of experts are stacked in one module, which multiplies them itself."""
-    return name.endswith(".experts")
+def _replace_layers(root: nn.Module, vocabulary: int, arithmetic: Arithmetic) -> None:
+    """One at a time, so that the weights are never held twice."""
+    for name in [name for name, _ in root.named_modules()]:
+        with contextlib.suppress(AttributeError):  # it lay within a module that has been replaced
+            part: Any = root.get_submodule(name)
+            if type(part) is Conv1D:
+                root.set_submodule(name, Linear(part.weight.data.T, part.bias.data, arithmetic))
+            elif type(part) is nn.Linear or type(part).__name__ == "FalconLinear":
+                bias = None if part.bias is None else part.bias.data
+                root.set_submodule(name, Linear(part.weight.data, bias, arithmetic))
+            elif type(part) is nn.Embedding and part.num_embeddings == vocabulary and part.max_norm is None:
+                root.set_submodule(name, Embedding(part, arithmetic.device))
+            elif name.endswith(".experts") and any(weight.ndim == 3 for weight in part.parameters(recurse=False)):
+                root.set_submodule(name, Experts(part, arithmetic))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from actstore.models.devices import upload
 from actstore.models.packing import Packing
 
 _ROWS = 256  # of logits at a time: a vocabulary can have 260,000 tokens
@@ -16,7 +17,7 @@ class PackedLosses:
     def __init__(self, packing: Packing, last_only: bool, device: torch.device) -> None:
         nodes, rows = np.unique(packing.rows(last_only), return_inverse=True)
         arrays = (packing.parents[nodes], packing.tokens[nodes], packing.positions[nodes] > 0, rows)
-        self._parents, self._tokens, self._predicted, self._rows = (torch.from_numpy(a).to(device) for a in arrays)
+        self._parents, self._tokens, self._predicted, self._rows = (upload(array, device) for array in arrays)
 
     def __call__(self, states: Tensor, logits_of: Callable[[Tensor], Tensor]) -> Tensor:
         """From the nodes' final states to (rows, 1) losses."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import json
@@ -15,11 +14,10 @@ from tokenizers import Tokenizer
 
 from actstore.errors import UsageError
 from actstore.models import files
-from actstore.models.families import FAMILIES, HIDDEN_UNITS, WRAPPERS, Family
 from actstore.models.identity import settings_of, tokenizer_digest
 
 DEFAULT_MODEL = "gpt2"
-GPT2_ACTIVATIONS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "none"}  # to torch's approximations
+GPT2_ACTIVATIONS = {"gelu_new": "tanh_gelu", "gelu_pytorch_tanh": "tanh_gelu", "gelu": "gelu"}  # to our names
 
 _POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
 _GPT2_DEFAULTS = {
@@ -91,28 +89,11 @@ class Model:
         """Whether a token sees those after it, as in BERT."""
         if self.config.get("use_bidirectional_attention") in (True, "all") or self.config.get("is_causal") is False:
             return True
-        if self.config["model_type"] in FAMILIES or self.config.get("is_decoder") or self.is_encoder_decoder:
+        if self.config["model_type"] == "gpt2" or self.config.get("is_decoder") or self.is_encoder_decoder:
             return False
         from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
         return self.config["model_type"] in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    @property
-    def family(self) -> Family | None:
-        """None unless it is a decoder whose modules are known."""
-        kind = self.config["model_type"]
-        if kind not in FAMILIES or self._settings[0]["model_type"] not in (kind, *WRAPPERS) or self.is_encoder:
-            return None
-        if self.config.get("use_parallel_residual") and kind == "gpt_neox":
-            return dataclasses.replace(FAMILIES[kind], after_attention=None)
-        return FAMILIES[kind]
-
-    @property
-    def family_hooks(self) -> dict[str, int]:
-        """The hooks whose modules are known, and their widths."""
-        ends = self.family.taps if self.family else {}
-        widths = {end: self.hidden_units if end == HIDDEN_UNITS else self.width for end in ends}
-        return {f"blocks.{layer}.{end}": width for layer in range(self.layers) for end, width in widths.items()}
 
     @property
     def rope_switches(self) -> list[int]:
@@ -176,7 +157,7 @@ class Model:
     @property
     def is_plain_gpt2(self) -> bool:
         """Whether its weights can be read by GPT-2's names, without transformers."""
-        is_gpt2 = self.config["model_type"] == "gpt2" and self.family is not None
+        is_gpt2 = self.config["model_type"] == "gpt2" and not self.is_encoder
         return is_gpt2 and not self.adapter and self.weight_files[0].suffix == ".safetensors"
 
     @functools.cached_property

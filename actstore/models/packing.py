@@ -36,15 +36,10 @@ def prefix_batches(sequences: Sequence[Integers], budget: int) -> list[list[int]
     order = sorted(range(len(sequences)), key=[sequence.tobytes() for sequence in sequences].__getitem__)
     lengths = lengths_of(sequences)[order]
     shared = _shared_prefixes(np.concatenate([sequences[index] for index in order]), lengths, positions_in(lengths))
-    batches: list[list[int]] = []
-    nodes = tokens = 0
-    for index, length, new in zip(order, lengths.tolist(), (lengths - shared).tolist(), strict=True):
-        if not batches or nodes + new > budget or tokens + length > _MOST_SHARING * budget:
-            batches.append([])
-            nodes, tokens, new = 0, 0, length
-        batches[-1].append(index)
-        nodes, tokens = nodes + new, tokens + length
-    return batches
+    costs = np.maximum(lengths - shared, lengths / _MOST_SHARING)
+    count = max(round(costs.sum() / budget), 1)  # of one size, since a small last batch would be a slow one
+    numbers = (np.cumsum(costs) - costs / 2) * count // costs.sum()
+    return [batch.tolist() for batch in np.split(np.array(order), np.flatnonzero(np.diff(numbers)) + 1)]
 
 
 def length_batches(sequences: Sequence[Integers], budget: int, pads: bool) -> list[list[int]]:
@@ -99,6 +94,10 @@ class Packing:
         order, nodes = np.argsort(positions, kind="stable"), np.cumsum(owned) - 1
         nodes[order] = nodes[order][np.maximum.accumulate(np.where(owned[order], np.arange(len(order)), 0))]
         return cls(tokens[owned], positions[owned], nodes, lengths, shared)
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max())
 
     @property
     def starts(self) -> Integers:

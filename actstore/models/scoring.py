@@ -25,9 +25,11 @@ from actstore.models.devices import full_float32
 from actstore.models.edits import Edits
 from actstore.models.generation import Generator
 from actstore.models.loading import blocks_of
+from actstore.models.taps import returning
 from actstore.stats import Floats
 
-_TOLERANCE = 1e-3  # of a log-probability; rounding in float32 gives about a tenth of this
+# Of a log-probability, by the type of the products. Rounding gives about a tenth of this.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
 _can_skip: weakref.WeakKeyDictionary[Any, dict[int, bool]] = weakref.WeakKeyDictionary()
 
 
@@ -166,7 +168,7 @@ class Scorer:
 
     def _agrees(self, batch: _Batch, expected: Tensor) -> bool:
         try:
-            return bool(torch.allclose(self._run(batch), expected, rtol=0, atol=_TOLERANCE))
+            return bool(torch.allclose(self._run(batch), expected, rtol=0, atol=_TOLERANCES[self._generator.dtype]))
         except Exception:  # each architecture fails in a way of its own, and the plain computation is used instead
             return False
 
@@ -185,18 +187,12 @@ class Scorer:
 
     @contextlib.contextmanager
     def _skipping(self, depth: int, output: Any) -> Iterator[None]:
-        """The first `depth` blocks return `output` without running. Hooks on the blocks themselves are still called."""
-        blocks, output = self._blocks[:depth], _cloned(output)
-        own = [vars(block).get("forward") for block in blocks]
-        try:
-            for block in blocks:
-                vars(block)["forward"] = lambda *args, **kwargs: output
+        """The first `depth` blocks return `output` without running."""
+        output = _cloned(output)
+        with contextlib.ExitStack() as skipped:
+            for block in self._blocks[:depth]:
+                skipped.enter_context(returning(block, output))
             yield
-        finally:
-            for block, forward in zip(blocks, own, strict=True):
-                vars(block).pop("forward", None)
-                if forward is not None:
-                    vars(block)["forward"] = forward
 
 
 def _cloned(output: Any) -> Any:

@@ -34,5 +34,5 @@ def input_embeddings(model: Model) -> Tensor:
         from actstore.models.loading import load_lean
 
         shallow, _ = load_lean(model, 0, False, torch.float32, torch.device("cpu"))
-        matrix = shallow.get_input_embeddings().weight.float()
+        matrix = shallow.get_input_embeddings().weight
     return matrix[: model.tokenizer.get_vocab_size() if model.tokenizer else None]

@@ -37,6 +37,16 @@ class Executor:
         """Stay connected to Ray, if it is used, so that several steps share one start."""
         return ray_session(self.workers, self.address)
 
+    def uses_gpus(self, device: str) -> bool:
+        """Whether a model will run on GPUs. Call it inside a `session`."""
+        if self.on_ray:
+            from actstore.runtime.placement import place
+
+            return bool(place(device).gpus)
+        import torch
+
+        return device != "cpu" and torch.cuda.is_available()
+
     def compute(
         self, results: Sequence[Delayed], leaves: Sequence[Delayed], *, label: str, check: Callable[[], object]
     ) -> list[Any]:

@@ -18,14 +18,16 @@ from numpy.typing import DTypeLike, NDArray
 
 from actstore.errors import DamagedError
 from actstore.stats import Integers
-from actstore.store.layout import DatasetRecord, ExtractionRecord, Receipt
-from actstore.store.objects import Request, Storage
+from actstore.store.layout import SCALE_BYTES, DatasetRecord, ExtractionRecord, Receipt
+from actstore.store.objects import Piece, Request, Storage
 
 Values = NDArray[np.floating[Any]]
+Stored = NDArray[Any]  # rows as they lie in a shard: floats, or int8 with each row's scale
 T = TypeVar("T")
 
 _SUMMED_COLUMNS = 4
 _SUM_TOLERANCE = 2**-8  # of the summed magnitudes: a retried writer on other hardware rounds differently
+_INT8_SUM_TOLERANCE = 2**-6  # and may then round a value to the next integer
 _CRC_BYTES = 4
 _CRC_OF_INTACT = 0x48674BC7  # the CRC-32C of any bytes followed by their own CRC-32C
 _KEPT_CRC_BYTES = 256 << 20  # two billion rows, so that a shuffled epoch reads each receipt once
@@ -33,7 +35,10 @@ _KEPT_CRC_BYTES = 256 << 20  # two billion rows, so that a shuffled epoch reads 
 
 @dataclass(frozen=True)
 class Read(Generic[T]):
-    """Ascending rows of an array. `into` is an array to fill, or the dtype of a new one; `tag` is the caller's own."""
+    """Ascending rows of an array. `into` is an array to fill, or the dtype of a new one; `tag` is the caller's own.
+
+    As int8, the rows come as they are stored.
+    """
 
     array: "HookArray"
     rows: Integers
@@ -60,7 +65,7 @@ def read_all(storage: Storage, reads: Iterable[Read[T]]) -> Iterator[tuple[T, Va
     answers = storage.read_many(request for read, runs in ahead for request in read.array._requests(runs))
     for read, runs in plans:
         array, into = read.array, read.into
-        out = into if isinstance(into, np.ndarray) else np.empty((len(read.rows), array.width), into)
+        out = into if isinstance(into, np.ndarray) else array.empty(len(read.rows), into)
         for run in runs:
             if run.opens:
                 array._open(run.part, next(answers), next(answers))
@@ -86,15 +91,28 @@ class HookArray:
         return self.extraction.chunk_rows
 
     @functools.cached_property
+    def stored_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.dataset.dtype_of(self.extraction, self.hook)).newbyteorder("<")
+
+    @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.dataset.dtype_of(self.hook)).newbyteorder("<")
+        """The narrowest type of floats that holds the values."""
+        return np.dtype(np.float32) if self._standard else self.stored_dtype
+
+    @functools.cached_property
+    def _standard(self) -> tuple[Values, Values] | None:
+        standard = self.extraction.standards.get(self.hook)
+        return None if standard is None else standard.arrays()
+
+    def empty(self, rows: int, dtype: DTypeLike) -> Stored:
+        return np.empty((rows, self.width + SCALE_BYTES * (np.dtype(dtype) == np.int8)), dtype)
 
     @functools.cached_property
     def _chunk_bytes(self) -> int:
-        return self.chunk_rows * self.width * self.dtype.itemsize + _CRC_BYTES
+        return self.chunk_rows * self.dataset.row_bytes(self.extraction, self.hook) + _CRC_BYTES
 
     def read(self, rows: Integers, out: Values | None = None) -> Values:
-        """The given ascending rows, as stored or in the dtype of `out`. Only their chunks are fetched."""
+        """The given ascending rows, in `dtype` or in that of `out`. Only their chunks are fetched."""
         ((_, values),) = read_all(self.storage, [Read(self, rows, self.dtype if out is None else out, None)])
         return values
 
@@ -144,30 +162,45 @@ class HookArray:
             self._require_alike(run.part, run.first, values)
         target = out[run.start : run.stop]
         if len(target) == run.count * self.chunk_rows:
-            convert(values, target.reshape(values.shape))
+            self._convert(values, target.reshape(*values.shape[:2], -1))
         else:
             first_row = run.part * self.dataset.shard_rows + run.first * self.chunk_rows
-            convert(values[np.divmod(rows[run.start : run.stop] - first_row, self.chunk_rows)], target)
+            self._convert(values[np.divmod(rows[run.start : run.stop] - first_row, self.chunk_rows)], target)
+
+    def _convert(self, stored: Stored, target: Stored) -> None:
+        if self._standard is None or target.dtype == np.int8:
+            convert(stored, target)
+            return
+        mean, deviation = self._standard
+        values = target if target.dtype == np.float32 else np.empty(target.shape, np.float32)
+        values[...] = stored[..., :-SCALE_BYTES]
+        values *= stored[..., -SCALE_BYTES:].copy().view("<f4")
+        values *= deviation
+        values += mean
+        if values is not target:
+            target[...] = values
 
     def _decode(self, part: int, content: bytes, count: int) -> tuple[Values, bytes]:
         """Consecutive chunks as a (count, chunk_rows, width) view that steps over their CRCs, and those CRCs."""
-        size, item = self._chunk_bytes, self.dtype.itemsize
+        size, item = self._chunk_bytes, self.stored_dtype.itemsize
         if len(content) != count * size:
             raise self._damaged(part, "cut short")
         chunks = np.frombuffer(content, np.uint8).reshape(count, size)
         for chunk in chunks:
             if google_crc32c.value(chunk) != _CRC_OF_INTACT:
                 raise self._damaged(part, "corrupt: a chunk fails its CRC")
-        shape, strides = (count, self.chunk_rows, self.width), (size, self.width * item, item)
-        return np.ndarray(shape, self.dtype, content, strides=strides), chunks[:, -_CRC_BYTES:].tobytes()
+        width = self.extraction.stored_width(self.hook)
+        values = np.ndarray((count, self.chunk_rows, width), self.stored_dtype, content, 0, (size, width * item, item))
+        return values, chunks[:, -_CRC_BYTES:].tobytes()
 
     def _require_alike(self, part: int, first: int, values: Values) -> None:
         """Intact chunks that are not the receipt's pass only as the same values, computed again by another writer."""
-        corner = np.nan_to_num(values[:, :, :_SUMMED_COLUMNS].astype(np.float64))  # the last chunk ends in NaN
+        corner = np.nan_to_num(values[:, :, : min(self.width, _SUMMED_COLUMNS)].astype(np.float64))  # NaN pads it
         columns = corner.shape[2]
         sums = np.frombuffer(self._recorded(part, self._receipt(part), "sums", 4 * columns), "<f4").reshape(-1, columns)
         gaps = np.abs(corner.sum(axis=1) - sums[first : first + len(values)])
-        if self.dataset.is_imported or not (gaps <= _SUM_TOLERANCE * np.abs(corner).sum(axis=1)).all():
+        tolerance = _INT8_SUM_TOLERANCE if self._standard else _SUM_TOLERANCE
+        if self.dataset.is_imported or not (gaps <= tolerance * np.abs(corner).sum(axis=1)).all():
             raise self._damaged(part, "not the shard that was written there")
 
     def _receipt(self, part: int) -> bytes | None:
@@ -200,19 +233,26 @@ def _index(slots: int, chunks: int, chunk_bytes: int) -> bytes:
     return entries.tobytes() + int(google_crc32c.value(entries.tobytes())).to_bytes(_CRC_BYTES, "little")
 
 
-def encode_shard(values: Values, shard_rows: int, chunk_rows: int) -> tuple[bytes, str]:
-    """A shard's bytes, and for its receipt the CRC of each chunk, in base64."""
+def encode_shard(values: Stored, shard_rows: int, chunk_rows: int, crcs: bytearray) -> Iterator[Piece]:
+    """Yield a shard in pieces, and add each chunk's CRC to `crcs`.
+
+    A CRC holds the GIL. So each is taken only when its chunk is about to be written, which lets go of it again.
+    """
     values = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
-    chunks = [values[start : start + chunk_rows] for start in range(0, len(values), chunk_rows)]
-    chunks[-1] = np.pad(chunks[-1], ((0, -len(values) % chunk_rows), (0, 0)), constant_values=np.nan)
-    contents = [chunk.reshape(-1).view(np.uint8) for chunk in chunks]
-    crcs = [int(google_crc32c.value(content)).to_bytes(_CRC_BYTES, "little") for content in contents]
-    index = _index(shard_rows // chunk_rows, len(chunks), len(contents[0]) + _CRC_BYTES)
-    pieces: list[Any] = [piece for chunk in zip(contents, crcs, strict=True) for piece in chunk]
-    return b"".join([*pieces, index]), base64.b64encode(b"".join(crcs)).decode()
+    filler = 0 if values.dtype == np.int8 else np.nan
+    for start in range(0, len(values), chunk_rows):
+        chunk = values[start : start + chunk_rows]
+        if len(chunk) < chunk_rows:
+            chunk = np.pad(chunk, ((0, chunk_rows - len(chunk)), (0, 0)), constant_values=filler)
+        content = chunk.reshape(-1).view(np.uint8)
+        crc = int(google_crc32c.value(content)).to_bytes(_CRC_BYTES, "little")
+        crcs += crc
+        yield content.data
+        yield crc
+    yield _index(shard_rows // chunk_rows, len(crcs) // _CRC_BYTES, chunk_rows * values[0].nbytes + _CRC_BYTES)
 
 
-def chunk_sums(shard: Values, chunk_rows: int) -> str:
+def chunk_sums(shard: Stored, chunk_rows: int) -> str:
     """For when the CRCs differ: the sums of the first few columns over each chunk."""
     corner = shard[:, :_SUMMED_COLUMNS].astype(np.float64)
     sums = np.add.reduceat(corner, np.arange(0, len(shard), chunk_rows))

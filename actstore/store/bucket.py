@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from actstore.store.credentials import aws_credentials
-from actstore.store.objects import FAILURES, STALL_SECONDS, Range, Request, Storage
+from actstore.store.objects import FAILURES, STALL_SECONDS, ForkedError, Piece, Range, Request, Storage
 
 if TYPE_CHECKING:
     import tensorstore as ts
@@ -87,6 +87,26 @@ class Bucket(Storage):
     def keys(self, prefix: str) -> list[str]:
         return sorted(key.decode() for key in self._call("list", prefix, lambda objects: (objects / prefix).list()))
 
+    def _write(self, key: str, pieces: Iterable[Piece]) -> None:
+        # Joining lets go of the GIL only if all the pieces are bytes.
+        whole = b"".join([bytes(piece) for piece in pieces])
+        self._call("write", key, lambda objects: objects.write(key, whole))
+
+    def create(self, key: str, content: bytes) -> bytes:
+        if (existing := self._call("write", key, lambda objects: objects.read(key))).state == "missing":
+            absent = existing.stamp.generation
+            self._call("write", key, lambda objects: objects.write(key, content, if_equal=absent))
+            existing = self._call("write", key, lambda objects: objects.read(key))
+        return bytes(existing.value)
+
+    def delete(self, key: str) -> None:
+        import tensorstore as ts
+
+        if key.endswith("/"):
+            self._call("delete", key, lambda objects: objects.delete_range(ts.KvStore.KeyRange(key, f"{key[:-1]}0")))
+        else:
+            self._call("delete", key, lambda objects: objects.write(key, None))
+
     def largest_object(self) -> float:
         return _LARGEST_S3_OBJECT if self.location.startswith("s3:") else math.inf
 
@@ -122,9 +142,13 @@ class Bucket(Storage):
                     )
 
     def _connection(self) -> _Connection:
-        self._require_own_process()
+        if _tensorstore_process() != os.getpid():  # tensorstore would abort the process
+            raise ForkedError(
+                f"{self.location} cannot be used from a forked process. Start processes by 'spawn': "
+                "for a DataLoader, pass multiprocessing_context='spawn'."
+            )
         if (connection := _connections.get(self.location)) is None:
-            connection = _connections[self.location] = _Connection(self._open(self._spec()))
+            connection = _connections[self.location] = _Connection(_open(self._spec()))
         return connection
 
     def _spec(self) -> dict[str, Any]:
@@ -147,6 +171,21 @@ class Bucket(Storage):
                 "the network, then run the same command again: finished parts are kept."
             )
         return f"{cause:.300}. Check the bucket's name, the credentials and the endpoint, then run it again."
+
+
+@functools.cache
+def _tensorstore_process() -> int:
+    """The process that started tensorstore's threads. A fork inherits this answer, and not the threads."""
+    return os.getpid()
+
+
+def _open(spec: dict[str, Any]) -> ts.KvStore:
+    # tensorstore takes these from the environment alone. Without them it waits for ever on a silent server.
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(STALL_SECONDS))
+    os.environ.setdefault("TENSORSTORE_CURL_CONNECT_TIMEOUT_SECONDS", str(STALL_SECONDS))
+    import tensorstore as ts
+
+    return ts.KvStore.open(spec).result()
 
 
 def _send_read(request: Request, objects: ts.KvStore) -> ts.Future[Any]:

@@ -11,10 +11,19 @@ import pyarrow as pa
 from actstore.errors import DamagedError, UsageError, listing
 from actstore.hooks import LOSS
 from actstore.stats import Integers
-from actstore.store.arrays import Values
+from actstore.store.arrays import HookArray, Stored
 from actstore.store.columns import DOCUMENT_KEY
 from actstore.store.dataset import Dataset
-from actstore.store.layout import POOLED, VOCABULARY_KEY, DatasetRecord, fingerprint, token_field
+from actstore.store.layout import (
+    POOLED,
+    VOCABULARY_KEY,
+    DatasetRecord,
+    Dtype,
+    ExtractionRecord,
+    Standard,
+    fingerprint,
+    token_field,
+)
 from actstore.store.objects import Storage
 from actstore.store.pieces import Piece
 from actstore.store.rowset import RowSet, View
@@ -71,9 +80,33 @@ class Source:
     def _datasets(self) -> tuple[Dataset, ...]:
         return self._rowset.union.datasets
 
+    @functools.cached_property
+    def _is_stored_alike(self) -> bool:
+        """Whether the datasets' rows can be copied as they are. Otherwise they become float32, which holds them all."""
+
+        def forms(dataset: Dataset) -> list[object]:
+            sources = (dataset.source(name) for name in self.widths)
+            own = [(dataset.record.dtype_of(e, name), e.standards.get(name)) for e, name in sources]
+            return [dataset.record.dtype, *own]
+
+        return all(forms(dataset) == forms(self._datasets[0]) for dataset in self._datasets[1:])
+
     @property
     def dtype(self) -> str:
-        return max(dataset.record.dtype for dataset in self._datasets)
+        return self.record.dtype if self._is_stored_alike else "float32"
+
+    def groups(self) -> list[tuple[Dtype, dict[str, int]]]:
+        """The arrays of each extraction of the copy. An imported hook has its own, so that its import can mend it."""
+        first = self._datasets[0]
+        groups: dict[tuple[Dtype, str], dict[str, int]] = {}
+        for name, width in self.widths.items():
+            dtype = first.record.dtype_of(first.source(name)[0]) if self._is_stored_alike else "float32"
+            groups.setdefault((dtype, name if first.record.is_imported else ""), {})[name] = width
+        return [(dtype, widths) for (dtype, _), widths in groups.items()]
+
+    def standards(self, extraction: ExtractionRecord) -> dict[str, Standard]:
+        sources = {hook: self._datasets[0].source(hook) for hook in extraction.hooks}
+        return {hook: held.standards[name] for hook, (held, name) in sources.items() if name in held.standards}
 
     @functools.cached_property
     def widths(self) -> dict[str, int]:
@@ -136,12 +169,12 @@ class Source:
             write_table(destination, VOCABULARY_KEY, read_table(source, VOCABULARY_KEY), ["token_id"])
 
 
-def read_rows(rows: Rows, array: str, dtype: str) -> Values:
-    by_dataset: dict[str, tuple[Dataset, list[Integers]]] = {}
+def read_rows(rows: Rows, array: str, dtype: str) -> Stored:
+    by_dataset: dict[str, tuple[HookArray, list[Integers]]] = {}
     for dataset, some in rows:
-        by_dataset.setdefault(dataset.name, (dataset, []))[1].append(some)
-    values = [dataset.array(array).read(np.concatenate(some)) for dataset, some in by_dataset.values()]
-    return np.concatenate(values, dtype=dtype)
+        by_dataset.setdefault(dataset.name, (dataset.array(array), []))[1].append(some)
+    wanted = [(source, np.concatenate(some)) for source, some in by_dataset.values()]
+    return np.concatenate([source.read(some, source.empty(len(some), dtype)) for source, some in wanted])
 
 
 def _lists(piece: Piece, table: pa.Table, name: str) -> Any:

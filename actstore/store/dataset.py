@@ -72,6 +72,12 @@ class Dataset:
         annotations = tuple(storage.map(lambda pair: _read_annotation(storage, *pair), numbered))
         return cls(storage, model, record, extractions, marked, annotations)
 
+    def reloaded(self) -> Dataset:
+        dataset = Dataset.load(self.storage, self.model, self.name)
+        if dataset is None:
+            raise IncompleteError(f"{self.name!r} was removed while it was being written. Run the command again.")
+        return dataset
+
     def as_of(self, annotations: int) -> Dataset:
         """The dataset as it was after its first few annotations."""
         return dataclasses.replace(self, annotations=self.annotations[:annotations])
@@ -136,7 +142,8 @@ class Dataset:
     def source(self, hook: str) -> tuple[ExtractionRecord, str]:
         """The extraction that holds a hook, a complete one if there is one, and the hook's name in it."""
         found = [(e, name) for e in self.extractions for name in e.hooks if canonical(name) == canonical(hook)]
-        return max(found, key=lambda pair: self.is_complete(pair[0]))
+        # A run may have died while it replaced a float16 extraction. Running that one again ends the replacement.
+        return max(found, key=lambda pair: (self.is_complete(pair[0]), pair[0].dtype != "float32"))
 
     def finished_parts(self, extraction: ExtractionRecord) -> set[int]:
         keys = self.storage.keys(extraction.receipts_prefix)
@@ -220,10 +227,10 @@ class Dataset:
             in_order and rows.start <= first_rows[0] and first_rows[-1] < rows.stop <= ends[-1] <= self.record.rows
         )
 
-    def sequences_touching(self, part: int) -> pa.Table:
-        """The sequences with a row in a part: those that start in it, and one that may reach into it."""
+    def sequences_touching(self, part: int, stop: int | None = None) -> pa.Table:
+        """The sequences with a row in a part, or in those up to `stop`. The first may have started earlier."""
         columns = ["sequence", "first_row", "token_count", "token_ids"]
-        table = self.sequences(part, columns)
+        table = pa.concat_tables(self.tables(range(part, stop or part + 1), columns))
         if len(table) and table["first_row"][0].as_py() == self.record.rows_of(part).start:
             return table
         earlier = (self.sequences(before, columns) for before in reversed(range(part)))

@@ -1,27 +1,22 @@
 """A store's objects as files in a folder."""
 
-from __future__ import annotations
-
 import contextlib
-import functools
+import errno
 import itertools
 import os
-import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from actstore.store.objects import FAILURES, Range, Request, Storage
+from actstore.store.objects import Piece, Range, Request, Storage
 
-if TYPE_CHECKING:
-    import tensorstore as ts
-
-# A file system may have no locks, as Lustre has none unless it is mounted with flock.
-_NO_LOCKS = re.compile(r"Failed to (acquire )?lock")
-_without_locks: set[str] = set()  # the folders that have shown it
+_DRAFT = ".draft-"
+_BUFFER_BYTES = 1 << 16  # larger pieces go straight to the file
+_STALE_SECONDS = 60  # without a write, after which a draft is taken to be a killed writer's
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # from a file system without hard links, such as exFAT
 
 
 @dataclass(frozen=True)
@@ -78,52 +73,64 @@ class Folder(Storage):
         folder = Path(self.location)
         return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
+    def _write(self, key: str, pieces: Iterable[Piece]) -> None:
+        with self._draft(key, pieces) as draft:
+            draft.replace(self.url(key))
+
+    def create(self, key: str, content: bytes) -> bytes:
+        if (existing := self.read(key)) is not None:
+            return existing
+        with self._draft(key, [content]) as draft:
+            try:
+                os.link(draft, self.url(key))  # unlike renaming, it fails if another writer came first
+            except OSError as error:
+                if error.errno not in (errno.EEXIST, *_NO_LINKS):
+                    raise
+                if self.read(key) is None:
+                    draft.replace(self.url(key))
+        return self.read(key) or b""
+
+    @contextlib.contextmanager
+    def _draft(self, key: str, pieces: Iterable[Piece]) -> Iterator[Path]:
+        """A hidden file with these pieces, safely on the disk, for the caller to give the key's name."""
+        folder = Path(self.url(key)).parent
+        draft = folder / f"{_DRAFT}{secrets.token_hex(8)}"
+        with self._explained("write", key):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("xb", buffering=_BUFFER_BYTES) as file:
+                    file.writelines(pieces)
+                    file.flush()
+                    os.fsync(file.fileno())
+                yield draft
+            finally:
+                draft.unlink(missing_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
     def delete(self, key: str) -> None:
-        super().delete(key)
-        if key.endswith("/"):
-            shutil.rmtree(Path(self.location, key), ignore_errors=True)  # locks of killed writers, empty folders
+        path = Path(self.url(key))
+        with self._explained("delete", key):
+            if key.endswith("/"):
+                for below in self.keys(key):
+                    (path / below).unlink(missing_ok=True)
+                shutil.rmtree(path, ignore_errors=True)  # drafts and empty folders, unless a writer is making more
+            else:
+                path.unlink(missing_ok=True)
 
-    def _call(self, action: str, key: str, send: Callable[[ts.KvStore], ts.Future[Any]]) -> Any:
-        return self._attempt(action, key, send, lambda: send(_objects(self, locks=False)).result())
-
-    def _write_if_absent(self, key: str, value: bytes, absent: bytes) -> None:
-        def by_link() -> None:
-            """Without locks, tensorstore's condition is not atomic, but making a hard link is."""
-            draft = f".{secrets.token_hex(8)}"
-            _objects(self, locks=False).write(draft, value).result()
-            Path(self.url(key)).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                os.link(self.url(draft), self.url(key))
-            Path(self.url(draft)).unlink()
-
-        self._attempt("write", key, lambda objects: objects.write(key, value, if_equal=absent), by_link)
-
-    def _attempt(
-        self, action: str, key: str, send: Callable[[ts.KvStore], ts.Future[Any]], without_locks: Callable[[], Any]
-    ) -> Any:
-        """Locks are used where they exist, since then the next write removes what a killed writer has left."""
-        with self._explained(action, key):
-            self._require_own_process()
-            if self.location not in _without_locks:
-                try:
-                    return send(_objects(self, locks=True)).result()
-                except FAILURES as error:
-                    if not _NO_LOCKS.search(str(error)):
-                        raise
-                _without_locks.add(self.location)
-                Path(self.url(f"{key}.__lock")).unlink(missing_ok=True)
-            return without_locks()
+    def clear_drafts(self, prefix: str) -> None:
+        for draft in Path(self.url(prefix)).rglob(f"{_DRAFT}*"):
+            with contextlib.suppress(OSError):
+                if time.time() - draft.stat().st_mtime > _STALE_SECONDS:
+                    draft.unlink()
 
     def _advice(self, cause: str) -> str:
         if "No space left" in cause or "quota" in cause.lower():
             return "the disk is full. Free some space and run the same command again: finished parts are kept."
         return f"{cause}. Check the folder and its permissions, then run the same command again."
-
-
-@functools.lru_cache(maxsize=16)
-def _objects(folder: Folder, locks: bool) -> ts.KvStore:
-    locking = {"file_io_locking": {"mode": "os" if locks else "none"}}
-    return folder._open({"driver": "file", "path": f"{folder.location}/", **locking})
 
 
 def _is_object(name: str) -> bool:

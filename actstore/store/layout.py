@@ -1,10 +1,13 @@
 """Where each object of a store lies, and what its JSON records hold. docs/format.md is the same in words."""
 
+import base64
 import hashlib
 import json
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from actstore.errors import DamagedError, UsageError, listing
@@ -19,8 +22,9 @@ POOLED = "tokens:pooled"  # with `--keep last|mean --where`, the field that says
 REPAIR = "Run `actstore verify STORE --repair`."
 
 Keep = Literal["all", "last", "mean", "stats"]
-Dtype = Literal["float16", "float32"]
-Precision = Literal["exact", "fast"]
+Dtype = Literal["float16", "float32", "int8"]
+Precision = Literal["exact", "half", "fast"]
+SCALE_BYTES = 4  # at the end of each int8 row
 
 _NAME = re.compile(r"\w[\w.\-]{0,79}")
 
@@ -104,7 +108,7 @@ class DatasetRecord(Record):
     fingerprint: _Digest
     keep: Keep | Literal["pooled"]  # "pooled": imported, one row a sequence, pooled in an unknown way
     mean_has_first: bool
-    dtype: Dtype
+    dtype: Dtype | Literal["mixed"]  # "mixed": its extractions differ, so a release that reads only this must refuse
     precision: Precision | Literal["imported"]
     documents: _Size
     sequences: _Size
@@ -115,6 +119,7 @@ class DatasetRecord(Record):
     digests: dict[str, str]
     settings: dict[str, Any]
     token_columns: list[str] = []
+    products: Literal["float32", "float16", "bfloat16"] | None = None  # None if it was imported, or is from 1.x
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
@@ -168,17 +173,28 @@ class DatasetRecord(Record):
     def is_column(self, array: str) -> bool:
         return array == LOSS and not self.is_imported
 
-    def dtype_of(self, array: str) -> Dtype:
-        return "float32" if self.is_column(array) else self.dtype
+    @property
+    def first_dtype(self) -> Dtype:
+        """The type in which a new hook is stored, unless its values are too large for it."""
+        return "float16" if self.dtype == "mixed" else self.dtype
+
+    def dtype_of(self, extraction: "ExtractionRecord", array: str = "") -> Dtype:
+        return "float32" if self.is_column(array) else extraction.dtype or self.first_dtype
 
     def rows_of(self, part: int) -> range:
         return range(part * self.shard_rows, min((part + 1) * self.shard_rows, self.rows))
 
-    def bytes_of(self, width: int) -> int:
-        """The size of one hook's values."""
+    def row_bytes(self, extraction: "ExtractionRecord", array: str) -> int:
+        dtype = self.dtype_of(extraction, array)
+        return extraction.hooks[array] * np.dtype(dtype).itemsize + SCALE_BYTES * (dtype == "int8")
+
+    def bytes_of(self, extraction: "ExtractionRecord", array: str | None = None) -> int:
+        """The size of one array's values, or of all in the extraction."""
+        if array is None:
+            return sum(self.bytes_of(extraction, name) for name in extraction.hooks)
         if not self.has_rows:
-            return 8 * width * (width + 7)
-        return self.rows * width * {"float16": 2, "float32": 4}[self.dtype]
+            return 8 * extraction.hooks[array] * (extraction.hooks[array] + 7)
+        return self.rows * self.row_bytes(extraction, array)
 
     @property
     def folder(self) -> str:
@@ -191,6 +207,29 @@ class DatasetRecord(Record):
         return f"data/{self.folder}/index/{name}.parquet"
 
 
+class Standard(Record):
+    """What is subtracted from each coordinate of an int8 hook, and what it is then divided by."""
+
+    mean: str  # little-endian float32, in base64
+    deviation: str
+    digest: _Digest
+
+    @classmethod
+    def of(cls, mean: NDArray[Any], deviation: NDArray[Any]) -> Self:
+        written = [base64.b64encode(array.astype("<f4").tobytes()).decode() for array in (mean, deviation)]
+        return cls(mean=written[0], deviation=written[1], digest=fingerprint(*written))
+
+    @model_validator(mode="after")
+    def _is_intact(self) -> Self:
+        if self.digest != fingerprint(self.mean, self.deviation):
+            raise ValueError("it does not match its digest")
+        return self
+
+    def arrays(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        mean, deviation = (np.frombuffer(base64.b64decode(text), "<f4") for text in (self.mean, self.deviation))
+        return mean, deviation
+
+
 class ExtractionRecord(Record):
     """A set of hooks that are computed and committed together."""
 
@@ -199,6 +238,19 @@ class ExtractionRecord(Record):
     hooks: dict[_Hook, Annotated[int, Field(gt=0, lt=1 << 31)]]  # their widths
     chunk_rows: Annotated[int, Field(gt=0, lt=1 << 31)]
     source: str | None = None  # a digest of the values, if they were imported
+    dtype: Dtype | None = None  # None in 1.x, where it is the dataset's
+    standards: dict[str, Standard] = {}  # of each hook that is stored as int8
+
+    @model_validator(mode="after")
+    def _has_its_standards(self) -> Self:
+        for hook, width in self.hooks.items():
+            is_int8 = self.dtype == "int8" and (hook != LOSS or self.source is not None)
+            if (len(self.standards[hook].arrays()[0]) if hook in self.standards else 0) != width * is_int8:
+                raise ValueError(f"the standard of {hook} does not fit its type and width")
+        return self
+
+    def stored_width(self, hook: str) -> int:
+        return self.hooks[hook] + SCALE_BYTES * (hook in self.standards)
 
     @property
     def key(self) -> str:

@@ -191,8 +191,8 @@ def _hook_line(dataset: Dataset, hook: str) -> dict[str, Any]:
     return {
         "hook": hook,
         "width": extraction.hooks[name],
-        "dtype": "float64" if only_stats else record.dtype,
-        "bytes": record.bytes_of(extraction.hooks[name]),
+        "dtype": "float64" if only_stats else record.dtype_of(extraction, name),
+        "bytes": record.bytes_of(extraction, name),
         "complete": dataset.is_complete(extraction),
         "path": dataset.storage.url(extraction.summary_key(name) if only_stats else extraction.array_key(name)),
     }

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from actstore.stats import Moments, Summary, UnitSum
+from actstore.stats import Floats, Moments, Summary, UnitSum
 from actstore.store.dataset import Dataset
 from actstore.store.layout import REPAIR
 from actstore.store.storage import Storage
@@ -17,12 +17,11 @@ Summaries = Mapping[bool, Summary]  # by whether the rows are at position 0
 
 def write_summaries(storage: Storage, key: str, summaries: Summaries) -> None:
     both = [summaries[True], summaries[False]]
-    upper = np.triu_indices(len(both[0].moments.mean))
     columns = {
         "first": [True, False],
         "count": [summary.moments.count for summary in both],
         "mean": [summary.moments.mean for summary in both],
-        "scatter": [summary.moments.scatter[upper] for summary in both],
+        "scatter": [_upper_triangle(summary.moments.scatter) for summary in both],
         "unit_count": [summary.units.count for summary in both],
         "unit_sum": [summary.units.total for summary in both],
         "centred_unit_count": [summary.centred_units.count for summary in both],
@@ -33,6 +32,10 @@ def write_summaries(storage: Storage, key: str, summaries: Summaries) -> None:
     write_table(storage, key, pa.table(columns))
 
 
+def _upper_triangle(matrix: Floats) -> Floats:
+    return np.concatenate([row[number:] for number, row in enumerate(matrix)])
+
+
 def read_summaries(storage: Storage, key: str) -> Summaries:
     return _summaries(read_table(storage, key, advice=REPAIR, check=lambda table: len(_summaries(table)) == 2))
 
@@ -41,8 +44,8 @@ def _summaries(table: pa.Table) -> Summaries:
     def summary(line: int) -> Summary:
         count, mean = table["count"][line].as_py(), np.array(table["mean"][line].values)
         scatter = np.zeros((len(mean), len(mean)))
-        upper = np.triu_indices(len(mean))
-        scatter[upper] = scatter.T[upper] = table["scatter"][line].values
+        upper = np.triu(np.ones(scatter.shape, bool))
+        scatter[upper] = scatter.T[upper] = np.asarray(table["scatter"][line].values)
 
         def units(name: str) -> UnitSum:
             nonzero = table[f"{name}_count"][line].as_py()

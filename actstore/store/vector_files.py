@@ -84,7 +84,8 @@ def _read_parquet(path: Path) -> Contents:
 
 
 def _read_safetensors(path: Path) -> Contents:
-    """NumPy knows bfloat16 here, because tensorstore has registered it."""
+    import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+
     with safetensors.safe_open(path, "numpy") as tensors:
         names = tensors.keys()
         return Contents({name: tensors.get_tensor(name) for name in names}, (tensors.metadata() or {}).get(ABOUT))

@@ -86,7 +86,8 @@ def _geometry(document: bytes) -> object:
     try:
         fields = json.loads(document)
         layout = ("node_type", "shape", "chunk_grid", "chunk_key_encoding", "dimension_names")
-        return [fields.get(name) for name in (*layout, "data_type", "codecs", "fill_value")]
+        standard = [fields.get("attributes", {}).get(name) for name in ("mean", "deviation")]
+        return [fields.get(name) for name in (*layout, "data_type", "codecs", "fill_value")] + standard
     except (ValueError, AttributeError, RecursionError):
         return None
 
@@ -162,7 +163,7 @@ def _check_values(dataset: Dataset, extraction: ExtractionRecord, part: int) -> 
                 step = max(BLOCK_VALUES // array.width, 1)
                 blocks = (np.arange(start, min(start + step, rows.stop)) for start in rows[::step])
                 collections.deque(
-                    read_all(array.storage, (Read(array, b, array.dtype, None) for b in blocks)), maxlen=0
+                    read_all(array.storage, (Read(array, b, array.stored_dtype, None) for b in blocks)), maxlen=0
                 )
             else:
                 read_summaries(dataset.storage, extraction.summary_key(hook, part))

@@ -1,9 +1,12 @@
 """The steps of writing a dataset, in their order: tables, records, shards, receipts, the completion marker."""
 
+import base64
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +14,7 @@ from rich.filesize import decimal
 
 from actstore.errors import DamagedError, IncompleteError, StorageError, UsageError
 from actstore.hooks import canonical
-from actstore.store.arrays import Values, chunk_sums, encode_shard
+from actstore.store.arrays import Stored, chunk_sums, encode_shard
 from actstore.store.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS
 from actstore.store.dataset import Dataset
 from actstore.store.layout import (
@@ -19,10 +22,13 @@ from actstore.store.layout import (
     FORMAT,
     STORE_KEY,
     DatasetRecord,
+    Dtype,
     ExtractionRecord,
     ModelRecord,
     Receipt,
+    Standard,
     StoreRecord,
+    dataset_key,
     fingerprint,
 )
 from actstore.store.pieces import Piece
@@ -64,8 +70,16 @@ def write_store(storage: Storage, model: ModelRecord, tokens: Sequence[str | byt
     return completed
 
 
-def require_shards_fit(storage: Storage, record: DatasetRecord, widths: Iterable[int]) -> None:
-    row_bytes = max(widths, default=0) * np.dtype(record.dtype).itemsize
+def require_room(storage: Storage, record: DatasetRecord, needed: int) -> None:
+    if needed > (free := storage.free_bytes()):
+        raise StorageError(
+            f"{record.name!r} needs {decimal(needed)}, and {storage.location} has {decimal(int(free))} "
+            "free. Free some space, or store less with --layers, --limit or --keep."
+        )
+
+
+def require_shards_fit(storage: Storage, record: DatasetRecord, extraction: ExtractionRecord) -> None:
+    row_bytes = max(record.row_bytes(extraction, hook) for hook in extraction.hooks)
     if record.has_rows and (size := row_bytes * min(record.shard_rows, record.rows)) > 0.99 * storage.largest_object():
         rows = 1 << max(int(0.99 * storage.largest_object() / row_bytes).bit_length() - 1, 0)
         raise UsageError(
@@ -108,40 +122,81 @@ def write_rows(dataset: Dataset, part: int) -> None:
     write_table(dataset.storage, key, rows_table(dataset, part), ["row", "sequence", "position"])
 
 
-def new_extraction(record: DatasetRecord, hooks: Mapping[str, int], source: str | None = None) -> ExtractionRecord:
+def new_extraction(
+    record: DatasetRecord,
+    hooks: Mapping[str, int],
+    source: str | None = None,
+    dtype: Dtype | None = None,
+    standards: Mapping[str, Standard] | None = None,
+) -> ExtractionRecord:
+    """An int8 extraction can be written only once it has its standards."""
     chunk_rows = int(np.gcd(CHUNK_ROWS, record.shard_rows))
-    return ExtractionRecord(
+    dtype, standards = dtype or record.first_dtype, dict(standards or {})
+    digests = [standard.digest for standard in standards.values()]
+    return ExtractionRecord.model_construct(
         dataset=record.folder,
-        fingerprint=fingerprint(dict(hooks), record.dtype, record.precision, chunk_rows, source),
+        fingerprint=fingerprint(dict(hooks), dtype, record.precision, chunk_rows, source, *digests),
         hooks=dict(hooks),
         chunk_rows=chunk_rows,
         source=source,
+        dtype=dtype,
+        standards=standards,
     )
+
+
+def widen(dataset: Dataset, narrow: ExtractionRecord) -> tuple[Dataset, ExtractionRecord]:
+    """Replace an unfinished float16 extraction by an empty one of float32, and return the dataset with it."""
+    storage, record = dataset.storage, dataset.record
+    wide = new_extraction(record, narrow.hooks, dtype="float32")
+    require_shards_fit(storage, record, wide)
+    storage.delete(narrow.receipts_prefix)
+    storage.delete(f"{narrow.group_key}/")
+    require_room(storage, record, record.bytes_of(wide))
+    storage.write(dataset_key(record.name), record.model_copy(update={"dtype": "mixed"}).encode())
+    write_extraction(storage, record, wide)
+    storage.delete(narrow.key)
+    widened = dataset.reloaded()
+    if all(extraction.dtype == "float32" for extraction in widened.extractions):
+        storage.write(dataset_key(record.name), record.model_copy(update={"dtype": "float32"}).encode())
+    return dataset.reloaded(), wide
 
 
 def zarr_documents(record: DatasetRecord, extraction: ExtractionRecord) -> dict[str, bytes]:
     """The `zarr.json` of an extraction's group and of each of its arrays, by key."""
     if not record.has_rows:
         return {}
-    import zarr
-    from zarr.abc.buffer import Buffer
-    from zarr.codecs import Crc32cCodec
-    from zarr.storage import MemoryStore
+    documents = {extraction.group_key: {"attributes": {}, "zarr_format": 3, "node_type": "group"}}
+    documents |= {extraction.array_key(hook): _zarr_array(record, extraction, hook) for hook in extraction.hooks}
+    return {f"{key}/zarr.json": json.dumps(document, indent=2).encode() for key, document in documents.items()}
 
-    documents: dict[str, Buffer] = {}
-    group = zarr.create_group(MemoryStore(documents), zarr_format=3)
-    for hook, width in extraction.hooks.items():
-        group.create_array(
-            hook,
-            shape=(record.rows, width),
-            dtype=record.dtype_of(hook),
-            shards=(record.shard_rows, width),
-            chunks=(extraction.chunk_rows, width),
-            compressors=Crc32cCodec(),
-            fill_value=float("nan"),
-            dimension_names=("row", f"feature_{width}"),  # xarray wants one length for a name in a group
-        )
-    return {f"{extraction.group_key}/{key}": document.to_bytes() for key, document in documents.items()}
+
+def _zarr_array(record: DatasetRecord, extraction: ExtractionRecord, hook: str) -> dict[str, Any]:
+    width, standard = extraction.stored_width(hook), extraction.standards.get(hook)
+    attributes = {}
+    if standard:
+        attributes = {
+            name: array.tolist() for name, array in zip(("mean", "deviation"), standard.arrays(), strict=True)
+        }
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+    sharding = {
+        "chunk_shape": [extraction.chunk_rows, width],
+        "codecs": codecs,
+        "index_codecs": codecs,
+        "index_location": "end",
+    }
+    return {
+        "shape": [record.rows, width],
+        "data_type": record.dtype_of(extraction, hook),
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [record.shard_rows, width]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": 0 if standard else "NaN",
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        "attributes": attributes,
+        "dimension_names": ["row", f"feature_{width}"],  # xarray wants one length for a name in a group
+        "zarr_format": 3,
+        "node_type": "array",
+        "storage_transformers": [],
+    }
 
 
 def claim_hooks(storage: Storage, extraction: ExtractionRecord) -> bool:
@@ -159,7 +214,7 @@ def write_extraction(storage: Storage, record: DatasetRecord, extraction: Extrac
 
 
 def write_part(
-    dataset: Dataset, extraction: ExtractionRecord, part: int, values: Mapping[str, Values | Summaries]
+    dataset: Dataset, extraction: ExtractionRecord, part: int, values: Mapping[str, Stored | Summaries]
 ) -> None:
     """Write a part's table of rows and its shard, or its summaries, for every hook, and then its receipt."""
     storage, record = dataset.storage, dataset.record
@@ -173,12 +228,13 @@ def write_part(
                 if storage.read(extraction.mark_key) is None:  # else another run has finished, and cleared the folder
                     raise
             return None
-        shape = len(record.rows_of(part)), extraction.hooks[hook]
-        if content.shape != shape or content.dtype != record.dtype_of(hook):
+        shape = len(record.rows_of(part)), extraction.stored_width(hook)
+        if content.shape != shape or content.dtype != record.dtype_of(extraction, hook):
             raise ValueError(f"Part {part} of {hook} was computed as {content.dtype} of the shape {content.shape}.")
-        shard, crcs = encode_shard(content, record.shard_rows, extraction.chunk_rows)
+        crcs = bytearray()
+        shard = encode_shard(content, record.shard_rows, extraction.chunk_rows, crcs)
         storage.write(extraction.shard_key(hook, part), shard)
-        return crcs, chunk_sums(content, extraction.chunk_rows)
+        return base64.b64encode(crcs).decode(), chunk_sums(content[:, : extraction.hooks[hook]], extraction.chunk_rows)
 
     with ThreadPoolExecutor(_WRITERS) as pool:
         written = pool.map(write, extraction.hooks)
@@ -200,6 +256,7 @@ def write_mark(dataset: Dataset, extraction: ExtractionRecord) -> None:
     if not dataset.record.has_rows:
         _merge_parts(dataset, extraction)
     storage.write(extraction.mark_key, b"complete\n")
+    storage.clear_drafts(f"data/{extraction.dataset}/")
     if not dataset.record.has_rows:
         storage.delete(extraction.partial_summaries_prefix)
 

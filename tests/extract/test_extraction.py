@@ -175,7 +175,7 @@ def test_a_value_too_large_for_float16_is_an_error_that_names_the_hook(extract, 
     weights = load_file(f"{model}/model.safetensors")
     weights["transformer.h.1.mlp.c_proj.bias"] = torch.full((32,), 1e5)
     save_file(weights, f"{model}/model.safetensors")
-    with pytest.raises(UsageError, match=f"{HOOK} has a value that float16 cannot hold.*dtype='float32'"):
+    with pytest.raises(UsageError, match=f"{HOOK} has a value that float16 cannot hold.*dtype='auto'"):
         extract(["ab"], model=model, hooks="resid", dtype="float16")
     with pytest.raises(IncompleteError):
         ax.open_store(tmp_path / "acts")["texts"].select(hooks=HOOK).to_numpy()

@@ -18,8 +18,8 @@ def gpu_of(monkeypatch):
         prepare = Gpt2Engine.prepare
 
         def within(engine, sequences, last_only):
-            def take_and_fail(take, hook, values):
-                take(hook, values)
+            def take_and_fail(take, *given):
+                take(*given)
                 if sum(map(len, sequences)) > most:
                     raise torch.OutOfMemoryError("CUDA out of memory.")
 
@@ -38,7 +38,8 @@ def test_the_batch_shrinks_until_it_fits(tmp_path, tiny, stories, gpu_of, capsys
     expected = np.concatenate(oracles.rows(tiny, stories["text"], "blocks.1.hook_resid_post"))
     found = ax.open_store(tmp_path / "a")["s"].select(hooks="blocks.1.hook_resid_post").to_numpy()
     assert oracles.row_error(found, expected) < 1e-4
-    assert "The GPU ran out of memory. Going on with batches of 512 tokens" in capsys.readouterr().err
+    # The first batch had all the rows, and the next has half as many, however far the budget was above that.
+    assert f"The GPU ran out of memory. Going on with batches of {len(expected) // 2} tokens" in capsys.readouterr().err
 
 
 def test_a_failed_batch_is_not_counted_twice_in_statistics(tmp_path, tiny, stories, gpu_of):

@@ -6,7 +6,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import actstore as ax
 from actstore.errors import StorageError
-from actstore.extract import parts
+from actstore.extract import parts, spans
 from actstore.extract.computing import compute_parts
 from actstore.extract.run import tasks_of
 from actstore.models.engines import make_engine
@@ -25,6 +25,11 @@ def llama(tmp_path_factory):
     return save(tmp_path_factory.mktemp("llama"), "llama", max_position_embeddings=10_000)
 
 
+@pytest.fixture(autouse=True)
+def short_spans(monkeypatch):
+    monkeypatch.setattr(spans, "_CPU_TOKENS", 32)
+
+
 def extract(folder, model, sequences, **options):
     ax.extract_activations(
         folder, sequences, name="a", model=model, hooks=HOOK, no_bos=True, dtype="float32", **options
@@ -37,34 +42,38 @@ def test_a_sequence_that_spans_parts_is_run_once(llama, tmp_path, monkeypatch):
     lengths, prepare, sequences = [], PackedEngine.prepare, sequences_of(20, 256, 3, 100, 40)
 
     def counting(engine, batch, last_only):
-        lengths.extend(map(len, batch))
-        return prepare(engine, batch, last_only)
+        prepared = prepare(engine, batch, last_only)
+        return lambda take: (lengths.extend(map(len, batch)), prepared(take))
 
     monkeypatch.setattr(PackedEngine, "prepare", counting)
     extract(tmp_path, llama, sequences, shard_rows=32)
-    assert sorted(lengths[3:]) == [3, 20, 40, 100, 256]  # the first three are the check of the engine
+    assert sorted(length for length in lengths if length > 12) == [20, 40, 100, 256]  # the engine's check has 12
     theirs = np.vstack([alone(llama, ids)[HOOK] for ids in sequences])
     assert row_error(ax.open_store(tmp_path)["a"].to_numpy(), theirs) < 1e-4
 
 
-def test_a_part_has_the_same_bits_whichever_parts_its_worker_has(llama, tmp_path):
+@pytest.mark.parametrize("span", [1, 4])
+def test_a_part_has_the_same_bits_whichever_parts_its_worker_has(llama, tmp_path, monkeypatch, span):
+    monkeypatch.setattr(spans, "_CPU_TOKENS", 64 * span)
+    monkeypatch.setattr(spans, "_FEWEST_SPANS", 1)
     dataset = extract(tmp_path, llama, sequences_of(20, 256, 3, 100, 40), shard_rows=64)
-    engine, stored = make_engine(find_model(llama), [HOOK], "exact", "cpu"), ax.open_store(tmp_path)["a"].to_numpy()
-    for computed in compute_parts(dataset, dataset.extractions[0], engine, [6, 4, 1, 5], lambda rows: None):
+    engine, stored = make_engine(find_model(llama), [HOOK], "float32", "cpu"), ax.open_store(tmp_path)["a"].to_numpy()
+    for computed in compute_parts(dataset, dataset.extractions[0], engine, [6, 4, 1, 5], span, lambda rows: None):
         assert np.array_equal(computed.results[HOOK](), stored[dataset.record.rows_of(computed.part)])
 
 
 def test_tasks_repeat_at_most_a_fifth_of_long_sequences(llama, tmp_path):
     dataset = extract(tmp_path, llama, sequences_of(*[130] * 14), shard_rows=32)
-    tasks = list(tasks_of(dataset, list(range(57)), 10_000))
+    tasks = list(tasks_of(dataset, list(range(57)), 1, 10_000))
     assert [len(task) for task in tasks] == [21, 21, 15]
-    assert list(tasks_of(dataset, [0, 1, 9], 10_000)) == [[0, 1], [9]]
+    assert list(tasks_of(dataset, [0, 1, 9], 1, 10_000)) == [[0, 1], [9]]
+    assert [task[0] for task in tasks_of(dataset, list(range(57)), 8, 10_000)] == list(range(0, 57, 8))
 
 
 def test_no_array_grows_with_the_square_of_a_sequence(llama):
-    engine = make_engine(find_model(llama), [HOOK], "exact", "cpu")
+    engine = make_engine(find_model(llama), [HOOK], "float32", "cpu")
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
-        engine.prepare([np.array(sequences_of(4000)[0])], False)(lambda hook, values: None)
+        engine.prepare([np.array(sequences_of(4000)[0])], False)(lambda *given: None)
     assert 0 < max(event.self_cpu_memory_usage for event in profiled.events()) < 4000**2 / 3
 
 

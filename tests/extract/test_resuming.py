@@ -128,13 +128,20 @@ def test_an_unfinished_dataset_says_how_far_it_got_and_verify_finishes_it(tmp_pa
 
 
 SIGNALLED = """
-import os, signal, sys
+import os, pathlib, signal, sys, time
 from actstore.cli.main import main
 from tests.store.made_up import before_each_write
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 number = int(sys.argv.pop(1))
-with before_each_write(lambda key: key.endswith("rows/00000002.parquet") and os.kill(os.getpid(), number)):
+
+def stop_in_the_third_part(key):
+    if key.endswith("rows/00000002.parquet"):
+        while len(list(pathlib.Path(sys.argv[2]).glob("receipts/*/*/*/0000000[01].json"))) < 2:
+            time.sleep(0.01)
+        os.kill(os.getpid(), number)
+
+with before_each_write(stop_in_the_third_part):
     main()
 """
 

@@ -43,7 +43,8 @@ def table_under(heading, root=None):
     """The first two cells of each row of a table of the page, as far as they apply to that store."""
     section = PAGE.split(f"# {heading}\n")[1].split("\n#")[0]
     rows = re.findall(r"^\| `(.+?)` \| (.+?) \|(.*)", section, re.MULTILINE)
-    return {name: second for name, second, rest in rows if root != KEPT["1.0.0"] or "*1.1*" not in second + rest}
+    later = {KEPT["1.0.0"]: ("*1.1*", "*2.0*"), KEPT["1.1"]: ("*2.0*",)}.get(root, ())
+    return {name: second for name, second, rest in rows if not any(mark in second + rest for mark in later)}
 
 
 def spelled(kind):
@@ -174,3 +175,11 @@ def test_the_examples_read_what_actstore_reads(new, monkeypatch):
     np.testing.assert_array_equal(found["values"], fantasy.to_numpy())
     np.testing.assert_allclose(found["mean"], stories.to_numpy("float64").mean(axis=0), atol=1e-12)
     np.testing.assert_array_equal(found["last"], stories.to_numpy()[-1])
+
+
+def test_int8_decodes_with_zarr_alone(tmp_path, tiny, stories):
+    ax.extract_activations(tmp_path, stories, name="a", model=tiny, hooks=HOOK, dtype="int8", shard_rows=256)
+    found = {}
+    exec(re.search(r"### int8.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], found)
+    store = ax.open_store(tmp_path)
+    np.testing.assert_allclose(found["decode"](store.info("a").table["path"][0]), store["a"].to_numpy(), atol=1e-5)

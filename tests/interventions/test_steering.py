@@ -1,10 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 
 import actstore as ax
 from actstore import analyze
-from actstore.models.generation import Sampling
+from actstore.models.sampling import Clocks, Sampling
 from tests import oracles
 
 PROMPTS = ["an elf", "a much longer prompt <|endoftext|> than that", "x"]
@@ -137,8 +139,10 @@ def test_coefficient_zero_is_no_steering(vector):
     [(1, 1, [0.2, 0.5, 0.3]), (1, 0.7, [0, 0.625, 0.375]), (1, 0.4, [0, 1, 0]), (0.5, 1, [4 / 38, 25 / 38, 9 / 38])],
 )
 def test_tokens_are_drawn_with_their_probabilities(temperature, top_p, expected):
-    sampling, random = Sampling(1, temperature, top_p, 0), np.random.default_rng(0)
-    draws = [sampling.choose(np.log([0.2, 0.5, 0.3], dtype="f4"), [], random) for _ in range(4000)]
+    logits = torch.tensor([0.2, 0.5, 0.3]).log().expand(4000, -1)
+    with ThreadPoolExecutor(1) as pool:
+        clocks = Clocks([(seed,) for seed in range(4000)], pool)
+        draws = Sampling(1, temperature, top_p, 0).choose(logits, None, None, clocks)
     assert np.bincount(draws, minlength=3) / 4000 == pytest.approx(expected, abs=0.025)
 
 
@@ -182,7 +186,7 @@ def test_no_hook_is_left_after_an_error(vector, tiny):
         pytest.raises(ax.ActstoreError, match="bridge"),
         ax.steering(
             model,
-            ax.Vector({"blocks.0.hook_resid_pre": np.ones(32), "blocks.0.attn.hook_z": np.ones(32)}, vector.model),
+            ax.Vector({"blocks.0.hook_resid_pre": np.ones(32), "blocks.0.attn.hook_v": np.ones(32)}, vector.model),
             hooks="*",
             layers=0,
         ),

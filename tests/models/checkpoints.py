@@ -13,6 +13,7 @@ LAYERS, VOCABULARY, BOS = 2, 50, 1
 WINDOW = {"sliding_window": 5}
 MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 FEW = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LLAMA_4 = {"num_local_experts": 2, "intermediate_size_mlp": 48}
 FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 3.0, 4.0, 5.0]}
 
 
@@ -22,7 +23,7 @@ def rope(kind, **settings):
 
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 20}
 LONG_ROPE = {"original_max_position_embeddings": 20, **rope("longrope", **FACTORS, original_max_position_embeddings=20)}
-LISTED = {
+PACKED = {
     "llama": {**rope("llama3", **SCALED, low_freq_factor=1.0, high_freq_factor=4.0), "mlp_bias": True, "head_dim": 16},
     "mistral": {**WINDOW, **rope("dynamic", factor=2.0), "head_dim": 8},
     "ministral": {**MIXED, "head_dim": 8},
@@ -55,12 +56,38 @@ LISTED = {
     "phi": {"partial_rotary_factor": 0.5},
     "gpt_neox": {"num_key_value_heads": None},
     "gpt2": {"num_key_value_heads": None, "n_inner": 48, "activation_function": "relu"},
-}
-UNLISTED = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "cohere2": {**MIXED, "logit_scale": 0.3},
+    "stablelm": {"partial_rotary_factor": 0.5, "use_qkv_bias": True},
+    "glm4": {"head_dim": 8},
+    "granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.2, "logits_scaling": 4.0},
+    "gemma4_text": {
+        **MIXED,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": VOCABULARY,
+    },
+    "deepseek_v3": {
+        **FEW,
+        **dict.fromkeys(["n_routed_experts", "num_key_value_heads", "qk_rope_head_dim", "v_head_dim"], 4),
+        **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim"], 8),
+        **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+    },
+    # Only past the trial's 12 tokens are its queries scaled.
+    "ministral3": {"head_dim": 8, **rope("yarn", **SCALED, llama_4_scaling_beta=0.5)},
+}
+PADDED = {
     "mamba": {"state_size": 4},
     "bloom": {},
-    "cohere2": {**MIXED, "logit_scale": 0.3},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 8,
+        **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "linear_num_value_heads"], 4),
+        "linear_num_key_heads": 2,
+    },
+    # Past the trial's 12 tokens, its attention ends at a chunk's border, and its queries are scaled by their index.
+    "llama4_text": {"attention_chunk_size": 16, "floor_scale": 16, "no_rope_layers": [1, 0], "head_dim": 8, **LLAMA_4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 ENCODERS = {"bert": {}, "roberta": {}, "xlm-roberta": {}, "distilbert": {"hidden_dim": 48}, "electra": {}, "mpnet": {}}
@@ -70,7 +97,7 @@ def config_of(kind, **changed):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"num_hidden_layers": LAYERS, "vocab_size": VOCABULARY, "max_position_embeddings": 80}
     tokens = {"bos_token_id": BOS, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.2}
-    settings = sizes | tokens | (LISTED | UNLISTED | ENCODERS).get(kind, {}) | changed
+    settings = sizes | tokens | (PACKED | PADDED | ENCODERS).get(kind, {}) | changed
     return AutoConfig.for_model(kind, **{name: value for name, value in settings.items() if value is not None})
 
 
@@ -119,7 +146,8 @@ def run(engine, sequences, last_only=False):
     """For each sequence, an engine's rows by hook."""
     rows, arrays = [{} for _ in sequences], [np.array(ids) for ids in sequences]
 
-    def take(batch, hook, values):
+    def take(batch, hook, values, wanted):
+        values = values if wanted is None else values[wanted]
         ends = np.cumsum([1 if last_only else len(sequences[index]) for index in batch])
         for index, some in zip(batch, np.split(values.float().cpu().numpy().copy(), ends[:-1]), strict=True):
             rows[index][hook] = some

@@ -1,18 +1,17 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from actstore.models.attention import BandedAttention, FusedAttention, Heads, Scoring
 from actstore.models.grams import integer_gram
+from actstore.models.layers.attention import PackedAttention, Scoring
 from actstore.models.packing import Packing
+from tests.pretend_gpu import pretend_gpu
 
-CPU, HEADS, WIDTH = torch.device("cpu"), Heads(6, 3), 4
-KINDS = {
-    "banded": lambda packing: BandedAttention(packing, HEADS, CPU),
-    "fused": lambda packing: FusedAttention(packing, HEADS, CPU, varlen=False),
-}
+WIDTH = 4
 SCORINGS = st.builds(
     Scoring,
     st.just(0.3),
@@ -33,15 +32,17 @@ def plain_attention(query, key, value, scoring):
     return (weights / totals @ value).transpose(0, 1).flatten(1).float()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @given(texts=st.lists(st.tuples(st.integers(0, 200), st.integers(1, 200)), min_size=1, max_size=6), scoring=SCORINGS)
 @example(texts=[(0, 127), (0, 128), (0, 129), (1, 700)], scoring=Scoring(0.3))
 @example(texts=[(1, 255)] * 6, scoring=Scoring(0.3))
-def test_each_sequence_attends_as_if_it_were_alone(kind, texts, scoring):
+def test_each_sequence_attends_as_if_it_were_alone(device, texts, scoring):
     sequences = [np.array([0] * shared + [number] * own) for number, (shared, own) in enumerate(texts, 1)]
     packing, random = Packing.of(sequences), torch.manual_seed(0)
     qkv = [torch.randn(len(packing.tokens), heads, WIDTH, generator=random) for heads in (6, 3, 3)]
-    mixed = KINDS[kind](packing)(*qkv, scoring)
+    with pretend_gpu():
+        there = dataclasses.replace(scoring, sinks=None if scoring.sinks is None else scoring.sinks.to(device))
+        mixed = PackedAttention(packing, torch.device(device))(*(x.to(device) for x in qkv), there).cpu()
     for path in np.split(packing.nodes, packing.starts[1:]):
         torch.testing.assert_close(mixed[path], plain_attention(*(x[path] for x in qkv), scoring))
 

@@ -1,4 +1,5 @@
 import itertools
+from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -9,10 +10,9 @@ from transformers import AutoModel, AutoTokenizer
 
 import actstore as ax
 from actstore.hooks import SITES, hook_name
-from actstore.models import products
-from actstore.models.devices import has_bfloat16
 from actstore.models.engines import make_engine
 from actstore.models.engines.gpt2_forward import Gpt2Engine
+from actstore.models.engines.packed import PackedEngine
 from actstore.models.model import find_model
 from tests import oracles
 from tests.models.checkpoints import run
@@ -42,7 +42,7 @@ def lens_cache(name, sequences, hooks):
     last_only=st.booleans(),
 )
 def test_rows_do_not_depend_on_batch_neighbours_or_shared_prefixes(tiny, device, sequences, budget, last_only):
-    engine = make_engine(find_model(tiny), every_hook(2), "exact", device)
+    engine = make_engine(find_model(tiny), every_hook(2), "float32", device)
     engine.budget = budget
     for ids, ours in zip(sequences, run(engine, sequences, last_only), strict=True):
         theirs = oracles.activations(tiny, ids)
@@ -52,39 +52,19 @@ def test_rows_do_not_depend_on_batch_neighbours_or_shared_prefixes(tiny, device,
         assert len(ours) == 9
 
 
-@pytest.mark.parametrize("kind", [products.TorchLinear, pytest.param(products.OneDnnLinear, marks=ONEDNN)])
-@pytest.mark.parametrize("approximate", ["tanh", "none"])
-def test_each_product_is_a_linear_layer(kind, approximate):
-    x, weight, bias = (torch.randn(shape, generator=torch.manual_seed(0)) for shape in ((5, 16), (16, 24), (24,)))
-    torch.testing.assert_close(kind(weight, bias)(x), x @ weight + bias)
-    gelu = torch.nn.functional.gelu(x @ weight + bias, approximate=approximate)
-    torch.testing.assert_close(kind(weight, bias).with_gelu(x, approximate), gelu)
-
-
-@pytest.mark.parametrize(
-    ("instructions", "kind"),
-    [("avx2", products.TorchLinear), pytest.param("avx512_f", products.OneDnnLinear, marks=ONEDNN)],
-)
-def test_the_instruction_set_alone_chooses_the_product(tiny, monkeypatch, instructions, kind):
+@pytest.mark.parametrize("instructions", ["avx2", pytest.param("avx512_f", marks=ONEDNN)])
+def test_the_instruction_set_alone_chooses_the_product(tiny, monkeypatch, instructions):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
-    assert products.linear_for(torch.device("cpu")) is kind
-    assert products.linear_for(torch.device("cuda")) is products.TorchLinear
-    (ours,) = run(make_engine(find_model(tiny), every_hook(2), "exact", "cpu"), [[256, 1, 2, 3]])
+    engine = make_engine(find_model(tiny), every_hook(2), "float32", "cpu")
+    assert engine._blocks[0].mlp.joined._weight.is_mkldnn == (instructions == "avx512_f")
+    (ours,) = run(engine, [[256, 1, 2, 3]])
     theirs = oracles.activations(tiny, [256, 1, 2, 3])
     assert max(oracles.row_error(ours[hook], theirs[hook]) for hook in ours) < 1e-4
 
 
-def test_without_bfloat16_instructions_fast_is_exact(tiny, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
-    exact, fast = (
-        run(make_engine(find_model(tiny), every_hook(2), p, "cpu"), [[1, 2, 3]])[0] for p in ("exact", "fast")
-    )
-    assert all(np.array_equal(exact[hook], fast[hook]) for hook in exact)
-
-
 def test_the_general_engine_pads_without_a_trace_and_flattens_heads(tiny, tmp_path):
     hooks, sequences = (
-        ["blocks.1.attn.hook_z", "blocks.0.mlp.hook_post"],
+        ["blocks.1.attn.hook_z", "blocks.0.mlp.hook_pre"],
         [[256, 5], [256, *range(50), 256, 7], [256, 256, 3]],
     )
     ax.extract_activations(tmp_path, sequences, name="ids", model=tiny, hooks=hooks, dtype="float32")
@@ -97,8 +77,6 @@ def test_the_general_engine_pads_without_a_trace_and_flattens_heads(tiny, tmp_pa
 @pytest.fixture(scope="module")
 def real_sequences():
     """Of 1 to 1,024 tokens of prose."""
-    from importlib.resources import files
-
     ids = oracles.tokens("gpt2", (files("actstore.commands") / "corpus/prose.jsonl").read_text()[:9000])
     return [ids[:1], ids[:2], ids[:1024], ids[:9] + ids[500:530], ids[1100:1300]]
 
@@ -106,8 +84,8 @@ def real_sequences():
 @pytest.mark.model
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_tuned_engine_matches_transformer_lens_on_every_hook(real_sequences, device):
-    hooks = every_hook(12)
-    exact, fast = (make_engine(find_model("gpt2"), hooks, precision, device) for precision in ("exact", "fast"))
+    hooks = [*every_hook(12), "blocks.5.attn.hook_z", "blocks.5.mlp.hook_post"]
+    exact, fast = (make_engine(find_model("gpt2"), hooks, products, device) for products in ("float32", "bfloat16"))
     assert isinstance(exact, Gpt2Engine)
     ours, rough, theirs = (
         run(exact, real_sequences),
@@ -122,8 +100,7 @@ def test_the_tuned_engine_matches_transformer_lens_on_every_hook(real_sequences,
         for hook in hooks
         if "resid" in hook
     ]
-    assert np.mean(errors) < 0.02
-    assert (max(errors) > 0) == has_bfloat16(exact.device)
+    assert 0 < np.mean(errors) < 0.02
 
 
 @pytest.mark.model
@@ -158,3 +135,21 @@ def test_bert_gives_its_hidden_states_for_each_text_alone(tmp_path, shard_rows):
 def test_a_hook_that_pythia_lacks_is_not_dropped_in_silence(tmp_path):
     with pytest.raises(ax.ActstoreError, match=r"has no .*resid_mid"):
         ax.extract_activations(tmp_path, ["a"], name="a", model="pythia-70m", hooks="resid_post,resid_mid")
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_half_keeps_the_mean_rows_error_under_its_bound_at_every_layer(name, device):
+    """Pythia's last blocks are 5% off if their attention is rounded too."""
+    model = find_model(name)
+    ids = oracles.tokens(name, (files("actstore.commands") / "corpus/prose.jsonl").read_text()[:900])
+    hooks = [hook_name(layer, "resid_post") for layer in range(model.layers - 1)]
+    engine = make_engine(model, [*hooks, "blocks.4.hook_attn_out"], "float16", device)
+    assert engine.warning is None
+    assert isinstance(engine, Gpt2Engine | PackedEngine)
+    (ours,) = run(engine, [ids])
+    with torch.no_grad():
+        theirs = oracles.load(name)[0](torch.tensor([ids]), output_hidden_states=True).hidden_states[1:]
+    errors = [oracles.mean_row_error(ours[hook], rows[0].numpy()) for hook, rows in zip(hooks, theirs, strict=False)]
+    assert 1e-4 < max(errors) < 0.0015

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import actstore as ax
 from actstore.errors import StorageError, UsageError
-from actstore.extract.parts import Job
+from actstore.extract.parts import Setup
 from actstore.models import files
 from actstore.models.engines import choose_hooks, make_engine
 from actstore.models.model import find_model
@@ -44,7 +44,7 @@ def test_a_changed_setting_is_another_model_for_the_driver_and_for_a_worker(copi
         ax.extract_activations(tmp_path / "a", ["two"], name="b")
     dataset = SimpleNamespace(model=ax.open_store(tmp_path / "a").model, require_visible=lambda: None)
     with pytest.raises(UsageError, match=r"not the store's model: layer_norm_epsilon .* same files on every node"):
-        Job(dataset, None, str(copied), "cpu").check()
+        Setup(str(copied), dataset.model, (), "float32", "cpu").find_model()
 
 
 def test_a_changed_tokenizer_is_another_model(copied, tiny):
@@ -139,9 +139,9 @@ def test_a_missing_weight_is_not_made_up_unless_it_lies_past_the_deepest_hook(tm
     weights = load_file(tmp_path / "model.safetensors")
     del weights["model.layers.1.mlp.up_proj.weight"]
     save_file({name: weight.clone() for name, weight in weights.items()}, tmp_path / "model.safetensors")
-    make_engine(model, [FIRST], "exact", "cpu")
+    make_engine(model, [FIRST], "float32", "cpu")
     with pytest.raises(UsageError, match=r"lacks .*layers\.1\.mlp\.up_proj\.weight"):
-        make_engine(model, ["blocks.1.hook_resid_post"], "exact", "cpu")
+        make_engine(model, ["blocks.1.hook_resid_post"], "float32", "cpu")
 
 
 def test_a_model_too_large_for_the_gpu_is_explained(tiny, monkeypatch):
@@ -151,7 +151,7 @@ def test_a_model_too_large_for_the_gpu_is_explained(tiny, monkeypatch):
     monkeypatch.setattr("actstore.models.engines.gpt2_forward.gpt2_weights", full)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=24 * 10**9))
     with pytest.raises(UsageError, match=r"weights take 14\d\.\d kB .* the GPU has 24\.0 GB\. Use a larger GPU"):
-        make_engine(find_model(tiny), [FIRST], "exact", "cpu")
+        make_engine(find_model(tiny), [FIRST], "float32", "cpu")
 
 
 def test_a_multimodal_checkpoint_gives_its_decoder_and_installs_nothing(tmp_path, monkeypatch):
@@ -165,7 +165,7 @@ def test_a_multimodal_checkpoint_gives_its_decoder_and_installs_nothing(tmp_path
     monkeypatch.setattr(subprocess, "check_call", commands.append)
     model, theirs = find_model(str(tmp_path)), alone(str(tmp_path), SEQUENCES[0])
     for hooks in ([FIRST], [FIRST, "loss"], list(choose_hooks(model, f"{FIRST},attn.z", None))):
-        engine = make_engine(model, hooks, "exact", "cpu")
+        engine = make_engine(model, hooks, "float32", "cpu")
         assert engine.may_cut
         assert row_error(run(engine, SEQUENCES)[0][FIRST], theirs[FIRST]) < 1e-4
     assert not commands
@@ -213,7 +213,7 @@ def test_an_adapter_is_part_of_the_identity_and_must_fit_its_base(tmp_path):
     assert before.difference(record(tmp_path / "lora")) == "adapter.lora_alpha was 8 and is now 99"
     change(file, task_type="FEATURE_EXTRACTION")
     with pytest.raises(UsageError, match="does not fit its base model"):
-        make_engine(find_model(str(tmp_path / "lora")), [FIRST], "exact", "cpu")
+        make_engine(find_model(str(tmp_path / "lora")), [FIRST], "float32", "cpu")
     change(file, base_model_name_or_path="./gone")
     with pytest.raises(UsageError, match=r"is an adapter for .*Cannot find the model '\./gone'"):
         find_model(str(tmp_path / "lora"))

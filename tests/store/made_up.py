@@ -1,5 +1,6 @@
 """Stores of made-up arrays, and ways to watch and to damage a store."""
 
+import itertools
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import actstore as ax
-from actstore.store.storage import Folder, Storage, open_storage
+from actstore.store.storage import Bucket, Folder, open_storage
 
 HOOK = "blocks.0.hook_resid_post"
 
@@ -60,8 +61,8 @@ def damage(store, key, how, other=None):
 def before_each_write(watch):
     """Call `watch` with the key of every write and deletion, before it happens."""
 
-    def watched(name):
-        original = getattr(Storage, name)
+    def watched(kind, name):
+        original = getattr(kind, name)
 
         def method(self, key, *rest):
             watch(key)
@@ -70,8 +71,8 @@ def before_each_write(watch):
         return method
 
     with ExitStack() as patches:  # `patch.multiple` would take `create` for an option of its own
-        for name in ("write", "create", "delete"):
-            patches.enter_context(mock.patch.object(Storage, name, watched(name)))
+        for kind, name in itertools.product((Folder, Bucket), ("write", "create", "delete")):
+            patches.enter_context(mock.patch.object(kind, name, watched(kind, name)))
         yield
 
 

@@ -27,7 +27,7 @@ def test_one_damaged_record_hides_no_other_dataset(tmp_path):
     assert "bad: damaged" in repr(ax.open_store(tmp_path))
 
 
-@pytest.mark.parametrize("change", [{"keep": "sketch"}, {"dtype": "int8"}, {"rows": [1, 2], "layout": "ragged"}])
+@pytest.mark.parametrize("change", [{"keep": "sketch"}, {"dtype": "int4"}, {"rows": [1, 2], "layout": "ragged"}])
 def test_a_record_of_a_newer_release_asks_for_an_upgrade(tmp_path, change):
     put(tmp_path, random_rows(3))
     path = tmp_path / "catalog/made/dataset.json"

@@ -1,6 +1,9 @@
+import errno
+import os
 import platform
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -114,7 +117,6 @@ if prctl(38, 1, 0, 0, 0) or prctl(22, 2, struct.pack("HP", len(steps), ctypes.ad
     sys.exit(77)
 
 import actstore as ax
-from actstore.store.folder import _without_locks
 from actstore.store.storage import open_storage
 from tests.store.made_up import put, random_rows
 
@@ -122,7 +124,7 @@ put(sys.argv[1], random_rows(100), shard_rows=32)
 put(sys.argv[1], random_rows(5), name="removed"), ax.remove(sys.argv[1], "removed")
 with ThreadPoolExecutor(8) as pool:
     created = set(pool.map(lambda n: open_storage(sys.argv[2]).create("a/b", b"%d" % n), range(8)))
-print(len(created), len(_without_locks))
+print(len(created))
 """
 
 
@@ -132,6 +134,24 @@ def test_a_file_system_without_locks_holds_the_same_store(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     if done.returncode == 77:
         pytest.skip("needs seccomp, to take the locks away")
-    assert done.stdout == "1 2\n", done.stderr
+    assert done.stdout == "1\n", done.stderr
     put(tmp_path / "disk", random_rows(100), shard_rows=32)
     assert files(tmp_path / "lustre") == files(tmp_path / "disk")
+
+
+def test_a_file_system_without_hard_links_keeps_the_first_of_two_objects(tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    storage = open_storage(tmp_path)
+    assert [storage.create("a/b", content) for content in (b"1", b"2")] == [b"1", b"1"]
+    assert [file.name for file in (tmp_path / "a").iterdir()] == ["b"]
+
+
+def test_only_drafts_that_nobody_is_writing_are_cleared(tmp_path):
+    for name, age in {".draft-old": 3600, ".draft-new": 0, "object": 3600}.items():
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (time.time() - age,) * 2)
+    open_storage(tmp_path).clear_drafts("")
+    assert sorted(file.name for file in tmp_path.iterdir()) == [".draft-new", "object"]

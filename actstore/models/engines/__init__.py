@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from actstore.errors import UsageError
-from actstore.hooks import LOSS, HookMenu, canonical, describe_hooks, in_order, site_of
+from actstore.hooks import LOSS, STREAM_SITES, HookMenu, are_of_stream, canonical, describe_hooks, in_order, site_of
 from actstore.models.engines import gpt2
 from actstore.models.engines.protocol import Engine
 from actstore.models.model import Model
+from actstore.models.precision import Products
 from actstore.options import Device, Layers, Names, split_names
 
 __all__ = ["Engine", "choose_hooks", "make_engine", "require_loss"]
@@ -21,9 +22,11 @@ def choose_hooks(model: Model, patterns: Names, layers: Layers | None) -> dict[s
             f"{model.name} is an encoder-decoder model, whose decoder reads a second text, and actstore runs one. "
             "Choose a decoder, such as GPT-2 or Llama, or an encoder, such as BERT."
         )
-    widths = _without_lens(model)
+    names = [pattern.replace("hook_", "") for pattern in split_names(patterns)]
+    only_stream = all(name.endswith(("resid", *STREAM_SITES)) for name in names)
+    widths = _served_hooks(model, only_stream)
     sites = ("resid", *set(map(site_of, widths)))
-    if not widths or not all(pattern.replace("hook_", "").endswith(sites) for pattern in split_names(patterns)):
+    if not widths or not all(name.endswith(sites) for name in names):
         from actstore.models.engines.lens import probe_hooks
 
         try:
@@ -49,30 +52,36 @@ def require_loss(model: Model) -> None:
         raise UsageError(f"{model.name} is an encoder, so it does not predict the next token. Drop --loss.")
 
 
-def _without_lens(model: Model) -> dict[str, int]:
-    if model.family:
-        return model.family_hooks
-    from actstore.models.engines import plain
+def _served_hooks(model: Model, only_stream: bool) -> dict[str, int]:
+    """The hooks that need no TransformerLens, and their widths. Those of the stream are quicker to find."""
+    if served := gpt2.served_hooks(model):
+        return served
+    from actstore.models.anatomy import taps_of
+    from actstore.models.loading import blocks_of, config_of, skeleton_of
 
-    return plain.served_hooks(model)
+    has_streams = any((model.config.get(name) or 1) > 1 for name in ("altup_num_inputs", "hc_mult"))
+    if has_streams or blocks_of(skeleton_of(model)) is None:
+        return {}
+    return {hook: tap.width for hook, tap in taps_of(config_of(model), only_stream).items()}
 
 
-def make_engine(model: Model, hooks: Sequence[str], precision: str, device: Device) -> Engine:
-    """The fastest engine that serves all the hooks, with its weights loaded. One of the hooks may be LOSS."""
+def make_engine(model: Model, hooks: Sequence[str], products: Products, device: Device) -> Engine:
+    """Return the fastest engine that serves all the hooks, with its weights loaded. One of the hooks may be LOSS."""
+    import torch
+
     from actstore.models.devices import choose_device, fitting
 
-    wanted, chosen = set(hooks) - {LOSS}, choose_device(device)
+    wanted, chosen, dtype = set(hooks) - {LOSS}, choose_device(device), getattr(torch, products)
+    served = _served_hooks(model, are_of_stream(wanted))
     with fitting(model, chosen):
-        if (tuned := gpt2.served_hooks(model)) and wanted <= tuned.keys():
+        if not served or not wanted <= served.keys():
+            from actstore.models.engines.lens import LensEngine
+
+            return LensEngine(model, hooks, dtype, chosen)
+        if gpt2.served_hooks(model):
             from actstore.models.engines.gpt2_forward import Gpt2Engine
 
-            return Gpt2Engine(model, hooks, precision, chosen)
-        from actstore.models.engines import packed, plain
+            return Gpt2Engine(model, hooks, dtype, chosen)
+        from actstore.models.engines.checking import checked_engine
 
-        if (served := packed.served_hooks(model)) and wanted <= served.keys():
-            return packed.checked_engine(model, hooks, precision, chosen)
-        if (served := plain.served_hooks(model)) and wanted <= served.keys():
-            return plain.PlainEngine.load(model, hooks, precision, chosen)
-        from actstore.models.engines.lens import LensEngine
-
-        return LensEngine(model, hooks, precision, chosen)
+        return checked_engine(model, hooks, dtype, chosen)

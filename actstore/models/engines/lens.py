@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from actstore.models.devices import product_dtype
+from actstore.models.devices import full_float32, upload
 from actstore.models.engines.protocol import Pass, Take
-from actstore.models.hollow import HollowTensors
 from actstore.models.lens import boot_bridge, bridge_on, load_bridge, run_with_hooks
+from actstore.models.meta_tensors import HollowTensors
 from actstore.models.model import Model
 from actstore.models.packing import apart_by_length, length_batches, padded
+from actstore.models.tuning import trial_sequences
 from actstore.stats import Integers
 
 
@@ -47,30 +48,40 @@ def _probe(bridge: Any) -> tuple[dict[str, int], set[str]]:
 class LensEngine:
     """Padding is never masked: a row of a mask that hides every key gives NaN in bfloat16.
 
-    A known decoder is padded on the right, where causality hides it. Any other model gets one length at a time.
+    A decoder is padded on the right, where causality hides it. An encoder gets one length at a time. float16 would
+    need the range and the checks that only the other engines have, so this one takes float32 for it.
     """
 
     warning: str | None = None
 
-    def __init__(self, model: Model, hooks: Sequence[str], precision: str, device: torch.device) -> None:
+    def __init__(self, model: Model, hooks: Sequence[str], dtype: torch.dtype, device: torch.device) -> None:
         self.device = device
         self.budget = 8192 if device.type == "cuda" else 1024
-        self.may_cut = model.family is not None and not model.rope_switches
-        self._model, self._hooks = model, list(hooks)
+        self._model = model
+        self._hooks = list(hooks)
         self._bridge = bridge_on(model, device)
-        self._dtype = product_dtype(precision, device)
+        self._dtype = dtype
+        self._pads = not model.is_encoder and self._is_causal()
+        self.may_cut = self._pads and not model.rope_switches
+
+    def _is_causal(self) -> bool:
+        tokens = upload(trial_sequences(self._model)[0][None], self.device)
+        half = max(tokens.shape[1] // 2, 1)
+        with full_float32():
+            whole, start = (run_with_hooks(self._bridge, some, self._hooks) for some in (tokens, tokens[:, :half]))
+        return all((whole[hook][:, :half] - start[hook]).norm() <= 1e-4 * start[hook].norm() for hook in self._hooks)
 
     def batches(self, sequences: Sequence[Integers]) -> list[list[int]]:
-        batches = functools.partial(length_batches, budget=self.budget, pads=self._model.family is not None)
+        batches = functools.partial(length_batches, budget=self.budget, pads=self._pads)
         return apart_by_length(batches, sequences, self._model.rope_switches)
 
     def prepare(self, sequences: Sequence[Integers], last_only: bool) -> Pass:
-        tokens, _, rows = (torch.from_numpy(array).to(self.device) for array in padded(sequences, last_only))
+        tokens, _, rows = (upload(array, self.device) for array in padded(sequences, last_only))
 
         def run(take: Take) -> None:
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
                 taken = run_with_hooks(self._bridge, tokens, self._hooks)
             for hook in self._hooks:
-                take(hook, taken.pop(hook).reshape(tokens.numel(), -1).index_select(0, rows))
+                take(hook, taken.pop(hook).reshape(tokens.numel(), -1), rows)
 
         return run

@@ -10,8 +10,9 @@ from actstore.stats import Integers
 if TYPE_CHECKING:
     import torch
 
-# Gets a hook's (rows, width) values as the model passes it. It must not change them, and must copy what it keeps.
-Take = Callable[[str, "torch.Tensor"], None]
+# Gets a hook's name and a matrix as the model passes it, and the indices of the wanted rows unless that is all of them.
+# It must not change the matrix, and must copy what it keeps.
+Take = Callable[[str, "torch.Tensor", "torch.Tensor | None"], None]
 Pass = Callable[[Take], None]
 
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from actstore.hooks import LOSS, layer_of
-from actstore.models.devices import product_dtype
-from actstore.models.engines.protocol import Take
-from actstore.models.families import BLOCK_TAPS
-from actstore.models.loading import body_of, load_lean
+from actstore.hooks import LOSS, are_of_stream, layer_of
+from actstore.models.anatomy import taps_of
+from actstore.models.loading import body_of, config_of, load_lean
 from actstore.models.model import Model
 
 
@@ -20,59 +19,38 @@ class _AllTaken(Exception):
 
 
 class TappedModel:
-    def __init__(self, model: Model, hooks: Sequence[str], precision: str, device: torch.device) -> None:
-        self.model, self.device, self.dtype = model, device, product_dtype(precision, device)
+    def __init__(self, model: Model, hooks: Sequence[str], dtype: torch.dtype, device: torch.device) -> None:
+        self.model = model
+        self.dtype = dtype
+        self.device = device
         self.has_loss = LOSS in hooks
-        layers = {hook: layer_of(hook) or 0 for hook in hooks if hook != LOSS}
-        depth = model.layers if self.has_loss else 1 + max(layers.values())
-        self.whole, blocks = load_lean(model, depth, self.has_loss, self.dtype, device)
+        wanted = [hook for hook in hooks if hook != LOSS]
+        taps = taps_of(config_of(model), are_of_stream(wanted))
+        self._taps = {hook: taps[hook] for hook in wanted}
+        depth = model.layers if self.has_loss else 1 + max(layer_of(hook) or 0 for hook in wanted)
+        self.whole, self.blocks = load_lean(model, depth, self.has_loss, dtype, device)
         self.body = body_of(self.whole)
-        self._hooks, self._left = set(layers), set[str]()
-        self._take: Take | None = None
-        taps = model.family.taps if model.family else BLOCK_TAPS
-        for hook, layer in layers.items():
-            tap, seen = taps[hook.split(".", 2)[2]], functools.partial(self._seen, hook)
-            module = blocks[layer].get_submodule(tap.module)
-            if tap.side == "input":
-                module.register_forward_pre_hook(functools.partial(_on_input, seen), with_kwargs=True)
-            else:
-                module.register_forward_hook(functools.partial(_on_output, seen))
 
-    def run(self, module: Any, take: Take, **inputs: Any) -> Any:
-        """Call `whole` or `body`. Its output is computed only if the loss was asked for."""
-        self._take, self._left = take, set(self._hooks)
-        try:
-            output = module(**inputs)
-        except _AllTaken:
-            return None
-        finally:
-            self._take = None
-        if self._left:
-            raise self.model.unusable(ValueError(f"its forward pass never reaches {min(self._left)}"))
-        return output
+    def run(self, module: Any, take: Callable[[str, Tensor], None], **inputs: Any) -> Any:
+        """Call `whole` or `body`, and hand over a row for each token. The output is computed only for the loss."""
+        left, shape = set(self._taps), inputs["input_ids"].shape
 
-    def _seen(self, hook: str, values: torch.Tensor) -> None:
-        if self._take is None or hook not in self._left:
-            raise self.model.unusable(ValueError(f"its forward pass reaches {hook} more than once"))
-        self._take(hook, values)
-        self._left.remove(hook)
-        if not self._left and not self.has_loss:
-            raise _AllTaken
+        def seen(hook: str, values: Tensor) -> None:
+            if hook not in left:
+                raise ValueError(f"its forward pass reaches {hook} more than once")
+            width = self._taps[hook].width
+            if values.shape not in ((*shape, width), (shape.numel(), width)):
+                raise ValueError(f"its {hook} is not one vector for each token")
+            take(hook, values.flatten(0, -2))
+            left.remove(hook)
+            if not left and not self.has_loss:
+                raise _AllTaken
 
-    @contextlib.contextmanager
-    def attention(self, name: str) -> Iterator[None]:
-        """Use a registered attention function, and afterwards the model's own again."""
-        config = self.body.config
-        own, config._attn_implementation = config._attn_implementation, name
-        try:
-            yield
-        finally:
-            config._attn_implementation = own
-
-
-def _on_input(seen: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    seen(args[0] if args else kwargs.get("hidden_states", next(iter(kwargs.values()))))
-
-
-def _on_output(seen: Any, module: Any, args: tuple[Any, ...], output: Any) -> None:
-    seen(output[0] if isinstance(output, tuple | list) else output)
+        with contextlib.ExitStack() as handles, contextlib.suppress(_AllTaken):
+            for hook, tap in self._taps.items():
+                handles.enter_context(tap.attach(self.blocks[layer_of(hook) or 0], functools.partial(seen, hook)))
+            output = module(**inputs, use_cache=False)
+            if left:
+                raise ValueError(f"its forward pass never reaches {min(left)}")
+            return output
+        return None

@@ -1,0 +1,194 @@
+"""Where each site lies among a model's modules. It is read from a traced pass, so no family needs to be listed.
+
+A block adds the outputs of its branches to the residual stream. The first branch is its attention, or whatever mixes
+tokens in its place, and the second is its MLP.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from actstore.hooks import HEAD_OUTPUTS, HIDDEN_UNITS
+from actstore.models.loading import blocks_of, body_of, language_model_class, quietly
+from actstore.models.meta_tensors import HollowTensors
+from actstore.models.taps import Tap
+from actstore.models.tracing import Call, Value, traced
+
+_TRIAL_SHAPE = (2, 7)
+_ADDING = {"add", "iadd", "radd"}
+_SCALING = {"mul", "imul", "rmul"}
+_ATTENDING = {"softmax", "scaled_dot_product_attention"}
+_ROUTING = {"topk", "sort"}
+
+_known: dict[str, dict[str, Tap]] = {}
+
+
+def taps_of(config: Any, only_stream: bool) -> dict[str, Tap]:
+    """Return the taps of a model with this configuration. Those between its blocks need no trace."""
+    text = config.get_text_config()
+    ends = {
+        "hook_resid_pre": Tap("", "input", text.hidden_size),
+        "hook_resid_post": Tap("", "output", text.hidden_size),
+    }
+    taps = {f"blocks.{layer}.{end}": tap for layer in range(text.num_hidden_layers) for end, tap in ends.items()}
+    if only_stream:
+        return taps
+    key = config.to_json_string(use_diff=False)
+    if key not in _known:
+        _known[key] = _inner_taps(config)
+    return taps | _known[key]
+
+
+def _inner_taps(config: Any) -> dict[str, Tap]:
+    """It needs no weights: the pass runs on a twin whose large tensors take no memory."""
+    try:
+        with quietly(), torch.no_grad(), torch.device("cpu"), HollowTensors():  # type: ignore[no-untyped-call]
+            how = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+            twin = language_model_class(config)._from_config(copy.deepcopy(config), **how).eval()
+            blocks = blocks_of(twin) or nn.ModuleList()
+            with traced(blocks) as trace:
+                body_of(twin)(input_ids=torch.full(_TRIAL_SHAPE, 3), use_cache=False)
+    except Exception:  # each architecture that cannot run so fails in a way of its own, and has no inner sites
+        return {}
+    calls = [call for call in trace.children if call.path.isdigit()]
+    if [call.module for call in calls] != list(blocks):
+        return {}
+    return {f"blocks.{call.path}.{end}": tap for call in calls for end, tap in _block_taps(call)}
+
+
+def _block_taps(block: Call) -> Iterator[tuple[str, Tap]]:
+    """Each site's tap, by the end of the hook's name."""
+    additions = _additions(block)
+    if len(additions) == 1 and len(additions[0][1]) == 2:  # the branches are summed before they are added
+        (attention, mlp), middle = additions[0][1], None
+    elif len(additions) >= 2 and len(additions[0][1]) == 1:
+        middle, (attention,) = additions[0]
+        mlp = additions[1][1][0] if len(additions[1][1]) == 1 else Value(())  # a sum is no module's output
+    else:
+        return
+    attention_module, mlp_module = (_branch_module(block, branch) for branch in (attention, mlp))
+    if attention_module is None:
+        return
+    if len(additions) > 2 and sum(type(call.module) is type(attention_module.module) for call in block.children) > 1:
+        return  # a block with several attentions has no one attn_out
+
+    def tap(call: Call | None, side: Literal["input", "output"], scale: float = 1.0) -> Tap | None:
+        value = None if call is None else call.input if side == "input" else call.result
+        if call is None or value is None or math.prod(value.shape[:-1]) != math.prod(_TRIAL_SHAPE):
+            return None
+        if sum(other.module is call.module for other in block.walk()) > 1:
+            return None
+        return Tap(call.path.partition(".")[2], side, value.shape[-1], scale)
+
+    taps = {
+        "hook_attn_out": tap(*_returned(attention)),
+        "hook_mlp_out": tap(*_returned(mlp)),
+        "hook_resid_mid": tap(_reader(block, middle), "input") if middle else None,
+        HEAD_OUTPUTS: tap(_last_linear(attention), "input") if _does(attention_module, _ATTENDING) else None,
+        HIDDEN_UNITS: None if mlp_module is None or _does(mlp_module, _ROUTING) else tap(_last_linear(mlp), "input"),
+    }
+    yield from ((end, found) for end, found in taps.items() if found)
+
+
+def _norm_input(value: Value) -> Value | None:
+    """What a norm made this value from, if a norm made it."""
+    norms = (call for call in value.returned_by if "norm" in type(call.module).__name__.lower())
+    return next((call.input for call in norms), None)
+
+
+def _additions(block: Call) -> list[tuple[Value, list[Value]]]:
+    """In order, each sum that is the block's stream, with the branches that it adds."""
+    if block.input is None or block.result is None:
+        return []
+    start, additions = block.input.origin, []
+    stream = block.result
+    while stream.origin is not start:
+        if stream.operation in _ADDING and len(stream.inputs) == 2:
+            earlier, branch = sorted(stream.inputs, key=lambda value: _distance(value, start))
+            additions.append((stream, _terms(block, branch)))
+            stream = earlier
+        elif (before := _stream_before(stream, scaled=not additions)) is not None:
+            stream = before
+        else:
+            return []
+    return additions[::-1]
+
+
+def _stream_before(value: Value, scaled: bool = False) -> Value | None:
+    """The stream may pass through a norm, as in BERT. With `scaled`, it may be multiplied, as Gemma 4's is at last."""
+    if value.is_handed_on or (scaled and value.operation in _SCALING):
+        return _norm_input(value) or value.inputs[0]
+    return _norm_input(value)
+
+
+def _distance(value: Value, start: Value) -> float:
+    """How many steps of the stream lead from the block's input to this value. A branch's output is out of reach."""
+    if value.origin is start:
+        return 0
+    if (before := _stream_before(value)) is not None:
+        return 1 + _distance(before, start)
+    if value.operation in _ADDING and len(value.inputs) == 2:
+        return 1 + min(_distance(term, start) for term in value.inputs)
+    return math.inf
+
+
+def _terms(block: Call, value: Value) -> list[Value]:
+    """The branches in a sum that the block itself made, in the order in which they ran."""
+    total = value.origin
+    if total.operation not in _ADDING or len(total.inputs) != 2 or total not in block.values:
+        return [value]
+    modules = [_branch_module(block, term) for term in total.inputs]
+    if None in modules:
+        return [value]
+    return [term for _, term in sorted(zip(map(block.children.index, modules), total.inputs, strict=True))]  # type: ignore[arg-type]
+
+
+def _returned(value: Value) -> tuple[Call | None, Literal["output"], float]:
+    """The outermost module whose output is this value, but for a factor."""
+    scale = 1.0
+    while True:
+        if calls := [call for call in value.returned_by if not isinstance(call.module, nn.Dropout | nn.Identity)]:
+            return calls[-1], "output", scale
+        if value.operation in _SCALING and len(value.inputs) == 1 and len(value.numbers) == 1:
+            scale *= value.numbers[0]
+        elif not value.is_handed_on:
+            return None, "output", scale
+        value = value.inputs[0]
+
+
+def _last_linear(value: Value) -> Call | None:
+    """The linear layer that a branch ends in, before any norm."""
+    while True:
+        for call in value.returned_by:
+            if isinstance(call.module, nn.Linear | Conv1D):
+                return call
+        is_scaled = value.operation in _SCALING and len(value.inputs) == 1
+        before = value.inputs[0] if is_scaled else _stream_before(value)
+        if before is None:
+            return None
+        value = before
+
+
+def _branch_module(block: Call, value: Value) -> Call | None:
+    """The block's child that does a branch's work. A norm after it is not that one."""
+    call = _returned(value)[0]
+    if call is not None and call.result is not None and (before := _norm_input(call.result)) is not None:
+        call = _returned(before)[0] or call
+    while call is not None and call.parent is not block:
+        call = call.parent
+    return call
+
+
+def _reader(block: Call, stream: Value) -> Call | None:
+    """The first module within the block that is given the stream in this state."""
+    readers = (call for call in block.walk() if call.input is not None and call.input.origin is stream)
+    return next(readers, None)
+
+
+def _does(call: Call, operations: set[str]) -> bool:
+    return any(operations & inner.operations for inner in call.walk())

@@ -1,0 +1,73 @@
+"""Choosing the next tokens of a batch, on the model's device."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_HUGE = 1e30  # a larger temperature or penalty changes no choice, but could overflow
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    frequency_penalty: float
+
+    def choose(self, logits: Tensor, tokens: Tensor, mask: Tensor, clocks: "Clocks") -> Tensor:
+        """Return a token for each row of logits, or -1 where they are not numbers.
+
+        Args:
+            tokens: Each row's text so far, in which `mask` is 0 at the padding.
+        """
+        if self.frequency_penalty:
+            counts = torch.zeros_like(logits).scatter_add_(1, tokens, mask.to(logits.dtype))
+            logits = logits - float(np.clip(self.frequency_penalty, -_HUGE, _HUGE)) * counts
+        largest, likeliest = logits.max(dim=1)
+        if self.temperature < 1 / _HUGE:
+            return torch.where(largest.isfinite(), likeliest, -1)
+        weights = (logits - largest[:, None]).div_(min(self.temperature, _HUGE)).exp_()
+        if self.top_p < 1:
+            weights.mul_(weights >= _least_in_nucleus(weights, self.top_p))
+        # A race of exponentials samples exactly, and similar distributions with one seed pick the same token.
+        return torch.where(largest.isfinite(), weights.div_(clocks.draw(logits)).argmax(dim=1), -1)
+
+
+def _least_in_nucleus(weights: Tensor, top_p: float) -> Tensor:
+    """For each row, the smallest of the largest weights that together have `top_p` of its sum."""
+    # On a CPU, NumPy sorts ten times as fast as torch.
+    ascending = weights.sort().values if weights.is_cuda else torch.from_numpy(np.sort(weights.numpy()))
+    mass = ascending.cumsum(dim=1)
+    left_out = torch.searchsorted(mass, (1 - top_p) * mass[:, -1:], right=True)
+    return ascending.gather(1, left_out.clamp(max=weights.shape[1] - 1))
+
+
+class Clocks:
+    """Random numbers for a batch: an exponential clock for each token of each row, from that row's own seed.
+
+    They are drawn on the host, so a seed gives the same text on every device. Threads draw the next step's while the
+    model runs.
+    """
+
+    def __init__(self, seeds: Sequence[Sequence[int]], pool: Executor) -> None:
+        self._randoms = [np.random.default_rng(seed) for seed in seeds]
+        self._pool = pool
+        self._next: tuple[Tensor, list[Future[Any]]] | None = None
+
+    def _begin(self, logits: Tensor) -> tuple[Tensor, list[Future[Any]]]:
+        clocks = torch.empty(logits.shape, pin_memory=logits.is_cuda)
+        pairs = zip(self._randoms, clocks.numpy(), strict=True)
+        return clocks, [
+            self._pool.submit(random.standard_exponential, None, np.float32, out=row) for random, row in pairs
+        ]
+
+    def draw(self, logits: Tensor) -> Tensor:
+        clocks, drawing = self._next or self._begin(logits)
+        wait(drawing)
+        self._next = self._begin(logits)
+        return clocks.to(logits.device, non_blocking=True).clamp_(min=torch.finfo(torch.float32).tiny)

@@ -1,0 +1,105 @@
+"""Any language model that transformers knows, shrunk to a tiny random checkpoint."""
+
+import contextlib
+import warnings
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers.models.auto import modeling_auto
+
+CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MASKED = sorted(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES)
+LAYERS, VOCABULARY, CONTEXT = 4, 50, 80
+MOST_WEIGHTS = 20_000_000
+
+# Each size, with the names that the families give it
+SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    CONTEXT: "max_position_embeddings n_positions max_seq_len context_length max_target_positions",
+    32: """hidden_size d_model n_embd dim embedding_size word_embed_proj_dim emb_dim lru_width attention_hidden_size
+        embedding_dim input_embedding_size output_embedding_size block_dim""",
+    48: """intermediate_size ffn_dim n_inner d_inner dff hidden_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim
+        intermediate_size_mlp shared_intermediate_size dense_intermediate_size prefix_dense_intermediate_size dim_ff""",
+    16: """moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank
+        q_lora_rank expert_ffn_hidden_size global_head_dim mamba_d_head mamba_head_dim""",
+    8: """head_dim d_head dim_head kv_channels v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim
+        hidden_size_per_layer_input mamba_d_state state_size ssm_state_size index_head_dim chunk_size mamba_chunk_size
+        swa_head_dim""",
+    5: "sliding_window attention_chunk_size attention_window_size window_size sliding_window_size",
+    4: """num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads num_experts
+        num_local_experts n_routed_experts moe_num_experts linear_num_value_heads mamba_n_heads mamba_num_heads
+        qk_rope_head_dim qk_nope_head_dim rotary_dim linear_num_heads zero_expert_num swa_num_attention_heads
+        num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers""",
+    2: """num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads top_k_experts index_n_heads
+        swa_num_key_value_heads eos_token_id num_kv_shared_layers""",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id attn_layer_offset",
+    0: "pad_token_id",
+}
+CHANGED = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+}
+
+
+def _shrunk(config):
+    """The settings that make a configuration small, those of its parts too."""
+    written = config.to_dict()
+    settings = {}
+    for size, names in SIZES.items():
+        for name in names.split():
+            if name in written and (
+                isinstance(written[name], int) or name.endswith(("token_id", "value_heads", "per_tok"))
+            ):
+                settings[name] = size
+    if "kv_lora_rank" in settings:  # latent attention has no groups of heads, and derives their width
+        settings.pop("head_dim", None)
+        settings["num_key_value_heads"] = 4
+    if written.get("head_dim", 0) is None:
+        settings["head_dim"] = 8
+    for name in ("layer_types", "mlp_layer_types", "layers_block_type"):
+        if isinstance(written.get(name), list):
+            kinds = list(dict.fromkeys(written[name]))
+            settings[name] = (kinds * LAYERS)[:LAYERS]
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            settings[name] = {"model_type": part.model_type, **_shrunk(part)}
+    if "initializer_range" in written:
+        settings["initializer_range"] = 0.2
+    return settings
+
+
+def shrunk_model(kind, masked=False):
+    """Return the model in float32, or None if these sizes do not give one that runs."""
+    loader = AutoModelForMaskedLM if masked else AutoModelForCausalLM
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), torch.no_grad():
+        usual = AutoConfig.for_model(kind)
+        settings = _shrunk(usual) | CHANGED.get(kind, {})
+        if not masked and kind in MASKED:
+            settings["is_decoder"] = True
+        config = AutoConfig.for_model(kind, **settings)
+        with torch.device("meta"):
+            if loader.from_config(config).num_parameters() > MOST_WEIGHTS:
+                return None
+        torch.manual_seed(0)
+        model = loader.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # biases of 0 and gains of 1 would hide their misuse
+                parameter += 0.1 * torch.randn_like(parameter)
+        if model(input_ids=torch.arange(3, 40)[None], use_cache=False).logits.isfinite().all():
+            return model
+    return None
+
+
+def save_shrunk(folder, kind, masked=False):
+    """Return the model that was saved, or None."""
+    transformers.logging.disable_progress_bar()
+    if (model := shrunk_model(kind, masked)) is not None:
+        model.save_pretrained(folder)
+    return model
