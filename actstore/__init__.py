@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from actstore.results import Result
     from actstore.store.selection import Selection
     from actstore.store.store import Store, open_store
-    from actstore.store.vectors import Vector
+    from actstore.vectors.vector import Vector
 
 __all__ = [
     "ActstoreError",

@@ -44,8 +44,8 @@ QUESTIONS: dict[str, Callable[[ax.Selection], object]] = {
 
 def ask(store: str, question: str) -> None:
     """Prints the seconds, and the number of the store's files that were opened."""
-    import actstore.store.filters
-    import actstore.store.frames  # noqa: F401
+    import actstore.store.read.filters
+    import actstore.store.read.frames  # noqa: F401
 
     __import__({"the first shuffled batch": "torch", "`to_xarray`": "xarray"}.get(question, "pandas"))
     opened = set[str]()

@@ -20,8 +20,8 @@ import pyarrow.parquet as pq
 import actstore as ax
 from actstore.extract.run import Runner
 from actstore.models.model import find_model
-from actstore.store.dataset import Dataset
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
+from actstore.store.format.dataset import Dataset
 from actstore.store.store import stored_model
 from benchmarks.measuring import actstore, spread
 from benchmarks.texts import read_pages

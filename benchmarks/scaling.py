@@ -19,8 +19,8 @@ import actstore as ax
 from actstore.extract.parts import Job
 from actstore.runtime.progress import listener
 from actstore.runtime.session import ray_session
-from actstore.store.layout import Receipt
-from actstore.store.storage import Bucket
+from actstore.storage.opening import Bucket
+from actstore.store.format.layout import Receipt
 
 
 def texts(count: int, length: int) -> Iterator[list[int]]:

@@ -57,7 +57,7 @@ def hosts_in_use(processes):
 
 def contents(location):
     """Every object of a store but for its cache, by key."""
-    from actstore.store.storage import open_storage
+    from actstore.storage.opening import open_storage
 
     storage = open_storage(location)
     return {key: storage.read(key) for key in storage.keys("") if not key.startswith(("cache/", "jobs/"))}

@@ -18,7 +18,7 @@ from actstore.options import Address, Device, Location, Names, Workers, checked,
 from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats
-from actstore.store.layout import ModelRecord
+from actstore.store.format.layout import ModelRecord
 from actstore.store.selection import Selection, reader_of
 
 TERMS = ("position_position", "position_context", "context_position", "context_context")  # query's part first

@@ -17,8 +17,8 @@ from actstore.options import ANY_STORE, Address, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats
-from actstore.store.pieces import Piece
-from actstore.store.reader import Reader
+from actstore.store.read.pieces import Piece
+from actstore.store.read.stream import Reader
 from actstore.store.selection import Selection, reader_of
 
 _TASK_BYTES, _ALL_TASKS_BYTES = 1 << 29, 1 << 30  # of cross products; Dask-on-Ray holds every task's result at once

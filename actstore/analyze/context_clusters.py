@@ -19,7 +19,7 @@ from actstore.options import Address, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats, Integers
-from actstore.store.columns import for_grouping
+from actstore.store.format.columns import for_grouping
 from actstore.store.selection import Selection, reader_of
 
 

@@ -12,7 +12,7 @@ from actstore.errors import UsageError
 from actstore.options import Address, Workers, checked
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats, GroupSums, Integers
-from actstore.store.columns import SEQUENCE_KEY
+from actstore.store.format.columns import SEQUENCE_KEY
 from actstore.store.selection import Selection, reader_of
 
 BY_POSITION = Measure(GroupSums, lambda block: GroupSums.of(block.rows, block.positions), ("by position",))

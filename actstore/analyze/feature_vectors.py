@@ -19,10 +19,10 @@ from actstore.options import Address, Location, Workers, checked
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import note
 from actstore.stats import Floats, Moments, Sum
-from actstore.store.layout import ModelRecord
+from actstore.store.format.layout import ModelRecord
 from actstore.store.selection import Selection, Selections, reader_of
 from actstore.store.store import Store, open_store, store_of
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 MovedModel = Annotated[
     Location | None, Field(description="The folder or name of the vector's model, if the model has moved.")

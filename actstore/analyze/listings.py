@@ -9,7 +9,7 @@ from typing import Any, Self
 import pandas as pd
 
 from actstore.results import Result
-from actstore.store.columns import SPANS
+from actstore.store.format.columns import SPANS
 from actstore.store.selection import Selection, reader_of
 
 FEW_ROWS = 200_000  # whose table is made at once

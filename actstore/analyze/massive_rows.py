@@ -13,7 +13,7 @@ from actstore.hooks import describe_hooks
 from actstore.printing import shown_token
 from actstore.runtime.executor import Executor
 from actstore.stats import Moments
-from actstore.store.columns import SEQUENCE_KEY
+from actstore.store.format.columns import SEQUENCE_KEY
 from actstore.store.rowset import View
 from actstore.store.selection import Selection, reader_of, with_view
 

@@ -10,7 +10,7 @@ from actstore.models.spelling import exact_vocabulary
 from actstore.options import Count, Layers, Names, checked
 from actstore.printing import shown_token
 from actstore.results import Result
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 
 @checked

@@ -8,11 +8,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from actstore.errors import UsageError
-from actstore.store.columns import SEQUENCE_KEY
+from actstore.store.format.columns import SEQUENCE_KEY
 from actstore.store.rowset import View
 from actstore.store.selection import Selection, as_of, reader_of, with_view
 from actstore.store.store import Store
-from actstore.store.terms import TermView
+from actstore.vectors.origins import TermView
 
 
 def selection_of(term: dict[str, Any], store: Store) -> Selection | None:

@@ -16,11 +16,11 @@ from actstore.options import Address, Count, Workers, checked
 from actstore.results import Result, with_columns
 from actstore.runtime.executor import Executor
 from actstore.stats import Integers
-from actstore.store.pieces import Piece
-from actstore.store.reader import Reader
+from actstore.store.read.pieces import Piece
+from actstore.store.read.stream import Reader
 from actstore.store.rowset import View
 from actstore.store.selection import Selection, as_list, reader_of, with_view
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 _Index = Annotated[int, Field(ge=0)]
 

@@ -9,7 +9,7 @@ from actstore.analyze.subjects import PLACE, analysed, frame, named_by_model, pl
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
-from actstore.store.columns import SEQUENCE_KEY
+from actstore.store.format.columns import SEQUENCE_KEY
 from actstore.store.selection import Selections
 
 _LISTED, _NAMED = 20, 3  # rows for each hook in the details, and tokens in the table

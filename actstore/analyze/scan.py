@@ -16,8 +16,8 @@ from dask.delayed import Delayed, delayed
 from actstore.runtime.executor import Executor
 from actstore.runtime.schedulers import stretches
 from actstore.stats import Collected, Moments, Statistic, Sum, UnitSum
-from actstore.store.blocks import Block as Block
-from actstore.store.reader import Reader
+from actstore.store.read.blocks import Block as Block
+from actstore.store.read.stream import Reader
 from actstore.store.selection import Selection, reader_of
 
 _HOOKS_A_TASK = 4  # they share the work of the filter; each holds a Gram matrix

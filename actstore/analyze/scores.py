@@ -15,7 +15,7 @@ from actstore.runtime.executor import Executor
 from actstore.stats import Collected, Floats, Integers
 from actstore.store.rowset import View
 from actstore.store.selection import Selection, reader_of, with_view
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 Directions = Mapping[str, Floats]  # by hook
 

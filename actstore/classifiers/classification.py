@@ -19,11 +19,11 @@ from actstore.options import Address, Device, Inputs, Layers, Names, Workers, ch
 from actstore.results import Result, with_columns
 from actstore.runtime.executor import Executor
 from actstore.stats import Floats
-from actstore.store.columns import SEQUENCE_KEY
+from actstore.store.format.columns import SEQUENCE_KEY
 from actstore.store.rowset import Pool, View
 from actstore.store.selection import Selection, Selections, as_list, reader_of, with_view
 from actstore.store.store import store_of
-from actstore.store.vectors import Vector, as_vectors, pooling_of
+from actstore.vectors.vector import Vector, as_vectors, pooling_of
 
 Mask = NDArray[np.bool_]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from actstore.errors import UsageError, message_of
-from actstore.store.layout import Keep
+from actstore.store.format.layout import Keep
 from actstore.store.selection import Selection
 from actstore.store.store import open_store
-from actstore.store.vectors import Vector, preparation_of
+from actstore.vectors.vector import Vector, preparation_of
 
 _SHAPING = ("template", "no_bos", "strip", "max_tokens", "chat", "system", "chat_template", "where")
 

@@ -20,9 +20,9 @@ from actstore.results import Result
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
 from actstore.stats import Floats, Integers
-from actstore.store.columns import DOCUMENT_KEY, SEQUENCE_KEY, for_grouping
-from actstore.store.frames import free_memory
-from actstore.store.layout import check_name
+from actstore.store.format.columns import DOCUMENT_KEY, SEQUENCE_KEY, for_grouping
+from actstore.store.format.layout import check_name
+from actstore.store.read.frames import free_memory
 from actstore.store.selection import Selection, Selections, reader_of
 from actstore.store.store import store_of
 

@@ -10,7 +10,7 @@ from actstore.analyze.feature_vectors import term_of
 from actstore.classifiers.thresholds import view_of
 from actstore.stats import Floats, Integers
 from actstore.store.selection import Selection, reader_of
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 
 def in_raw_space(probe: Any, center_rows: bool) -> tuple[Floats, float]:

@@ -14,7 +14,7 @@ from actstore.options import Location, Number
 from actstore.results import Result
 from actstore.stats import Floats
 from actstore.store.selection import Selection, reader_of
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 Threshold = Annotated[
     Number | Location | Result | None,

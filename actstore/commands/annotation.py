@@ -10,11 +10,11 @@ from actstore.extract.inputs import read_table
 from actstore.options import Inputs, Location, Names, checked, split_names
 from actstore.results import Result
 from actstore.runtime.progress import progress
-from actstore.store.annotations import write_annotation
-from actstore.store.columns import BUILT_IN
-from actstore.store.dataset import SEQUENCE_FIELDS, Dataset
-from actstore.store.layout import token_field
-from actstore.store.matching import matches
+from actstore.store.edit.annotations import write_annotation
+from actstore.store.edit.matching import matches
+from actstore.store.format.columns import BUILT_IN
+from actstore.store.format.dataset import SEQUENCE_FIELDS, Dataset
+from actstore.store.format.layout import token_field
 from actstore.store.store import Store, open_store
 
 _FIXED = {*BUILT_IN, *SEQUENCE_FIELDS.names, "row", "dataset"}

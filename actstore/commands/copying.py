@@ -7,13 +7,13 @@ from actstore.extract.register import Work, describe
 from actstore.options import Layers, Location, Names, checked
 from actstore.results import Result, free_name
 from actstore.runtime.progress import progress
+from actstore.storage.objects import map_ahead
+from actstore.storage.opening import open_storage
 from actstore.store import writing
 from actstore.store.copies import Rows, Source, read_rows
-from actstore.store.dataset import Dataset
-from actstore.store.layout import ExtractionRecord, check_name
-from actstore.store.objects import map_ahead
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import ExtractionRecord, check_name
 from actstore.store.selection import Selection, as_list, reader_of
-from actstore.store.storage import open_storage
 from actstore.store.store import stored_model
 
 _PARTS_AT_ONCE = 2

@@ -24,8 +24,8 @@ from actstore.options import Location, Number, Option, options_of, split_names
 from actstore.results import FIGURE_SUFFIXES, TABLE_SUFFIXES, Result, check_suffix
 from actstore.store.selection import Selection
 from actstore.store.store import Store, open_store
-from actstore.store.vector_files import SUFFIXES as VECTOR_SUFFIXES
-from actstore.store.vectors import Vector
+from actstore.vectors.files import SUFFIXES as VECTOR_SUFFIXES
+from actstore.vectors.vector import Vector
 
 _STORE = Option("store", Location, inspect.Parameter.empty, True, "A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.")
 _OUTPUT = Option("output", Location | None, None, False, "Save the table to this .csv, .parquet or .json file.")

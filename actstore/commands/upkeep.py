@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from actstore.errors import DamagedError, NotFoundError, message_of
 from actstore.options import Address, Device, Location, Workers, checked
 from actstore.results import Result
-from actstore.store.layout import DATASET_FOLDERS, VOCABULARY_KEY, ModelRecord, is_name
+from actstore.store.format.layout import DATASET_FOLDERS, VOCABULARY_KEY, ModelRecord, is_name
 from actstore.store.store import Store, dataset_line, open_store
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def _problems(store: Store, executor: Executor) -> list[Problem]:
 def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner]) -> None:
     from actstore.extract.repair import repair
     from actstore.models.spelling import exact_vocabulary
-    from actstore.store.vocabulary import write_vocabulary
+    from actstore.store.format.vocabulary import write_vocabulary
 
     for name in dict.fromkeys(problem.dataset for problem in problems if problem.dataset and problem.key):
         repair(store._dataset(name), [problem for problem in problems if problem.dataset == name], runner)

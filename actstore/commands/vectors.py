@@ -10,10 +10,10 @@ from actstore.hooks import SITES, canonical, describe_hooks, site_of
 from actstore.interventions.steering import Relative, scaled
 from actstore.options import Address, Layers, Location, Names, Number, Workers, checked
 from actstore.results import Result
-from actstore.store.layout import check_name
+from actstore.store.format.layout import check_name
 from actstore.store.selection import Selection, Selections, reader_of
 from actstore.store.store import Store
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 
 @checked

@@ -20,9 +20,9 @@ from actstore.extract.spans import Span, by_span, read_span
 from actstore.models.devices import full_float32, half_the_threads, is_out_of_memory
 from actstore.models.engines.protocol import Engine, Pass, Take
 from actstore.runtime.progress import Advance, note
-from actstore.store.dataset import Dataset
-from actstore.store.layout import ExtractionRecord
-from actstore.store.objects import map_ahead
+from actstore.storage.objects import map_ahead
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import ExtractionRecord
 
 _SPANS_AHEAD, _BATCHES_AHEAD = 4, 3
 _SMALLEST_BUDGET = 128  # below it, each sequence is run alone

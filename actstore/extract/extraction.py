@@ -20,8 +20,8 @@ from actstore.models.spelling import exact_vocabulary
 from actstore.options import Address, Count, Device, Inputs, Layers, Location, Names, Workers, checked, split_names
 from actstore.results import Result
 from actstore.runtime.executor import Executor
-from actstore.store.layout import Keep, Precision, check_name
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
+from actstore.store.format.layout import Keep, Precision, check_name
 
 _RESID, _ALL, _UTF_8 = Default("resid"), cast(Keep, Default("all")), Default("utf-8")
 

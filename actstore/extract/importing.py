@@ -19,11 +19,11 @@ from actstore.options import Count, Inputs, Location, checked
 from actstore.results import Result
 from actstore.runtime.progress import progress
 from actstore.stats import Integers
+from actstore.storage.opening import open_storage
 from actstore.store import writing
-from actstore.store.arrays import Stored, Values
-from actstore.store.dataset import Dataset
-from actstore.store.layout import Dtype, ExtractionRecord, ModelRecord, Standard, check_name
-from actstore.store.storage import open_storage
+from actstore.store.format.arrays import Stored, Values
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import Dtype, ExtractionRecord, ModelRecord, Standard, check_name
 from actstore.store.store import stored_model
 from actstore.store.verify import damaged_parts
 

@@ -17,8 +17,8 @@ from actstore.options import Device
 from actstore.runtime.progress import Advance, note
 from actstore.stats import Integers
 from actstore.store import writing
-from actstore.store.dataset import Dataset
-from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord, Standard
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import DatasetRecord, ExtractionRecord, ModelRecord, Standard
 
 _MOST_PARTS_IN_FLIGHT = 32
 _MOST_BYTES_IN_FLIGHT = 1 << 30  # of values that are being written, unless one part has more

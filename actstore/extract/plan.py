@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 
 from actstore.extract.spool import Spool
 from actstore.results import free_name
-from actstore.store.columns import BUILT_IN
-from actstore.store.layout import POOLED, token_field
+from actstore.store.format.columns import BUILT_IN
+from actstore.store.format.layout import POOLED, token_field
 from actstore.store.writing import SEQUENCE_FIELDS
 
 SHARD_ROWS = 16_384  # 25 MB at GPT-2's width

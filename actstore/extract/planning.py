@@ -20,7 +20,7 @@ from actstore.extract.rendering import LABEL, ROLE, TURN
 from actstore.extract.sequences import Sequencer
 from actstore.extract.spool import Spool
 from actstore.runtime.progress import progress
-from actstore.store.layout import POOLED, token_field
+from actstore.store.format.layout import POOLED, token_field
 
 _MOST_THREADS = 8  # each hands its texts to the tokenizer's own threads, of which there is one per core
 

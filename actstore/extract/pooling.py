@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from actstore.extract.plan import Batch, free_names
 from actstore.models.model import Model
 from actstore.models.spelling import exact_vocabulary
-from actstore.store.characters import character_spans
-from actstore.store.filters import columns_of, evaluate
-from actstore.store.layout import POOLED, token_field
-from actstore.store.vocabulary import Vocabulary
+from actstore.store.format.layout import POOLED, token_field
+from actstore.store.format.vocabulary import Vocabulary
+from actstore.store.read.characters import character_spans
+from actstore.store.read.filters import columns_of, evaluate
 
 _BUILT_IN = ("position", "token", "token_id", "from_end", "char_start", "char_end", "document", "text")
 

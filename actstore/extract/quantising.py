@@ -10,7 +10,7 @@ from actstore.models.devices import full_float32, upload
 from actstore.models.engines.protocol import Engine
 from actstore.models.packing import lengths_of, positions_in
 from actstore.stats import MASSIVE_RATIO, Integers
-from actstore.store.layout import Standard
+from actstore.store.format.layout import Standard
 
 
 class Quantiser:

@@ -15,10 +15,11 @@ from actstore.extract.plan import Plan
 from actstore.hooks import canonical
 from actstore.runtime.progress import progress
 from actstore.stats import Integers
+from actstore.storage.opening import Storage
 from actstore.store import writing
-from actstore.store.dataset import Dataset
-from actstore.store.index import IndexBuilder
-from actstore.store.layout import (
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.index import IndexBuilder
+from actstore.store.format.layout import (
     DatasetRecord,
     Dtype,
     ExtractionRecord,
@@ -28,7 +29,6 @@ from actstore.store.layout import (
     fingerprint,
     token_field,
 )
-from actstore.store.storage import Storage
 
 _TOKEN_COLUMNS = ("token_ids", "token_count", "text", "document", "token_offset")
 _SAMPLE_TABLES, _SAMPLE_ROWS = 16, 1024

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from actstore.extract.run import Runner
 from actstore.store import writing
-from actstore.store.dataset import Dataset
+from actstore.store.format.dataset import Dataset
 from actstore.store.verify import Problem
 
 

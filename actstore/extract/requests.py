@@ -26,9 +26,9 @@ from actstore.models.model import DEFAULT_MODEL, Model, find_model
 from actstore.models.precision import Products
 from actstore.options import Layers, Location, Names
 from actstore.runtime.progress import progress
-from actstore.store.dataset import Dataset
-from actstore.store.layout import DatasetRecord, Dtype, Keep, ModelRecord, Precision
-from actstore.store.storage import Storage
+from actstore.storage.opening import Storage
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import DatasetRecord, Dtype, Keep, ModelRecord, Precision
 from actstore.store.store import stored_model
 from actstore.store.writing import check_model
 

@@ -8,9 +8,9 @@ from actstore.errors import NotFoundError, UsageError, listing, suggestion
 from actstore.extract.inputs.records import fold
 from actstore.extract.register import changed_options, options_of_record, refuse_other_origin
 from actstore.hooks import hook_name
-from actstore.store.dataset import Dataset
-from actstore.store.layout import ModelRecord
-from actstore.store.storage import Storage
+from actstore.storage.opening import Storage
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import ModelRecord
 from actstore.store.store import Store
 
 # On record only when they are given

@@ -16,8 +16,8 @@ from actstore.runtime.executor import Executor
 from actstore.runtime.progress import note, progress
 from actstore.stats import Integers
 from actstore.store import writing
-from actstore.store.dataset import Dataset
-from actstore.store.layout import DatasetRecord, ExtractionRecord, ModelRecord, Standard
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import DatasetRecord, ExtractionRecord, ModelRecord, Standard
 
 _MOST_PARTS_A_TASK = 64  # within a task, reading and writing overlap with computing
 _FEWEST_TASKS = 256

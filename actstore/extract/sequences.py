@@ -18,7 +18,7 @@ from actstore.extract.tokens import Locator, Tokeniser, Tokens
 from actstore.models.model import Model
 from actstore.models.prompts import Wrapping
 from actstore.stats import Integers
-from actstore.store.layout import token_field
+from actstore.store.format.layout import token_field
 
 _GROUP_CHARACTERS = 1 << 19  # of texts that are tokenised together
 _TABLE_TOKENS = 1 << 19  # in one table of sequences, since overlapping windows can multiply a text

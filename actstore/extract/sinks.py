@@ -17,9 +17,9 @@ from actstore.models.devices import download, empty, upload
 from actstore.models.grams import gram_for
 from actstore.models.packing import positions_in
 from actstore.stats import Integers, Moments, Summary, UnitSum
-from actstore.store.arrays import Stored
-from actstore.store.layout import SCALE_BYTES, DatasetRecord, ExtractionRecord
-from actstore.store.summaries import Summaries
+from actstore.store.format.arrays import Stored
+from actstore.store.format.layout import SCALE_BYTES, DatasetRecord, ExtractionRecord
+from actstore.store.format.summaries import Summaries
 
 _VALUES_A_RUN = 1 << 14  # that are copied in the time that Python takes to start a copy
 

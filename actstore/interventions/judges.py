@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from actstore.analyze.provenance import selection_of
 from actstore.errors import UsageError, listing
-from actstore.store.columns import SEQUENCE_KEY
-from actstore.store.reader import Reader
+from actstore.store.format.columns import SEQUENCE_KEY
+from actstore.store.read.stream import Reader
 from actstore.store.rowset import View
 from actstore.store.selection import Selection, reader_of, with_view
 from actstore.store.store import Store
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 Judge = Callable[[list[str]], ArrayLike]
 

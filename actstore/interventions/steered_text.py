@@ -13,7 +13,7 @@ from actstore.models.precision import PrecisionOption
 from actstore.models.prompts import PromptForm
 from actstore.options import Count, Device, Layers, Number, Seed, checked
 from actstore.results import Result
-from actstore.store.vectors import Vector, as_vectors, preparation_of
+from actstore.vectors.vector import Vector, as_vectors, preparation_of
 
 NewTokens = Annotated[
     Count,

@@ -13,7 +13,7 @@ from actstore.hooks import canonical, describe_hooks, in_order
 from actstore.models.edits import Edit, Edits
 from actstore.options import Layers, Names, Number, checked
 from actstore.stats import Floats
-from actstore.store.vectors import Vector, as_vectors
+from actstore.vectors.vector import Vector, as_vectors
 
 At = Annotated[
     Literal["all", "first", "prompt", "last"],

@@ -40,7 +40,7 @@ from actstore.runtime.executor import Executor
 from actstore.stats import Floats
 from actstore.store.selection import Selection, Selections, as_list
 from actstore.store.store import Store, open_store
-from actstore.store.vectors import Vector, as_vectors, preparation_of
+from actstore.vectors.vector import Vector, as_vectors, preparation_of
 
 if TYPE_CHECKING:
     from actstore.models.scoring import Passage

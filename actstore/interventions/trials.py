@@ -16,7 +16,7 @@ from actstore.models.model import Model
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
 from actstore.stats import Floats
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 if TYPE_CHECKING:
     from actstore.models.generation import Generator, Request

@@ -15,7 +15,7 @@ from actstore.printing import show
 from actstore.results import Result
 from actstore.runtime.progress import note
 from actstore.runtime.session import ray_session
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
 
 
 @checked

@@ -7,10 +7,10 @@ from actstore.extract.inputs.paths import find_files
 from actstore.jobs.steps import Job, Step
 from actstore.jobs.written import Written
 from actstore.options import options_of, split_names
+from actstore.storage.opening import open_storage
 from actstore.store.selection import Selection
-from actstore.store.storage import open_storage
 from actstore.store.store import Store, stored_model
-from actstore.store.vectors import Vector
+from actstore.vectors.vector import Vector
 
 # By command: what kind of thing, and the option that names it
 _MAKES = {

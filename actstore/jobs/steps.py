@@ -16,7 +16,7 @@ from actstore.commands.table import COMMANDS, STEPS, Command
 from actstore.errors import ActstoreError, UsageError, keeping_flags, listing, message_of, suggestion
 from actstore.jobs.syntax import Entry, JobText, Value
 from actstore.options import Option
-from actstore.store.layout import check_name
+from actstore.store.format.layout import check_name
 
 Role = Literal["store", "model", "input", "output"]  # of a path
 

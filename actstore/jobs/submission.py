@@ -23,7 +23,7 @@ from actstore.options import Location, checked
 from actstore.printing import harmless
 from actstore.results import Result, replacing
 from actstore.runtime.progress import note
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
 
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails, JobSubmissionClient

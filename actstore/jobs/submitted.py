@@ -15,7 +15,7 @@ from actstore.jobs.status import Reporter
 from actstore.jobs.steps import Step
 from actstore.runtime.ray_internals import keep_working_folder_from_workers
 from actstore.runtime.signals import sigterm_interrupts
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
 from actstore.store.store import stored_model
 
 

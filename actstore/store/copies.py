@@ -11,10 +11,11 @@ import pyarrow as pa
 from actstore.errors import DamagedError, UsageError, listing
 from actstore.hooks import LOSS
 from actstore.stats import Integers
-from actstore.store.arrays import HookArray, Stored
-from actstore.store.columns import DOCUMENT_KEY
-from actstore.store.dataset import Dataset
-from actstore.store.layout import (
+from actstore.storage.objects import Storage
+from actstore.store.format.arrays import HookArray, Stored
+from actstore.store.format.columns import DOCUMENT_KEY
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import (
     POOLED,
     VOCABULARY_KEY,
     DatasetRecord,
@@ -24,12 +25,11 @@ from actstore.store.layout import (
     fingerprint,
     token_field,
 )
-from actstore.store.objects import Storage
-from actstore.store.pieces import Piece
+from actstore.store.format.tables import read_table, write_table
+from actstore.store.format.vocabulary import read_vocabulary
+from actstore.store.read.pieces import Piece
 from actstore.store.rowset import RowSet, View
 from actstore.store.selection import Selection
-from actstore.store.tables import read_table, write_table
-from actstore.store.vocabulary import read_vocabulary
 
 Rows = list[tuple[Dataset, Integers]]  # stored rows, which may be of several datasets
 

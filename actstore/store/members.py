@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from actstore.errors import UsageError, message_of
 from actstore.stats import Integers
-from actstore.store import index
-from actstore.store.dataset import Dataset
-from actstore.store.pieces import Membership, Piece
-from actstore.store.views import View
+from actstore.store.format import index
+from actstore.store.format.dataset import Dataset
+from actstore.store.read.pieces import Membership, Piece
+from actstore.store.read.steps import View
 
 Flags = NDArray[np.bool_]
 
@@ -67,7 +67,7 @@ class Member:
         if self.dataset.record.parts == 1:
             return some, every & (not self.filters)
         for predicate, names in self.filters.items():
-            from actstore.store.pruning import outcomes  # DuckDB is slow to import
+            from actstore.store.read.pruning import outcomes  # DuckDB is slow to import
 
             as_stored = [name for name in names if name not in self.membership.types]
             judged = outcomes(predicate, index.bounds(self.dataset, as_stored))

@@ -14,10 +14,10 @@ import numpy as np
 from actstore.errors import UsageError, message_of
 from actstore.stats import Integers
 from actstore.store.members import Member
-from actstore.store.pieces import Piece
-from actstore.store.unions import Union
-from actstore.store.views import Pool as Pool
-from actstore.store.views import View as View
+from actstore.store.read.pieces import Piece
+from actstore.store.read.steps import Pool as Pool
+from actstore.store.read.steps import View as View
+from actstore.store.read.unions import Union
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RowSet:
         return [Member(dataset, membership, self.view, filters) for dataset, membership in pairs]
 
     def _columns_of(self, predicate: str) -> list[str]:
-        from actstore.store.filters import columns_of  # DuckDB is slow to import
+        from actstore.store.read.filters import columns_of  # DuckDB is slow to import
 
         try:
             return columns_of(predicate, list(dict.fromkeys([*self.union.columns, "dataset"])))

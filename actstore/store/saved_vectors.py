@@ -7,11 +7,11 @@ from collections.abc import Iterator, MutableMapping
 import numpy as np
 
 from actstore.errors import DamagedError, NotFoundError, UsageError, listing, suggestion
-from actstore.store import vector_files
-from actstore.store.layout import ModelRecord, check_name, is_name, vector_key
-from actstore.store.storage import Storage
-from actstore.store.tables import read_table, write_table
-from actstore.store.vectors import Vector
+from actstore.storage.opening import Storage
+from actstore.store.format.layout import ModelRecord, check_name, is_name, vector_key
+from actstore.store.format.tables import read_table, write_table
+from actstore.vectors import files as vector_files
+from actstore.vectors.vector import Vector
 
 
 class Vectors(MutableMapping[str, Vector]):

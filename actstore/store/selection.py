@@ -18,10 +18,10 @@ from actstore.errors import UsageError, spelled
 from actstore.hooks import describe_hooks
 from actstore.options import Count, Layers, Names, Seed, checked
 from actstore.results import Result, check_suffix, replacing
-from actstore.store.arrays import Values
-from actstore.store.reader import Reader
+from actstore.store.format.arrays import Values
+from actstore.store.read.stream import Reader
+from actstore.store.read.unions import Union
 from actstore.store.rowset import Pool, RowSet, View
-from actstore.store.unions import Union
 
 if TYPE_CHECKING:
     import dask.array
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     import xarray as xr
     from numpy.typing import DTypeLike
 
-    from actstore.store.batches import Batches
+    from actstore.store.read.batches import Batches
 
 Normalize = bool | Literal["scale", "center", "unit"]
 
@@ -116,14 +116,14 @@ class Selection:
         """Like `to_numpy`, but as a tensor on the CPU."""
         import torch
 
-        from actstore.store.batches import numpy_dtype, torch_dtype
+        from actstore.store.read.batches import numpy_dtype, torch_dtype
 
         kind = torch_dtype(dtype)
         return torch.from_numpy(self.to_numpy(numpy_dtype(kind))).to(kind)
 
     def to_dask(self, dtype: DTypeLike = "float32") -> dask.array.Array:
         """Like `to_numpy`, but as a lazy Dask array with a chunk for each part of the dataset."""
-        from actstore.store.lazy import dask_array
+        from actstore.store.read.lazy import dask_array
 
         return dask_array(reader_of(self), _float_dtype(dtype))
 
@@ -132,7 +132,7 @@ class Selection:
 
         Above a million rows, a coordinate is read only when it is used.
         """
-        from actstore.store.labelled import labelled_array
+        from actstore.store.read.labelled import labelled_array
 
         return labelled_array(reader_of(self), self.columns, _float_dtype(dtype))
 
@@ -187,7 +187,7 @@ class Selection:
                 scale come from 131,072 random rows, or from all if there are fewer, and are the same for every seed
                 and rank. The result keeps them by hook, in `means` and `scales`.
         """
-        from actstore.store.batches import Batches, Epoch
+        from actstore.store.read.batches import Batches, Epoch
 
         if rank >= world_size:
             raise UsageError(f"There is no rank {rank} among {world_size}. Ranks count from 0.")

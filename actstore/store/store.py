@@ -12,13 +12,13 @@ from typing import Any
 from actstore.errors import DamagedError, NotFoundError, UsageError, listing, message_of, suggestion
 from actstore.hooks import describe_hooks
 from actstore.results import Result
-from actstore.store.dataset import Dataset
-from actstore.store.layout import FORMAT, STORE_KEY, ModelRecord, StoreRecord, is_name
+from actstore.storage.opening import Storage, open_storage
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import FORMAT, STORE_KEY, ModelRecord, StoreRecord, is_name
+from actstore.store.read.unions import Union
 from actstore.store.rowset import RowSet
 from actstore.store.saved_vectors import Vectors
 from actstore.store.selection import Selection
-from actstore.store.storage import Storage, open_storage
-from actstore.store.unions import Union
 
 _INFO_COLUMNS = ("dataset", "documents", "sequences", "rows", "keep", "hooks", "bytes", "parts", "parts_done")
 _NAME_AND_FILTER = re.compile(r"\s*([^\[\]]*?)\s*\[(.*)\]\s*", re.DOTALL)

@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import DamagedError, message_of
-from actstore.store.arrays import HookArray, Read, read_all
-from actstore.store.blocks import BLOCK_VALUES
-from actstore.store.dataset import Dataset
-from actstore.store.layout import DATASET_FOLDERS, REPAIR, VOCABULARY_KEY, ExtractionRecord
+from actstore.store.format.arrays import HookArray, Read, read_all
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import DATASET_FOLDERS, REPAIR, VOCABULARY_KEY, ExtractionRecord
+from actstore.store.format.summaries import read_summaries
+from actstore.store.format.tables import read_table
+from actstore.store.format.vocabulary import read_vocabulary
+from actstore.store.read.blocks import BLOCK_VALUES
 from actstore.store.store import Store
-from actstore.store.summaries import read_summaries
-from actstore.store.tables import read_table
-from actstore.store.vocabulary import read_vocabulary
 from actstore.store.writing import rows_table, zarr_documents
 
 

@@ -14,10 +14,11 @@ from rich.filesize import decimal
 
 from actstore.errors import DamagedError, IncompleteError, StorageError, UsageError
 from actstore.hooks import canonical
-from actstore.store.arrays import Stored, chunk_sums, encode_shard
-from actstore.store.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS
-from actstore.store.dataset import Dataset
-from actstore.store.layout import (
+from actstore.storage.opening import Storage
+from actstore.store.format.arrays import Stored, chunk_sums, encode_shard
+from actstore.store.format.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import (
     DATASET_FOLDERS,
     FORMAT,
     STORE_KEY,
@@ -31,11 +32,10 @@ from actstore.store.layout import (
     dataset_key,
     fingerprint,
 )
-from actstore.store.pieces import Piece
-from actstore.store.storage import Storage
-from actstore.store.summaries import Summaries, merge_summaries, read_summaries, write_summaries
-from actstore.store.tables import read_table, write_table
-from actstore.store.vocabulary import read_vocabulary, write_vocabulary
+from actstore.store.format.summaries import Summaries, merge_summaries, read_summaries, write_summaries
+from actstore.store.format.tables import read_table, write_table
+from actstore.store.format.vocabulary import read_vocabulary, write_vocabulary
+from actstore.store.read.pieces import Piece
 
 CHUNK_ROWS = 32
 _WRITERS = 8  # shards in flight, so that neither a disk's sync nor a bucket's latency is waited out in turn

@@ -8,7 +8,7 @@ import pytest
 
 import actstore as ax
 from actstore import analyze
-from actstore.store.arrays import HookArray
+from actstore.store.format.arrays import HookArray
 from tests import oracles
 
 HOOK = "blocks.1.hook_resid_post"

@@ -22,7 +22,7 @@ from actstore.extract.sequences import Sequencer
 from actstore.models.chat import ChatTemplate
 from actstore.models.model import find_model
 from actstore.models.prompts import PromptForm
-from actstore.store.vectors import preparation_of
+from actstore.vectors.vector import preparation_of
 from tests import oracles
 from tests.conftest import save_tiny_model
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 import actstore as ax
 from actstore.errors import IncompleteError, UsageError
 from actstore.runtime.progress import listener
-from actstore.store.summaries import stored_summary
+from actstore.store.format.summaries import stored_summary
 from tests import oracles
 from tests.conftest import save_tiny_model
 from tests.store.made_up import before_each_write, files

@@ -12,7 +12,7 @@ from actstore import analyze
 from actstore.errors import DamagedError, UsageError
 from actstore.models.engines import make_engine
 from actstore.models.model import find_model
-from actstore.store.folder import Folder
+from actstore.storage.folder import Folder
 from tests.conftest import save_tiny_model
 from tests.models.checkpoints import alone, run, save, sequences_of
 from tests.oracles import mean_row_error, row_error

@@ -13,7 +13,7 @@ from actstore.models.engines import make_engine
 from actstore.models.engines.packed import PackedEngine
 from actstore.models.model import find_model
 from actstore.store import writing
-from actstore.store.dataset import Dataset
+from actstore.store.format.dataset import Dataset
 from tests.models.checkpoints import alone, save, sequences_of
 from tests.oracles import row_error
 

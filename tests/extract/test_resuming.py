@@ -14,8 +14,8 @@ import pytest
 
 import actstore as ax
 from actstore.errors import IncompleteError, NotFoundError, StorageError, UsageError
+from actstore.storage.opening import open_storage
 from actstore.store.selection import as_analysed
-from actstore.store.storage import open_storage
 from tests.store.made_up import HOOK, before_each_write, files, put, random_rows
 
 TEXTS = ["an elf", "a much longer text, over a shard", "b"]  # 42 rows

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 import actstore as ax
 from actstore import analyze
 from actstore.pages import reports
-from actstore.store.reader import Reader
+from actstore.store.read.stream import Reader
 from tests.browsers import MARKUP, Map, is_unclipped
 
 LONG = "a" + " " * 700 + "z"  # the tiny model's tokenizer drops none of it

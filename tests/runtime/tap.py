@@ -54,7 +54,7 @@ def install():
     import ray
 
     from actstore.errors import StorageError
-    from actstore.store.storage import Storage
+    from actstore.storage.opening import Storage
 
     folder, write = Path(os.environ["ACTSTORE_TAP"]), Storage.write
 

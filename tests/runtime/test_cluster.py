@@ -18,7 +18,7 @@ from actstore.models.model import Model
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import note
 from actstore.runtime.session import ray_session
-from actstore.store.storage import Folder
+from actstore.storage.opening import Folder
 from tests.clusters import contents, eventually, hosts_in_use, running_cluster
 from tests.runtime.analyses import answers, assert_same_answers
 

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import actstore as ax
-from actstore.store.storage import Bucket, Folder, open_storage
+from actstore.storage.opening import Bucket, Folder, open_storage
 
 HOOK = "blocks.0.hook_resid_post"
 

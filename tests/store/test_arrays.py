@@ -7,7 +7,7 @@ import zarr
 
 import actstore as ax
 from actstore.errors import DamagedError
-from actstore.store.arrays import convert
+from actstore.store.format.arrays import convert
 from tests.store.made_up import DAMAGES, HOOK, counting_reads, damage, find, put, random_rows
 
 

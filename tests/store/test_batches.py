@@ -135,7 +135,9 @@ def test_a_forked_worker_on_a_bucket_is_told_to_spawn(bucket):
 @pytest.mark.parametrize("start", [0, 5])
 def test_split_workers_each_read_their_own_share_and_can_resume(made, monkeypatch, start):
     def share(worker, start):
-        monkeypatch.setattr("actstore.store.batches.get_worker_info", lambda: SimpleNamespace(id=worker, num_workers=3))
+        monkeypatch.setattr(
+            "actstore.store.read.batches.get_worker_info", lambda: SimpleNamespace(id=worker, num_workers=3)
+        )
         with counting_reads() as reads:
             given = numbers(made.batches(100, shuffle=True, buffer_rows=256, split_workers=True, start=start))
         assert sum(size for key, size in reads if ".zarr" in key) < 0.5 * ROWS * 8

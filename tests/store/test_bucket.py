@@ -10,8 +10,8 @@ import uuid
 import pytest
 
 from actstore.errors import StorageError, UsageError
-from actstore.store.objects import Request
-from actstore.store.storage import open_storage
+from actstore.storage.objects import Request
+from actstore.storage.opening import open_storage
 from tests.store.fake_s3 import fake_s3
 from tests.store.made_up import put, random_rows
 
@@ -42,16 +42,16 @@ def profile(tmp_path, monkeypatch):
 def test_a_request_is_sent_again_for_as_long_as_the_server_asks_to_slow_down(storage, monkeypatch):
     with fake_s3(monkeypatch, lambda _: SLOW_DOWN if len(requests) < 7 else (200, b"ok")) as requests:
         assert storage.read("key") == b"ok"
-    monkeypatch.setattr("actstore.store.bucket.BUSY_SECONDS", 0)
+    monkeypatch.setattr("actstore.storage.bucket.BUSY_SECONDS", 0)
     with fake_s3(monkeypatch, lambda _: SLOW_DOWN), pytest.raises(StorageError, match="Reduce your request rate"):
         open_storage(f"{storage.location}-2").read("key")
 
 
 @pytest.mark.slow
 def test_a_silent_server_gives_a_note_and_then_an_error(storage, monkeypatch):
-    ended, shorter = threading.Event(), "import actstore.store.bucket as b; b.NOTE_SECONDS = 0.5"
+    ended, shorter = threading.Event(), "import actstore.storage.bucket as b; b.NOTE_SECONDS = 0.5"
     with fake_s3(monkeypatch, lambda _: ended.wait()):
-        program = f"import actstore.store.objects as o; o.STALL_SECONDS = 1; {shorter}; import actstore.__main__"
+        program = f"import actstore.storage.objects as o; o.STALL_SECONDS = 1; {shorter}; import actstore.__main__"
         clean = {name: value for name, value in os.environ.items() if not name.startswith("TENSORSTORE_")}
         command = [sys.executable, "-c", program, "info", storage.location]
         done = subprocess.run(command, env=clean, capture_output=True, text=True, timeout=120)
@@ -137,7 +137,7 @@ def test_credentials_that_appear_after_a_refusal_are_used(storage, monkeypatch, 
 
 
 def test_a_shard_that_is_too_large_for_one_upload_is_refused_before_anything_is_written(bucket, monkeypatch):
-    monkeypatch.setattr("actstore.store.bucket._LARGEST_S3_OBJECT", 2000)
+    monkeypatch.setattr("actstore.storage.bucket._LARGEST_S3_OBJECT", 2000)
     with pytest.raises(UsageError, match=r"2\.0 kB in one object.*shard_rows=64"):
         put(bucket, random_rows(200), shard_rows=128)
     assert open_storage(bucket).is_empty()

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from actstore.models.model import find_model
 from actstore.models.spelling import exact_vocabulary
-from actstore.store.characters import character_spans
-from actstore.store.vocabulary import Vocabulary
+from actstore.store.format.vocabulary import Vocabulary
+from actstore.store.read.characters import character_spans
 
 WORDS = ["The ", "dragon", " ", "\n", "a", "12", "図書館", "🦉", "é", "slept. "]
 TEXTS = st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map("".join), min_size=1, max_size=4)

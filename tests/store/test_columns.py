@@ -79,7 +79,7 @@ def test_a_long_query_reads_only_what_it_prints_and_gives_the_same_table(long, m
 
 def test_a_long_xarray_reads_a_coordinate_only_when_it_is_used(long, monkeypatch):
     whole = long.to_xarray()
-    monkeypatch.setattr("actstore.store.labelled._FEW_ROWS", 10)
+    monkeypatch.setattr("actstore.store.read.labelled._FEW_ROWS", 10)
     with counting_reads() as reads:
         lazy = long.to_xarray()
         assert lazy.isel(row=[3, 500]).label.to_numpy().tolist() == [0, 100]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
 from tests.store.made_up import HOOK, damage, find, random_rows
 from tests.typed import run
 

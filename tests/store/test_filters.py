@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from actstore.errors import UsageError
-from actstore.store.filters import MAX_FILTER_CHARACTERS
+from actstore.store.read.filters import MAX_FILTER_CHARACTERS
 from tests.store.made_up import put, random_rows
 from tests.typed import interruptible
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import actstore as ax
 from actstore.errors import StorageError
-from actstore.store.index import bounds
-from actstore.store.pruning import outcomes
+from actstore.store.format.index import bounds
+from actstore.store.read.pruning import outcomes
 from tests.store.made_up import before_each_write, counting_reads, files, flipped, put
 
 COUNT = 60

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import actstore as ax
 from actstore.errors import ActstoreError, DamagedError
-from actstore.store.vocabulary import vocabulary
+from actstore.store.format.vocabulary import vocabulary
 from tests.release.test_release_1_0_0 import KEPT
 from tests.store.made_up import HOOK, find, put, random_rows
 

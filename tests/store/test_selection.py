@@ -85,7 +85,7 @@ def test_a_mean_of_large_float16_rows_is_taken_in_a_wider_type(tmp_path):
 
 
 def test_sequences_longer_than_a_block_are_pooled_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("actstore.store.blocks.BLOCK_VALUES", 24)
+    monkeypatch.setattr("actstore.store.read.blocks.BLOCK_VALUES", 24)
     values, lengths = random_rows(30), [2, 2, 20, 3, 3]
     view = {"where": None, "pool": "mean", "keep_first": True, "center_rows": False}
     found = put(tmp_path, values, lengths=lengths).select(**view).to_numpy("float64")
@@ -137,7 +137,7 @@ def test_a_blocks_input_is_read_from_the_output_before_it(store):
 
 def test_a_containers_limit_counts_as_the_memory_there_is(tmp_path, monkeypatch):
     made = put(tmp_path / "acts", random_rows(10))
-    monkeypatch.setattr("actstore.store.frames._CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    monkeypatch.setattr("actstore.store.read.frames._CONTAINER_LIMIT", limit := tmp_path / "memory.max")
     limit.write_text("max\n")
     assert len(made.to_numpy()) == 10
     limit.write_text("1000000\n")

@@ -12,7 +12,7 @@ import tensorstore as ts
 
 import actstore as ax
 from actstore.errors import StorageError, UsageError
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
 from tests.store.made_up import files, put, random_rows
 
 
@@ -64,7 +64,7 @@ FILL_THE_DISK = """
 import subprocess, sys
 import numpy as np
 import actstore as ax
-from actstore.store.storage import Folder
+from actstore.storage.opening import Folder
 from tests.store.made_up import put, random_rows
 
 disk, values = sys.argv[1], random_rows(4096, 128)
@@ -96,7 +96,7 @@ def test_a_full_disk_gives_a_clear_message_and_a_run_that_resumes(tmp_path):
 
 
 def test_a_run_that_cannot_fit_is_refused_before_it_writes(tmp_path, monkeypatch):
-    monkeypatch.setattr("actstore.store.storage.Folder.free_bytes", lambda self: 2000)
+    monkeypatch.setattr("actstore.storage.opening.Folder.free_bytes", lambda self: 2000)
     with pytest.raises(StorageError, match=r"needs 2\.4 kB, and .* has 2\.0 kB free"):
         put(tmp_path / "acts", random_rows(100))
     assert not (tmp_path / "acts").exists()
@@ -117,7 +117,7 @@ if prctl(38, 1, 0, 0, 0) or prctl(22, 2, struct.pack("HP", len(steps), ctypes.ad
     sys.exit(77)
 
 import actstore as ax
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
 from tests.store.made_up import put, random_rows
 
 put(sys.argv[1], random_rows(100), shard_rows=32)

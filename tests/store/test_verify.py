@@ -7,7 +7,7 @@ import pytest
 
 import actstore as ax
 from actstore.errors import DamagedError, NotFoundError, UsageError
-from actstore.store.storage import open_storage
+from actstore.storage.opening import open_storage
 from tests.store.made_up import DAMAGES, HOOK, before_each_write, damage, files, find, flipped, put, random_rows
 
 

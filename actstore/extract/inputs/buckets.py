@@ -13,7 +13,7 @@ from pathlib import PurePosixPath
 from typing import IO, Any, Literal
 
 from actstore.errors import StorageError, UsageError
-from actstore.store.storage import Storage, open_storage
+from actstore.storage.opening import Storage, open_storage
 
 REQUEST_BYTES = 4 << 20  # a larger read is cut into requests of this size, which are sent together
 

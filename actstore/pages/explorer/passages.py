@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from actstore.printing import visible_token
-from actstore.store.pieces import Piece
+from actstore.store.read.pieces import Piece
 from actstore.store.selection import Selection, reader_of
 
 Point = tuple[str, int, int | None]  # a dataset, a sequence in it, and a position if the row is one of many tokens

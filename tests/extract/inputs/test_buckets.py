@@ -11,8 +11,8 @@ import pytest
 from actstore.commands.table import COMMANDS
 from actstore.errors import UsageError
 from actstore.extract.inputs import Corpus
-from actstore.store.bucket import Bucket
-from actstore.store.storage import open_storage
+from actstore.storage.bucket import Bucket
+from actstore.storage.opening import open_storage
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Changing a stored dataset's columns."""

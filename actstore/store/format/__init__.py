@@ -1,0 +1,1 @@
+"""What a store holds: its records, arrays, tables and indexes."""

@@ -1,0 +1,365 @@
+"""Where each object of a store lies, and what its JSON records hold. docs/format.md is the same in words."""
+
+import base64
+import hashlib
+import json
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from actstore.errors import DamagedError, UsageError, listing
+from actstore.hooks import LOSS
+from actstore.storage.objects import Storage
+
+FORMAT = 1
+STORE_KEY = "actstore.json"
+VOCABULARY_KEY = "vocabulary.parquet"
+DATASET_FOLDERS = ("receipts", "cache", "catalog", "data")  # each has a folder a dataset; removed in this order
+POOLED = "tokens:pooled"  # with `--keep last|mean --where`, the field that says which tokens passed
+REPAIR = "Run `actstore verify STORE --repair`."
+
+Keep = Literal["all", "last", "mean", "stats"]
+Dtype = Literal["float16", "float32", "int8"]
+Precision = Literal["exact", "half", "fast"]
+SCALE_BYTES = 4  # at the end of each int8 row
+
+_NAME = re.compile(r"\w[\w.\-]{0,79}")
+
+# Keys are made of these, so a record from elsewhere cannot lead out of its folder.
+_Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+_Hook = Annotated[str, Field(pattern=r"^\w[^/\\\x00]*$")]
+_Size = Annotated[int, Field(gt=0, lt=1 << 48)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+    advice: ClassVar[str] = "Delete that file and run the command that made it again: finished parts are kept."
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(indent=1).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, storage: Storage, key: str, content: bytes, advice: str | None = None) -> Self:
+        try:
+            return cls.model_validate_json(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "literal_error" and isinstance(problem["input"], str):
+            raise DamagedError(
+                f"{storage.url(key)} seems to be from a newer release: this one does not know the {field} "
+                f"{problem['input']!r:.80}. Upgrade actstore."
+            )
+        cause = f"{field:.80}: {problem['msg']}" if field else problem["msg"]
+        if problem["type"] != "json_invalid" and cls._has_other_fields(content):
+            raise DamagedError(f"{storage.url(key)} seems to be from a newer release ({cause}). Upgrade actstore.")
+        raise DamagedError(f"{storage.url(key)} is damaged ({cause}). {advice or cls.advice}")
+
+    @classmethod
+    def _has_other_fields(cls, content: bytes) -> bool:
+        """Besides all that are required: a name with a flipped bit would stand in the place of one."""
+        fields = json.loads(content)
+        required = {name for name, field in cls.model_fields.items() if field.is_required()}
+        return isinstance(fields, dict) and required <= fields.keys() and not fields.keys() <= cls.model_fields.keys()
+
+
+class ModelRecord(Record):
+    """The model that a store is tied to. All but the name is unknown if arrays were imported without it."""
+
+    name: str
+    weights: str | None = None
+    layers: int | None = None
+    width: int | None = None
+    tokenizer: str | None = None
+    config: dict[str, str] | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.weights, self.tokenizer))
+
+    def difference(self, other: Self) -> str | None:
+        """What makes the other model give other values, as a clause. What only one record holds is not compared."""
+        if not (self.weights and other.weights):
+            return None if self.name == other.name else "its name differs"
+        if self.weights != other.weights:
+            return "its weights differ"
+        ours, theirs = self.config or {}, other.config or {}
+        if changed := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+            return listing((f"{name} was {ours[name]:.60} and is now {theirs[name]:.60}" for name in changed), 3)
+        if self.tokenizer and other.tokenizer and self.tokenizer != other.tokenizer:
+            return "its tokenizer differs"
+        return None
+
+    def is_same(self, other: Self) -> bool:
+        return self.difference(other) is None
+
+
+class StoreRecord(Record):
+    advice = "Restore it from a copy."
+
+    format: int
+    model: ModelRecord
+
+
+class DatasetRecord(Record):
+    name: str
+    fingerprint: _Digest
+    keep: Keep | Literal["pooled"]  # "pooled": imported, one row a sequence, pooled in an unknown way
+    mean_has_first: bool
+    dtype: Dtype | Literal["mixed"]  # "mixed": its extractions differ, so a release that reads only this must refuse
+    precision: Precision | Literal["imported"]
+    documents: _Size
+    sequences: _Size
+    tokens: _Size
+    rows: _Size
+    shard_rows: _Size
+    columns: list[str]
+    digests: dict[str, str]
+    settings: dict[str, Any]
+    token_columns: list[str] = []
+    products: Literal["float32", "float16", "bfloat16"] | None = None  # None if it was imported, or is from 1.x
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        first = self.settings.get("first_position", 0)
+        if self.rows != (self.tokens if self.per_token else self.sequences) or self.tokens < self.sequences:
+            raise ValueError("its counts of rows, tokens and sequences disagree")
+        if not isinstance(first, int) or not 0 <= first < 1 << 30:
+            raise ValueError("its first position is not a position")
+        return self
+
+    @property
+    def parts(self) -> int:
+        return -(-self.rows // self.shard_rows)
+
+    @property
+    def per_token(self) -> bool:
+        return self.keep in ("all", "stats")
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether values are stored, and not only their statistics."""
+        return self.keep != "stats"
+
+    @property
+    def pooling(self) -> str | None:
+        """How each sequence became one stored row, if it did."""
+        return None if self.per_token else self.keep
+
+    @property
+    def is_imported(self) -> bool:
+        return self.precision == "imported"
+
+    @property
+    def first_position(self) -> int:
+        """Of each sequence's first stored row. An imported array may have been saved without position 0."""
+        return int(self.settings.get("first_position", 0))
+
+    @property
+    def has_position_zero(self) -> bool:
+        return self.pooling in (None, "last") and not self.first_position and not self.pools_some
+
+    @property
+    def pools_some(self) -> bool:
+        """Whether only the tokens that passed a filter were pooled."""
+        return self.pooling is not None and self.settings.get("where") is not None
+
+    @property
+    def repair_advice(self) -> str:
+        return "Run the import that made it again: it writes the damaged parts anew." if self.is_imported else REPAIR
+
+    def is_column(self, array: str) -> bool:
+        return array == LOSS and not self.is_imported
+
+    @property
+    def first_dtype(self) -> Dtype:
+        """The type in which a new hook is stored, unless its values are too large for it."""
+        return "float16" if self.dtype == "mixed" else self.dtype
+
+    def dtype_of(self, extraction: "ExtractionRecord", array: str = "") -> Dtype:
+        return "float32" if self.is_column(array) else extraction.dtype or self.first_dtype
+
+    def rows_of(self, part: int) -> range:
+        return range(part * self.shard_rows, min((part + 1) * self.shard_rows, self.rows))
+
+    def row_bytes(self, extraction: "ExtractionRecord", array: str) -> int:
+        dtype = self.dtype_of(extraction, array)
+        return extraction.hooks[array] * np.dtype(dtype).itemsize + SCALE_BYTES * (dtype == "int8")
+
+    def bytes_of(self, extraction: "ExtractionRecord", array: str | None = None) -> int:
+        """The size of one array's values, or of all in the extraction."""
+        if array is None:
+            return sum(self.bytes_of(extraction, name) for name in extraction.hooks)
+        if not self.has_rows:
+            return 8 * extraction.hooks[array] * (extraction.hooks[array] + 7)
+        return self.rows * self.row_bytes(extraction, array)
+
+    @property
+    def folder(self) -> str:
+        return f"{self.name}/{self.fingerprint}"
+
+    def table_key(self, table: Literal["rows", "sequences"], part: int) -> str:
+        return f"data/{self.folder}/{table}/{part:08}.parquet"
+
+    def index_key(self, name: str) -> str:
+        return f"data/{self.folder}/index/{name}.parquet"
+
+
+class Standard(Record):
+    """What is subtracted from each coordinate of an int8 hook, and what it is then divided by."""
+
+    mean: str  # little-endian float32, in base64
+    deviation: str
+    digest: _Digest
+
+    @classmethod
+    def of(cls, mean: NDArray[Any], deviation: NDArray[Any]) -> Self:
+        written = [base64.b64encode(array.astype("<f4").tobytes()).decode() for array in (mean, deviation)]
+        return cls(mean=written[0], deviation=written[1], digest=fingerprint(*written))
+
+    @model_validator(mode="after")
+    def _is_intact(self) -> Self:
+        if self.digest != fingerprint(self.mean, self.deviation):
+            raise ValueError("it does not match its digest")
+        return self
+
+    def arrays(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        mean, deviation = (np.frombuffer(base64.b64decode(text), "<f4") for text in (self.mean, self.deviation))
+        return mean, deviation
+
+
+class ExtractionRecord(Record):
+    """A set of hooks that are computed and committed together."""
+
+    dataset: str  # NAME/FINGERPRINT
+    fingerprint: _Digest
+    hooks: dict[_Hook, Annotated[int, Field(gt=0, lt=1 << 31)]]  # their widths
+    chunk_rows: Annotated[int, Field(gt=0, lt=1 << 31)]
+    source: str | None = None  # a digest of the values, if they were imported
+    dtype: Dtype | None = None  # None in 1.x, where it is the dataset's
+    standards: dict[str, Standard] = {}  # of each hook that is stored as int8
+
+    @model_validator(mode="after")
+    def _has_its_standards(self) -> Self:
+        for hook, width in self.hooks.items():
+            is_int8 = self.dtype == "int8" and (hook != LOSS or self.source is not None)
+            if (len(self.standards[hook].arrays()[0]) if hook in self.standards else 0) != width * is_int8:
+                raise ValueError(f"the standard of {hook} does not fit its type and width")
+        return self
+
+    def stored_width(self, hook: str) -> int:
+        return self.hooks[hook] + SCALE_BYTES * (hook in self.standards)
+
+    @property
+    def key(self) -> str:
+        return f"catalog/{self.dataset}/{self.fingerprint}.json"
+
+    @property
+    def mark_key(self) -> str:
+        return f"catalog/{self.dataset}/{self.fingerprint}.complete"
+
+    @property
+    def group_key(self) -> str:
+        return f"data/{self.dataset}/{self.fingerprint}.zarr"
+
+    @property
+    def receipts_prefix(self) -> str:
+        return f"receipts/{self.dataset}/{self.fingerprint}/"
+
+    @property
+    def partial_summaries_prefix(self) -> str:
+        return f"data/{self.dataset}/{self.fingerprint}.stats/parts/"
+
+    def claim_key(self, hook: str) -> str:
+        return f"catalog/{self.dataset}/{hook}.claim"
+
+    def receipt_key(self, part: int) -> str:
+        return f"{self.receipts_prefix}{part:08}.json"
+
+    def array_key(self, hook: str) -> str:
+        return f"{self.group_key}/{hook}"
+
+    def shard_key(self, hook: str, part: int) -> str:
+        return f"{self.array_key(hook)}/c/{part}/0"
+
+    def summary_key(self, hook: str, part: int | None = None) -> str:
+        if part is None:
+            return f"data/{self.dataset}/{self.fingerprint}.stats/{hook}.parquet"
+        return f"{self.partial_summaries_prefix}{hook}/{part:08}.parquet"
+
+
+class AnnotationRecord(Record):
+    """Columns that were added to a dataset, or that replace earlier ones. Writing this record commits them."""
+
+    advice = "Restore it from a copy, or delete it and the later .annotation files and run annotate again."
+
+    dataset: str  # NAME/FINGERPRINT
+    number: _Size  # from 1, in the order of writing
+    fingerprint: _Digest  # random, so that no two annotations share a table or a cached result
+    columns: list[str]
+    token_columns: list[str]
+
+    @property
+    def key(self) -> str:
+        return f"catalog/{self.dataset}/{self.number:08}.annotation"
+
+    @property
+    def tables_prefix(self) -> str:
+        return f"data/{self.dataset}/annotations/{self.fingerprint}/"
+
+    @property
+    def fields(self) -> list[str]:
+        return [*self.columns, *map(token_field, self.token_columns)]
+
+    def table_key(self, part: int) -> str:
+        return f"{self.tables_prefix}{part:08}.parquet"
+
+
+class Receipt(Record):
+    """Written once every shard of a part is. For each hook, `crcs` and `sums` tie each chunk to its place."""
+
+    part: int
+    crcs: dict[str, str]
+    sums: dict[str, str]
+
+    @classmethod
+    def of_part(cls, storage: Storage, key: str, content: bytes | None, part: int, advice: str) -> Self:
+        if content is None:
+            raise DamagedError(f"{storage.url(key)} is missing. {advice}")
+        receipt = cls.decode(storage, key, content, advice)
+        if receipt.part != part:
+            raise DamagedError(f"{storage.url(key)} is a copy of another file. {advice}")
+        return receipt
+
+
+def dataset_key(name: str) -> str:
+    return f"catalog/{name}/dataset.json"
+
+
+def token_field(column: str) -> str:
+    """The field of a table of sequences that holds a token column, as a list for each sequence."""
+    return f"tokens:{column}"
+
+
+def vector_key(name: str) -> str:
+    return f"vectors/{name}.parquet"
+
+
+def fingerprint(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def check_name(name: str, what: str) -> str:
+    """Names become keys, and stand in front of filters."""
+    if not is_name(name):
+        raise UsageError(
+            f"{name!r:.100} cannot name a {what}. Use up to 80 letters, digits, '_', '-' and '.', "
+            "starting with a letter or a digit."
+        )
+    return name

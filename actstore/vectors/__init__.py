@@ -1,0 +1,1 @@
+"""A vector, where it came from, and its files."""

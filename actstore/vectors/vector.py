@@ -1,0 +1,280 @@
+"""Vectors: a direction for each hook, saved with where it came from."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import json
+import logging
+import math
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from actstore.errors import NotFoundError, UsageError, spelled
+from actstore.hooks import SITES, HookMenu, canonical, describe_hooks, in_order, layer_of, site_of
+from actstore.options import Layers, Names
+from actstore.results import check_suffix, replacing
+from actstore.stats import Floats
+from actstore.store.format.layout import ModelRecord
+from actstore.vectors import files as vector_files
+from actstore.vectors import foreign as foreign_vectors
+from actstore.vectors.origins import Decision, complete_term
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Vector(Mapping[str, Floats]):
+    """A direction for each hook, not normalised. Vectors of one model can be added, subtracted and scaled.
+
+    It is a mapping: `vector[hook]` is a new float64 array of the hook's width, by either name of the hook. To use
+    directions of your own, such as a probe's, make `Vector({hook: array}, store.model)`.
+
+    Attributes:
+        directions: The arrays, by hook.
+        model: The name, the digest of the weights and the size of the model.
+        terms: The selections that it was made from. If the method is "mean", the vector is the sum of `weight` times
+            the mean of each.
+        method: How it was made: "mean", "whitened", "pca K", "probe", "imported", or "sum" for a sum of unlike vectors.
+        decision: For a saved probe, its `thresholds` by hook and its `positive` class. Arithmetic drops it.
+    """
+
+    directions: Mapping[str, Floats]
+    model: ModelRecord
+    terms: tuple[dict[str, Any], ...] = ()
+    method: str = "mean"
+    decision: Mapping[str, Any] | None = None
+    _store: str | None = dataclasses.field(default=None, init=False)  # where the rows of its terms may be found
+
+    __array_ufunc__ = None  # so that a NumPy number times a vector is a vector
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's would compare arrays
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, ModelRecord):
+            raise UsageError(f"Expected a store's model, not {self.model!r:.80}. Pass store.model.")
+        directions = {hook: self._checked(hook, direction) for hook, direction in self.directions.items()}
+        object.__setattr__(self, "directions", directions)
+        object.__setattr__(self, "terms", tuple(map(complete_term, self.terms)))
+        if self.decision is not None:
+            object.__setattr__(self, "decision", Decision.model_validate(self.decision).model_dump())
+        if not all(np.isfinite(direction).all() for direction in self.directions.values()):
+            raise UsageError("The vector holds values that are not finite. Check the numbers it was made from.")
+
+    def _checked(self, hook: str, direction: Any) -> Floats:
+        values = np.asarray(direction, np.float64)
+        width = self.model.width if self.model.weights and site_of(hook) in SITES else None
+        if values.shape[-1:] != (values.size,) or width not in (None, values.size):
+            raise UsageError(f"The direction at {hook} has shape {values.shape}. Give one of ({width or 'width'},).")
+        return values.flatten()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.hooks)
+
+    def __len__(self) -> int:
+        return len(self.directions)
+
+    @property
+    def hooks(self) -> list[str]:
+        """The full names of its hooks, in the model's order."""
+        return in_order(self.directions)
+
+    def __getitem__(self, hook: str) -> Floats:
+        for name, direction in self.directions.items():
+            if canonical(name) == canonical(str(hook)):
+                return direction.copy()
+        raise NotFoundError(f"The vector has no {hook}: it has {describe_hooks(self.hooks)}. Choose among those.")
+
+    def select(self, *, hooks: Names | None = None, layers: Layers | None = None) -> Vector:
+        """Return a copy with only these hooks."""
+        return self._with(directions={hook: self[hook] for hook in self._menu().pick(hooks, layers)})
+
+    def save(self, path: str | Path) -> None:
+        """Write it as .parquet, as .safetensors with a float32 tensor for each hook, as .npy, or as .gguf.
+
+        A .npy file holds (hooks, width) in the order of `hooks`, or (width,) if there is one hook. A .gguf file is a
+        control vector for llama.cpp, which holds the output of each block but the first.
+        """
+        suffix = check_suffix(path, vector_files.SUFFIXES)
+        vector = self._for_llama_cpp() if suffix == ".gguf" else self
+        if suffix == ".npy" and len(set(map(len, self.values()))) > 1:
+            raise UsageError(
+                "The vector's hooks differ in width, so they do not fit in one array. Pick some with --hooks."
+            )
+        if suffix != ".parquet" and max(np.abs(d).max() for d in self.values()) > np.finfo(np.float32).max:
+            raise UsageError("The vector's values are too large for float32. Scale it down.")
+        architecture = (self.model.config or {}).get("model_type", "unknown").strip('"')
+        with replacing(path) as draft:
+            vector_files.write(draft, suffix, dict(vector), vector._about(), architecture)
+
+    def _for_llama_cpp(self) -> Vector:
+        usable = [hook for hook in self if site_of(canonical(hook)) == "resid_post" and layer_of(canonical(hook))]
+        rule = "llama.cpp adds a control vector only to the outputs of blocks (resid_post), from layer 1 on"
+        if not usable:
+            raise UsageError(f"{rule}, and the vector has {describe_hooks(self.hooks)}. Choose other hooks.")
+        if left_out := [hook for hook in self if hook not in usable]:
+            _note(f"Left out {describe_hooks(left_out)}, because {rule}.")
+        kept = self._with(directions={canonical(hook): self[hook] for hook in usable})
+        if len(kept) > 1:
+            _note(f"llama.cpp will add all {len(kept)} layers at once. To steer at one, export it with --layers.")
+        return kept
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        *,
+        model: ModelRecord | None = None,
+        hook: Names | None = None,
+        layers: Layers | None = None,
+    ) -> Vector:
+        """Read a vector from a .parquet, .safetensors, .gguf or .npy file.
+
+        Args:
+            model: For a file that actstore did not write, or a .npy file: the model that it is for, `store.model`.
+            hook: For a file with one array: the hook of each of its rows, by full names or by a site.
+            layers: The layers of that site, as in 0-3,7. Default: all.
+        """
+        contents = vector_files.read(Path(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises for ~notes.npy)
+        if contents.about is not None and (hook is not None or layers is not None):
+            raise UsageError(f"{path} already says which hooks it has. Leave out --hook and --layers.")
+        if contents.about is not None:
+            try:
+                vector = cls._described(contents)
+            except vector_files.MALFORMED:
+                raise UsageError(f"Cannot read {path}: it is damaged. Export the vector again.") from None
+            if model is not None:
+                vector._require_model(model)
+            return vector
+        if not isinstance(model, ModelRecord):
+            raise UsageError(
+                f"{path} does not say which model and hooks its values belong to. Pass model=store.model, and for a "
+                "single array also --hook."
+            )
+        if layers is not None and hook is None:
+            raise UsageError("--layers says which layers the rows of an array belong to. Add --hook resid_post.")
+        vector = cls(foreign_vectors.by_hook(path, contents.arrays, model, hook, layers), model, method="imported")
+        hint = f" It names the architecture {contents.hint!r:.80}." if contents.hint else ""
+        _note(f"The file does not record its model, so only its shape was checked against {model.name}.{hint}")
+        return vector
+
+    def __add__(self, other: Vector) -> Vector:
+        """The sum, at the hooks that both have."""
+        if not isinstance(other, Vector):
+            return NotImplemented
+        other._require_model(self.model)
+        theirs = set(map(canonical, other.hooks))
+        shared = {hook: self[hook] + other[hook] for hook in self.hooks if canonical(hook) in theirs}
+        if not shared:
+            raise UsageError(
+                f"The vectors share no hook: one has {describe_hooks(self.hooks)} and the other "
+                f"{describe_hooks(other.hooks)}. Make them at the same hooks."
+            )
+        method = "mean" if self.method == other.method == "mean" else "sum"
+        return self._with(directions=shared, terms=self.terms + other.terms, method=method, decision=None)
+
+    def __radd__(self, other: int) -> Vector:
+        return self if other == 0 else NotImplemented  # `sum` starts from 0
+
+    def __sub__(self, other: Vector) -> Vector:
+        return self + -other
+
+    def __mul__(self, factor: float) -> Vector:
+        return self._scaled(operator.mul, float(factor))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> Vector:
+        return self._scaled(operator.truediv, float(divisor))
+
+    def __neg__(self) -> Vector:
+        return self * -1
+
+    def _scaled(self, how: Callable[[Any, float], Any], number: float) -> Vector:
+        terms = tuple({**term, "weight": how(term["weight"], number)} for term in self.terms)
+        directions = {hook: how(direction, number) for hook, direction in self.directions.items()}
+        return self._with(directions=directions, terms=terms, decision=None)
+
+    @property
+    def origin(self) -> str:
+        """A short description of the terms, such as 'fantasy - 0.5 × web'."""
+
+        def described(term: dict[str, Any]) -> str:
+            size = "" if not term["weight"] or math.isclose(abs(term["weight"]), 1) else f"{abs(term['weight']):.3g} × "
+            unnamed = "".join(f"[{where}]" for where in term["view"]["filters"] if where not in term["selection"])
+            pooling = f" ({pool})" if (pool := pooling_of(term)) else ""
+            return f"{'-' if term['weight'] < 0 else '+'} {size}{term['selection']}{unnamed}{pooling}"
+
+        terms = " ".join(map(described, self.terms)).removeprefix("+ ")
+        return terms if self.method == "mean" else f"{self.method}({terms})" if terms else self.method
+
+    def __repr__(self) -> str:
+        return f"<Vector of {self.model.name}: {self.origin}; {describe_hooks(self.hooks)}>"
+
+    def _repr_html_(self) -> str:
+        return f"<code>{html.escape(repr(self))}</code>"
+
+    # The rest of the package builds on what follows; it is not part of the public surface.
+
+    def _menu(self) -> HookMenu:
+        return HookMenu("The vector", self.hooks, self.model.layers, "Choose among those, or make it with {flag}.")
+
+    def _require_model(self, model: ModelRecord) -> None:
+        if (difference := self.model.difference(model)) is not None:
+            other = "another model of that name" if model.name == self.model.name else model.name
+            raise UsageError(
+                f"The vector was made with {self.model.name}, and this is {other}: {difference}. Make a vector with "
+                "this model."
+            )
+
+    def _require_direction(self, scale: float = 0) -> None:
+        """`scale` is the size of the means that it is a difference of: their rounding error is not a direction."""
+        if all(np.abs(direction).max() <= 1e-12 * scale for direction in self.directions.values()):
+            raise UsageError(f"The vector ({self.origin}) is zero. Make it from a baseline that differs.")
+
+    def _about(self) -> str:
+        decision = {} if self.decision is None else {"decision": self.decision}
+        return json.dumps({"model": self.model.model_dump(), "terms": self.terms, "method": self.method, **decision})
+
+    def _to_table(self) -> pa.Table:
+        return vector_files.to_table(dict(self), self._about())
+
+    @classmethod
+    def _described(cls, contents: vector_files.Contents) -> Vector:
+        record = json.loads(contents.about or "")
+        method, decision = str(record.get("method", "mean")), record.get("decision")
+        return cls(contents.arrays, ModelRecord(**record["model"]), tuple(record["terms"]), method, decision)
+
+    def _with(self, **changes: Any) -> Vector:
+        return dataclasses.replace(self, **changes)._in_store(self._store)
+
+    def _in_store(self, location: str | None) -> Vector:
+        object.__setattr__(self, "_store", location)
+        return self
+
+
+def _note(message: str) -> None:
+    logging.getLogger("actstore").warning(spelled(message))
+
+
+def as_vectors(vectors: Vector | Sequence[Vector]) -> list[Vector]:
+    listed = list(vectors) if isinstance(vectors, list | tuple) else [vectors]
+    if not listed or not all(isinstance(vector, Vector) for vector in listed):
+        raise UsageError(f"Expected a vector or a list of them, not {vectors!r:.80}. Pass store.vectors['NAME'].")
+    return listed  # type: ignore[return-value]
+
+
+def preparation_of(vector: Vector) -> Mapping[str, Any]:
+    """The options of `extract` with which the texts of the vector's feature were prepared."""
+    settings: Mapping[str, Any] = vector.terms[0]["settings"] if vector.terms else {}
+    return settings
+
+
+def pooling_of(term: Mapping[str, Any]) -> str | None:
+    """'last' or 'mean', if a vector's term had one row for each sequence."""
+    pool: str | None = term["view"]["pool"] or term["settings"].get("keep")
+    return pool if pool in ("last", "mean") else None
