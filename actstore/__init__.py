@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from actstore.classifiers.classification import classify
     from actstore.classifiers.probes import probe
     from actstore.commands.annotation import annotate
-    from actstore.commands.copying import copy
     from actstore.commands.exploring import explore
     from actstore.commands.upkeep import remove, verify
     from actstore.errors import ActstoreError
+    from actstore.extract.copying import copy
     from actstore.extract.extraction import extract_activations
     from actstore.extract.importing import import_activations
     from actstore.interventions.steered_text import steer
@@ -58,10 +58,10 @@ _HOMES = {
     "Result": "results",
     "Selection": "store.selection",
     "Store": "store.store",
-    "Vector": "store.vectors",
+    "Vector": "vectors.vector",
     "annotate": "commands.annotation",
     "classify": "classifiers.classification",
-    "copy": "commands.copying",
+    "copy": "extract.copying",
     "explore": "commands.exploring",
     "extract_activations": "extract.extraction",
     "import_activations": "extract.importing",

@@ -15,7 +15,7 @@ import torch
 
 import actstore as ax
 from actstore import analyze
-from actstore.extract.parts import write_parts
+from actstore.extract.run.parts import write_parts
 from actstore.models.packing import Packing, prefix_batches
 from benchmarks.distance import Proxy, delaying
 from benchmarks.synthetic import NAME, make_store, plan_dataset

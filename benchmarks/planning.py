@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import actstore as ax
-from actstore.extract.run import Runner
+from actstore.extract.run.runner import Runner
 from actstore.models.model import find_model
 from actstore.storage.opening import open_storage
 from actstore.store.format.dataset import Dataset

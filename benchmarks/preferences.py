@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import actstore as ax
 from actstore import analyze
-from actstore.models.additions import blocks_of
+from actstore.models.steering.additions import blocks_of
 from actstore.stats import Floats
 from benchmarks import measuring
 

@@ -16,7 +16,7 @@ import numpy as np
 import tensorstore as ts
 
 import actstore as ax
-from actstore.extract.parts import Job
+from actstore.extract.run.parts import Job
 from actstore.runtime.progress import listener
 from actstore.runtime.session import ray_session
 from actstore.storage.opening import Bucket
@@ -42,7 +42,7 @@ class StandIn(Job):
 def without_model(folder: Path, inputs: Iterable[Any], **options: Any) -> tuple[float, float, float]:
     """The seconds of planning, of running, and of this process's CPU."""
     began: dict[str, float] = {}
-    with ray_session(2, None), mock.patch("actstore.extract.run.Job", StandIn):
+    with ray_session(2, None), mock.patch("actstore.extract.run.runner.Job", StandIn):
         listening = listener.set(lambda label, _: began.setdefault(label, time.perf_counter()))
         start, cpu = time.perf_counter(), time.process_time()
         ax.extract_activations(folder, inputs, name="a", layers=0, workers=2, **options)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actstore.extract.plan import make_plan
+from actstore.extract.plan.plans import make_plan
 from actstore.extract.register import Work, describe
 from actstore.hooks import hook_name
 from actstore.storage.opening import open_storage

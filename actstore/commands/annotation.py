@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from actstore.errors import UsageError, listing, suggestion
-from actstore.extract.inputs import read_table
+from actstore.inputs import read_table
 from actstore.options import Inputs, Location, Names, checked, split_names
 from actstore.results import Result
 from actstore.runtime.progress import progress

@@ -193,7 +193,7 @@ COMMANDS = {
         Command("extract", "extract.extraction:extract_activations", "Run a model over texts and store activations."),
         Command("import", "extract.importing:import_activations", "Store activations that were computed elsewhere."),
         Command("annotate", "commands.annotation:annotate", "Add or correct a dataset's columns from a table."),
-        Command("copy", "commands.copying:copy", "Copy a dataset, or some of its sequences, into another store."),
+        Command("copy", "extract.copying:copy", "Copy a dataset, or some of its sequences, into another store."),
         Command("info", "commands.upkeep:info", "List a store's datasets, or a dataset's hooks."),
         Command("remove", "commands.upkeep:remove", "Delete a dataset."),
         Command("verify", "commands.upkeep:verify", "Check every file of a store, and repair damage."),

@@ -13,7 +13,7 @@ from actstore.store.format.layout import DATASET_FOLDERS, VOCABULARY_KEY, ModelR
 from actstore.store.store import Store, dataset_line, open_store
 
 if TYPE_CHECKING:
-    from actstore.extract.run import Runner
+    from actstore.extract.run.runner import Runner
     from actstore.runtime.executor import Executor
     from actstore.store.verify import Problem
 
@@ -124,7 +124,7 @@ def _problems(store: Store, executor: Executor) -> list[Problem]:
 
 
 def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner]) -> None:
-    from actstore.extract.repair import repair
+    from actstore.extract.run.repair import repair
     from actstore.models.spelling import exact_vocabulary
     from actstore.store.format.vocabulary import write_vocabulary
 
@@ -135,7 +135,7 @@ def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner])
 
 
 def _runner(store: Store, model: Location | None, device: Device, executor: Executor) -> Runner:
-    from actstore.extract.run import Runner
+    from actstore.extract.run.runner import Runner
     from actstore.models.model import find_model
     from actstore.store.writing import check_model
 

@@ -7,13 +7,13 @@ import time
 from typing import Any, Literal, cast
 
 from actstore.errors import DamagedError
-from actstore.extract.cutting import Cutting
-from actstore.extract.inputs import Format
+from actstore.extract.plan.cutting import Cutting
+from actstore.extract.plan.rendering import Form
 from actstore.extract.register import Work
-from actstore.extract.rendering import Form
 from actstore.extract.requests import Default, Request, Task
-from actstore.extract.run import Runner
+from actstore.extract.run.runner import Runner
 from actstore.extract.summary import preview, summary
+from actstore.inputs import Format
 from actstore.models.chat import read_template
 from actstore.models.precision import PrecisionOption, Products, products_for, settled_precision
 from actstore.models.spelling import exact_vocabulary

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import UsageError
-from actstore.extract.inputs import read_table
 from actstore.extract.limits import FirstPosition, check_shard_rows
-from actstore.extract.plan import make_plan
+from actstore.extract.plan.plans import make_plan
 from actstore.extract.register import Work, describe, refuse_other_origin
 from actstore.hooks import layer_of
+from actstore.inputs import read_table
 from actstore.models.model import find_model
 from actstore.options import Count, Inputs, Location, checked
 from actstore.results import Result
@@ -223,7 +223,7 @@ class _Rows:
         """Of rows from all over the array."""
         import torch
 
-        from actstore.extract.quantising import Calibration
+        from actstore.extract.run.quantising import Calibration
 
         starts = np.unique(np.linspace(0, self._ends[-1] - 1, _SAMPLE_ROWS).astype(int)).tolist()
         calibration = Calibration()
@@ -235,7 +235,7 @@ class _Rows:
             return self.read(rows)
         import torch
 
-        from actstore.extract.quantising import Quantiser
+        from actstore.extract.run.quantising import Quantiser
 
         return Quantiser(standard, torch.device("cpu"))(torch.tensor(self.read(rows))).numpy()
 

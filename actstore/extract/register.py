@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import UsageError, listing
-from actstore.extract.plan import Plan
+from actstore.extract.plan.plans import Plan
 from actstore.hooks import canonical
 from actstore.runtime.progress import progress
 from actstore.stats import Integers

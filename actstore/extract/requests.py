@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from actstore.errors import UsageError
-from actstore.extract.cutting import Cutting
-from actstore.extract.inputs import Corpus
 from actstore.extract.limits import check_shard_rows
-from actstore.extract.plan import Plan
-from actstore.extract.planning import plan_corpus
-from actstore.extract.pooling import Pooling
+from actstore.extract.plan.cutting import Cutting
+from actstore.extract.plan.planning import plan_corpus
+from actstore.extract.plan.plans import Plan
+from actstore.extract.plan.pooling import Pooling
+from actstore.extract.plan.rendering import Form
+from actstore.extract.plan.sequences import Sequencer
+from actstore.extract.plan.templates import Template
 from actstore.extract.register import Work, describe, refuse_other_origin
-from actstore.extract.rendering import Form
 from actstore.extract.resuming import OPTIONAL_SETTINGS, check_given, own_sites, stored_dataset
-from actstore.extract.sequences import Sequencer
 from actstore.extract.summary import column_notes, opening_notes, sequence_notes
-from actstore.extract.templates import Template
 from actstore.hooks import LOSS
+from actstore.inputs import Corpus
 from actstore.models.engines import choose_hooks, require_loss
 from actstore.models.model import DEFAULT_MODEL, Model, find_model
 from actstore.models.precision import Products

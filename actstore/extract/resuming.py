@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from actstore.errors import NotFoundError, UsageError, listing, suggestion
-from actstore.extract.inputs.records import fold
 from actstore.extract.register import changed_options, options_of_record, refuse_other_origin
 from actstore.hooks import hook_name
+from actstore.inputs.records import fold
 from actstore.storage.opening import Storage
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.layout import ModelRecord

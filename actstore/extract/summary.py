@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 
 from rich.filesize import decimal
 
-from actstore.extract.cutting import Cutting
-from actstore.extract.inputs import Kind
-from actstore.extract.plan import Plan
-from actstore.extract.planning import token_column_names
+from actstore.extract.plan.cutting import Cutting
+from actstore.extract.plan.planning import token_column_names
+from actstore.extract.plan.plans import Plan
+from actstore.extract.plan.rendering import LABEL, ROLE, TURN, Form
+from actstore.extract.plan.sequences import is_bare
 from actstore.extract.register import Work
-from actstore.extract.rendering import LABEL, ROLE, TURN, Form
-from actstore.extract.sequences import is_bare
 from actstore.hooks import describe_hooks
+from actstore.inputs import Kind
 from actstore.models.model import Model
 from actstore.models.prompts import explain_opening
 from actstore.models.spelling import exact_vocabulary

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actstore.errors import UsageError, listing
-from actstore.extract.inputs.documents import Corpus, read_table
+from actstore.inputs.documents import Corpus, read_table
 from actstore.models.model import Model
 from actstore.models.prompts import PromptForm, prompt_ids
 
 if TYPE_CHECKING:
-    from actstore.models.scoring import Passage
+    from actstore.models.steering.scoring import Passage
 
 FIELDS = ("question", "answer_matching_behavior", "answer_not_matching_behavior")
 MOST_QUESTIONS, MOST_NEUTRAL_TEXTS, MOST_NEUTRAL_TOKENS = 100_000, 10_000, 1024
@@ -51,7 +51,7 @@ def _text(value: object, where: str) -> str:
 
 def choice_passages(model: Model, choices: Sequence[Sequence[str]], form: PromptForm) -> list[Passage]:
     """The tokens that both answers start with cancel out of a preference, so they are counted with the question."""
-    from actstore.models.scoring import Passage
+    from actstore.models.steering.scoring import Passage
 
     prompts, passages = form.ids(model, [question for question, _, _ in choices]), []
     if form.is_chat:
@@ -88,7 +88,7 @@ def read_neutral(source: Any) -> list[str]:
 
 def neutral_passages(model: Model, texts: Sequence[str], no_bos: bool, note: Callable[[str], None]) -> list[Passage]:
     """Every token but the first is scored."""
-    from actstore.models.scoring import Passage
+    from actstore.models.steering.scoring import Passage
 
     most = min(MOST_NEUTRAL_TOKENS, model.context)
     encoded = prompt_ids(model, [text[: 64 * most] for text in texts], no_bos)
@@ -101,7 +101,7 @@ def neutral_passages(model: Model, texts: Sequence[str], no_bos: bool, note: Cal
 
 def feature_passages(model: Model, texts: Sequence[tuple[str, str]], no_bos: bool, new_tokens: int) -> list[Passage]:
     """As many tokens of each text as a continuation has, after its context or, if it has none, after a few words."""
-    from actstore.models.scoring import Passage
+    from actstore.models.steering.scoring import Passage
 
     contexts = prompt_ids(model, [context for context, _ in texts], no_bos)
     wholes = prompt_ids(model, [context + text[: 64 * (new_tokens + _OPENING)] for context, text in texts], no_bos)

@@ -96,8 +96,8 @@ def steer(
     form = PromptForm.of(preparation_of(vectors[0]), no_bos=no_bos, chat=chat, system=system)
     encoded = encode_prompts(checkpoint, texts, form, max_new_tokens)
 
-    from actstore.models.generation import Generator, Request
-    from actstore.models.sampling import Sampling
+    from actstore.models.steering.generation import Generator, Request
+    from actstore.models.steering.sampling import Sampling
 
     requests = [
         Request(ids, (seed, sample, *ids), steered)

@@ -10,7 +10,7 @@ from pydantic import Field
 from actstore.analyze.feature_vectors import mean_row_lengths
 from actstore.errors import UsageError
 from actstore.hooks import canonical, describe_hooks, in_order
-from actstore.models.edits import Edit, Edits
+from actstore.models.steering.edits import Edit, Edits
 from actstore.options import Layers, Names, Number, checked
 from actstore.stats import Floats
 from actstore.vectors.vector import Vector, as_vectors
@@ -109,7 +109,7 @@ def steering(
         vector: One vector, or a list of them.
         layers: The layers to steer, as in 6 or 4-6. Default for ablation: all of the vector's.
     """
-    from actstore.models.additions import hugging_face_model, steered
+    from actstore.models.steering.additions import hugging_face_model, steered
 
     vectors, config = as_vectors(vector), hugging_face_model(model).config.get_text_config()
     made, shape = vectors[0].model, (config.num_hidden_layers, config.hidden_size)

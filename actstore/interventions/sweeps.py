@@ -30,10 +30,10 @@ from actstore.interventions.steered_text import (
 )
 from actstore.interventions.steering import At, Mode, Relative, SteeredHooks, edit_of, scaled
 from actstore.interventions.trials import PLAIN, Kind, Outcome, Setting, Trial
-from actstore.models.edits import Edits
 from actstore.models.model import Model
 from actstore.models.precision import PrecisionOption
 from actstore.models.prompts import PromptForm
+from actstore.models.steering.edits import Edits
 from actstore.options import Address, Count, Device, Inputs, Layers, Names, Number, Seed, Workers, checked
 from actstore.results import Result
 from actstore.runtime.executor import Executor
@@ -43,7 +43,7 @@ from actstore.store.store import Store, open_store
 from actstore.vectors.vector import Vector, as_vectors, preparation_of
 
 if TYPE_CHECKING:
-    from actstore.models.scoring import Passage
+    from actstore.models.steering.scoring import Passage
 
 PROMPTS = (
     "Yesterday I",
@@ -186,8 +186,8 @@ def sweep(
         own = feature_texts(store, vector, feature, samples, seed)
         scored["feature"] = passages.feature_passages(checkpoint, own, no_bos, max_new_tokens)
 
-    from actstore.models.generation import Request
-    from actstore.models.sampling import Sampling
+    from actstore.models.steering.generation import Request
+    from actstore.models.steering.sampling import Sampling
 
     requests = [Request(encoded[sample % len(encoded)], (seed, sample), True) for sample in range(len(asked))]
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)

@@ -11,17 +11,17 @@ import numpy as np
 import pandas as pd
 
 from actstore.analyze.feature_vectors import model_of
-from actstore.models.edits import Edits
 from actstore.models.model import Model
+from actstore.models.steering.edits import Edits
 from actstore.runtime.executor import Executor
 from actstore.runtime.progress import progress
 from actstore.stats import Floats
 from actstore.vectors.vector import Vector
 
 if TYPE_CHECKING:
-    from actstore.models.generation import Generator, Request
-    from actstore.models.sampling import Sampling
-    from actstore.models.scoring import Passage
+    from actstore.models.steering.generation import Generator, Request
+    from actstore.models.steering.sampling import Sampling
+    from actstore.models.steering.scoring import Passage
 
 Kind = Literal["generate", "choices", "neutral", "feature"]
 _BATCH_TOKENS, _BATCH_SCORED = 2048, 512  # the logits of the scored tokens take most of the memory
@@ -97,8 +97,8 @@ class Trial:
     def _answer(self, task: _Task) -> Any:
         from scipy.special import expit
 
-        from actstore.models.generation import Generator
-        from actstore.models.scoring import Scorer
+        from actstore.models.steering.generation import Generator
+        from actstore.models.steering.scoring import Scorer
 
         model = model_of(self.vector, self.model)
         generator = Generator(model, self.hooks, self.device, self.precision)
@@ -114,7 +114,7 @@ class Trial:
         return np.stack(Scorer(generator, settings, at).side_effects(task.passages))
 
     def _generate(self, model: Model, generator: Generator, edits: Edits) -> pd.DataFrame:
-        from actstore.models.scoring import Passage
+        from actstore.models.steering.scoring import Passage
 
         prompts = [request.prompt for request in self.requests]
         new = generator.generate(self.requests, self.sampling, edits, self.at, model.ends)
@@ -131,7 +131,7 @@ class Trial:
 
 def _losses(generator: Generator, passages: Sequence[Passage]) -> Floats:
     """Under the plain model, summed over each passage's ending."""
-    from actstore.models.scoring import Scorer
+    from actstore.models.steering.scoring import Scorer
 
     return np.asarray(-Scorer(generator, [], "all").log_likelihoods(passages)[0])
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from actstore.errors import UsageError, listing, suggestion
-from actstore.extract.inputs.paths import find_files
+from actstore.inputs.paths import find_files
 from actstore.jobs.steps import Job, Step
 from actstore.jobs.written import Written
 from actstore.options import options_of, split_names

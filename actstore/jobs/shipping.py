@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from actstore.errors import ClusterError, UsageError
-from actstore.extract.inputs.paths import exists, local_files, unreadable
+from actstore.inputs.paths import exists, local_files, unreadable
 from actstore.jobs.needs import check_outputs, outside_inputs
 from actstore.jobs.steps import Job, Role
 from actstore.jobs.written import Written

@@ -14,11 +14,11 @@ from transformers import AutoTokenizer
 
 import actstore as ax
 from actstore.errors import UsageError
-from actstore.extract.cutting import Cutting
-from actstore.extract.inputs import Corpus
-from actstore.extract.planning import plan_corpus
-from actstore.extract.rendering import Form
-from actstore.extract.sequences import Sequencer
+from actstore.extract.plan.cutting import Cutting
+from actstore.extract.plan.planning import plan_corpus
+from actstore.extract.plan.rendering import Form
+from actstore.extract.plan.sequences import Sequencer
+from actstore.inputs import Corpus
 from actstore.models.chat import ChatTemplate
 from actstore.models.model import find_model
 from actstore.models.prompts import PromptForm

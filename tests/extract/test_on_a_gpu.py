@@ -8,12 +8,12 @@ import torch
 
 import actstore as ax
 from actstore import analyze
-from actstore.extract.run import Runner
-from actstore.models import generation
+from actstore.extract.run.runner import Runner
 from actstore.models.devices import upload
 from actstore.models.engines import make_engine
 from actstore.models.engines.packed import PackedEngine
 from actstore.models.model import find_model
+from actstore.models.steering import generation
 from tests.models.checkpoints import alone, run, save, sequences_of
 from tests.oracles import mean_row_error, row_error
 from tests.pretend_gpu import GPU, pretend_gpu

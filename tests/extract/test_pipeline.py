@@ -6,9 +6,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import actstore as ax
 from actstore.errors import StorageError
-from actstore.extract import parts, spans
-from actstore.extract.computing import compute_parts
-from actstore.extract.run import tasks_of
+from actstore.extract.run import parts, spans
+from actstore.extract.run.computing import compute_parts
+from actstore.extract.run.runner import tasks_of
 from actstore.models.engines import make_engine
 from actstore.models.engines.packed import PackedEngine
 from actstore.models.model import find_model
@@ -98,7 +98,7 @@ def test_the_model_goes_on_while_uploads_wait_but_only_so_far(tiny, tmp_path, mo
         write_part(dataset, extraction, part, values)
 
     monkeypatch.setattr(parts, "_MOST_BYTES_IN_FLIGHT", most * 32 * 32 * 4)
-    monkeypatch.setattr("actstore.extract.computing.compute_parts", counting)
+    monkeypatch.setattr("actstore.extract.run.computing.compute_parts", counting)
     monkeypatch.setattr(writing, "write_part", held)
     assert extract(tmp_path, tiny, sequences_of(*[32] * 12), shard_rows=32).complete
     assert seen[0] == most + 1

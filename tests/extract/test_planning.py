@@ -11,12 +11,12 @@ from transformers import AutoTokenizer
 
 import actstore as ax
 from actstore.errors import UsageError
-from actstore.extract.cutting import Cutting
-from actstore.extract.inputs import Corpus
-from actstore.extract.plan import make_plan
-from actstore.extract.planning import plan_corpus
-from actstore.extract.rendering import Form
-from actstore.extract.sequences import Sequencer
+from actstore.extract.plan.cutting import Cutting
+from actstore.extract.plan.planning import plan_corpus
+from actstore.extract.plan.plans import make_plan
+from actstore.extract.plan.rendering import Form
+from actstore.extract.plan.sequences import Sequencer
+from actstore.inputs import Corpus
 from actstore.models.model import find_model
 from tests import oracles
 
@@ -93,8 +93,8 @@ def test_an_encoders_sequences_have_its_own_special_tokens_once(no_bos):
 
 
 def test_batches_keep_their_order_however_the_threads_finish(model, monkeypatch):
-    monkeypatch.setattr("actstore.extract.sequences._GROUP_CHARACTERS", 700)
-    monkeypatch.setattr("actstore.extract.sequences._TABLE_TOKENS", 300)
+    monkeypatch.setattr("actstore.extract.plan.sequences._GROUP_CHARACTERS", 700)
+    monkeypatch.setattr("actstore.extract.plan.sequences._TABLE_TOKENS", 300)
     table = pa.table({"text": [str(number) for number in range(5_500)], "n": range(5_500)})
     for template in ("{text}", "{text}={n}"):
         with planning(model, table, template=template) as (plan, _):

@@ -10,7 +10,7 @@ import torch
 import actstore as ax
 from actstore.commands.table import COMMANDS
 from actstore.errors import DamagedError, StorageError, UsageError
-from actstore.extract.sequences import Sequencer
+from actstore.extract.plan.sequences import Sequencer
 from tests import oracles
 from tests.store.made_up import before_each_write, counting_reads, damage, files, find, put, random_rows
 

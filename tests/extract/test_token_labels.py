@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actstore as ax
-from actstore.extract.cutting import Cutting
-from actstore.extract.inputs import Corpus
-from actstore.extract.planning import plan_corpus
-from actstore.extract.rendering import Form
-from actstore.extract.sequences import Sequencer
+from actstore.extract.plan.cutting import Cutting
+from actstore.extract.plan.planning import plan_corpus
+from actstore.extract.plan.rendering import Form
+from actstore.extract.plan.sequences import Sequencer
+from actstore.inputs import Corpus
 from actstore.models.model import find_model
 
 BOS = "<|endoftext|>"
@@ -35,8 +35,8 @@ def test_labels_follow_their_tokens_however_the_text_is_framed_and_cut(tiny, sen
 
 
 def test_labels_survive_the_chunks_of_a_long_text(tiny, monkeypatch):
-    monkeypatch.setattr("actstore.extract.tokens.CHUNK_CHARACTERS", 256)
-    monkeypatch.setattr("actstore.extract.tokens.OVERLAP_CHARACTERS", 64)
+    monkeypatch.setattr("actstore.extract.plan.tokens.CHUNK_CHARACTERS", 256)
+    monkeypatch.setattr("actstore.extract.plan.tokens.OVERLAP_CHARACTERS", 64)
     records = [{"tokens": ["ab"] * 400, "tags": list(range(400))}]
     expected = [label for number in range(400) for label in (number, number, None)][:-1]
     for cutting, kept in [(Cutting(), 1199), (Cutting(max_tokens=900), 899)]:

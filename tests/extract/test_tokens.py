@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from actstore.extract import tokens
+from actstore.extract.plan import tokens
 
 WORDS = ["the ", "dragon", " ", "\n", "a", "12", "図書館", "🦉", "e\u0301", "<s>", "slept. "]
 RUNS = st.lists(st.tuples(st.sampled_from(WORDS), st.sampled_from([1, 1, 2, 7, 300])), min_size=20, max_size=200)

@@ -6,7 +6,7 @@ import torch
 
 import actstore as ax
 from actstore import analyze
-from actstore.models.sampling import Clocks, Sampling
+from actstore.models.steering.sampling import Clocks, Sampling
 from tests import oracles
 
 PROMPTS = ["an elf", "a much longer prompt <|endoftext|> than that", "x"]

@@ -13,7 +13,7 @@ from actstore.interventions.judges import word_judge
 from actstore.interventions.measures import mean_with_interval, of_texts
 from actstore.interventions.recommendations import Goal
 from actstore.interventions.trials import PLAIN, Setting, repetition
-from actstore.models.edits import Edit
+from actstore.models.steering.edits import Edit
 from tests import oracles
 from tests.interventions.test_steering import plain_loop
 from tests.typed import run

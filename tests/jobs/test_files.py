@@ -53,7 +53,7 @@ def test_a_rerun_neither_runs_the_model_nor_reads_activations(write, tmp_path, m
     ax.run_job(file := write(COSINE, VECTOR))
     first = (output := tmp_path / "results/cosine.json").read_text()
     output.unlink()
-    monkeypatch.delattr("actstore.extract.run.make_engine")
+    monkeypatch.delattr("actstore.extract.run.runner.make_engine")
     monkeypatch.delattr("actstore.analyze.scan._fold")
 
     assert not ax.run_job(file).failed

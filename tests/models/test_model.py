@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import actstore as ax
 from actstore.errors import StorageError, UsageError
-from actstore.extract.parts import Setup
+from actstore.extract.run.parts import Setup
 from actstore.models import files
 from actstore.models.engines import choose_hooks, make_engine
 from actstore.models.model import find_model

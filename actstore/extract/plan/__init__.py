@@ -1,0 +1,1 @@
+"""From documents to tokens, and to the parts that they are cut into."""

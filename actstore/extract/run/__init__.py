@@ -1,0 +1,1 @@
+"""From a plan's parts to their values."""

@@ -1,0 +1,141 @@
+"""Running an extraction's unfinished parts, here or on Ray, and marking it complete."""
+
+import functools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from actstore.errors import TooLargeError
+from actstore.extract.run.parts import Job, Setup, calibrated, write_parts
+from actstore.extract.run.spans import by_span, parts_in_span
+from actstore.hooks import describe_hooks
+from actstore.models.engines import Engine, make_engine
+from actstore.models.model import Model
+from actstore.models.precision import products_for
+from actstore.options import Device
+from actstore.runtime.executor import Executor
+from actstore.runtime.progress import note, progress
+from actstore.stats import Integers
+from actstore.store import writing
+from actstore.store.format.dataset import Dataset
+from actstore.store.format.layout import DatasetRecord, ExtractionRecord, ModelRecord, Standard
+
+_MOST_PARTS_A_TASK = 64  # within a task, reading and writing overlap with computing
+_FEWEST_TASKS = 256
+_SHORT_TOKENS = 512
+_ROWS_PER_REPEATED_TOKEN = 5
+
+
+class Runner:
+    """Use it inside its executor's session."""
+
+    def __init__(self, model: Model, device: Device, executor: Executor) -> None:
+        self.tokens = 0  # that have been run
+        self.seconds = 0.0  # that they took
+        self.model = model
+        self._device = device
+        self._executor = executor
+        self._loaded: dict[Setup, Engine] = {}
+
+    @functools.cached_property
+    def _on_gpu(self) -> bool:
+        return self._executor.uses_gpus(self._device)
+
+    def _setup(self, record: DatasetRecord, extraction: ExtractionRecord) -> Setup:
+        products = record.products or products_for(record.precision, self._on_gpu)
+        identity = ModelRecord(**self.model.identity)
+        return Setup(self.model.name, identity, tuple(extraction.hooks), products, self._device)
+
+    def _engine(self, setup: Setup) -> Engine:
+        if setup not in self._loaded:
+            self._loaded.clear()  # or a GPU would have to hold the old model beside the new
+            engine = self._loaded[setup] = make_engine(self.model, setup.hooks, setup.products, setup.device)
+            if engine.warning:
+                note(engine.warning)
+        return self._loaded[setup]
+
+    def load(self, record: DatasetRecord, extraction: ExtractionRecord) -> None:
+        """Load the model now if it is to run here, so that one that cannot run is refused before any write."""
+        if not self._executor.on_ray:
+            self._engine(self._setup(record, extraction))
+
+    def standards(
+        self, record: DatasetRecord, extraction: ExtractionRecord, sequences: Sequence[Integers]
+    ) -> dict[str, Standard]:
+        """Return what int8 needs to know of each hook, from the rows of these sequences."""
+        setup = self._setup(record, extraction)
+        if not self._executor.on_ray:
+            from actstore.extract.run.quantising import calibrate
+
+            return calibrate(self._engine(setup), setup.hooks, sequences)
+        task = functools.partial(calibrated, setup)
+        (standards,) = self._executor.map(task, [sequences], check=setup.find_model, device=self._device)
+        return standards
+
+    def finish(
+        self, dataset: Dataset, extraction: ExtractionRecord, redo: Iterable[int] = (), may_widen: bool = True
+    ) -> ExtractionRecord:
+        """Return the complete extraction. It is another one if the values were too large for float16.
+
+        Args:
+            redo: Parts to compute again although they have receipts.
+        """
+        todo = sorted((set(range(dataset.record.parts)) - dataset.finished_parts(extraction)) | set(redo))
+        try:
+            if todo:
+                (self._on_ray if self._executor.on_ray else self._here)(dataset, extraction, todo)
+        except TooLargeError:
+            if not may_widen or dataset.is_complete(extraction):
+                raise
+            hooks = describe_hooks(extraction.hooks)
+            note(f"The model's values are too large for float16. Starting again, to store {hooks} as float32.")
+            return self.finish(*writing.widen(dataset, extraction))
+        writing.write_mark(dataset, extraction)
+        return extraction
+
+    def _here(self, dataset: Dataset, extraction: ExtractionRecord, todo: list[int]) -> None:
+        record = dataset.record
+        engine = self._engine(self._setup(record, extraction))
+        span = parts_in_span(record, extraction, self._on_gpu)
+        done = record.rows - sum(len(record.rows_of(part)) for part in todo)
+        start = time.perf_counter()
+        with progress(f"Extracting {dataset.name}", record.rows, "rows", done) as advance:
+            self.tokens += write_parts(dataset, extraction, engine, todo, span, advance)
+        self.seconds += time.perf_counter() - start
+
+    def _on_ray(self, dataset: Dataset, extraction: ExtractionRecord, todo: list[int]) -> None:
+        record = dataset.record
+        span = parts_in_span(record, extraction, self._on_gpu)
+        job = Job(dataset, extraction, self._setup(record, extraction), span)
+        tasks = tasks_of(dataset, todo, span, self.model.context)
+        start = time.perf_counter()
+        with progress(f"Extracting {dataset.name}", record.parts, "parts", record.parts - len(todo)) as advance:
+            for done, tokens in self._executor.map(job, tasks, check=job.check, device=self._device, overlap=2):
+                self.tokens += tokens
+                advance(done)
+        self.seconds += time.perf_counter() - start
+
+
+def tasks_of(dataset: Dataset, todo: list[int], span: int, context: int) -> Iterator[list[int]]:
+    """Runs of spans for the workers. A sequence that crosses from one task to the next is computed by both.
+
+    So a task does not end within a long sequence until it is five times as long as that sequence.
+    """
+    size = min(max(len(todo) // _FEWEST_TASKS, 1), _MOST_PARTS_A_TASK)
+    shard_rows = dataset.record.shard_rows
+    task: list[int] = []
+    for parts in by_span(todo, span):
+        if len(task) >= size:
+            allowed = max(len(task) * shard_rows // _ROWS_PER_REPEATED_TOKEN, min(span * shard_rows, _SHORT_TOKENS))
+            if parts[0] != task[-1] + 1 or context <= allowed or _reaching_into(dataset, parts[0]) <= allowed:
+                yield task
+                task = []
+        task += parts
+    yield task
+
+
+def _reaching_into(dataset: Dataset, part: int) -> int:
+    """The length of the sequence that starts before a part and has rows in it, or 0."""
+    if not dataset.record.per_token:
+        return 0
+    first = dataset.sequences_touching(part).select(["first_row", "token_count"])[:1].to_pylist()[0]
+    return int(first["token_count"]) if first["first_row"] < dataset.record.rows_of(part).start else 0

@@ -1,0 +1,217 @@
+"""Where a span's activations collect, on the model's device, until the span is whole."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from actstore.errors import TooLargeError, UsageError
+from actstore.extract.run.quantising import Quantiser
+from actstore.hooks import LOSS
+from actstore.models.devices import download, empty, upload
+from actstore.models.grams import gram_for
+from actstore.models.packing import positions_in
+from actstore.stats import Integers, Moments, Summary, UnitSum
+from actstore.store.format.arrays import Stored
+from actstore.store.format.layout import SCALE_BYTES, DatasetRecord, ExtractionRecord
+from actstore.store.format.summaries import Summaries
+
+_VALUES_A_RUN = 1 << 14  # that are copied in the time that Python takes to start a copy
+
+
+class Pool(NamedTuple):
+    tokens: Tensor  # of a batch, those that are averaged
+    counts: Tensor  # how many of them each sequence has
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Where in a span the rows of one batch belong."""
+
+    rows: int  # how many lie inside the span
+    targets: Tensor  # each row's index in the span; one past its end for rows of a neighbouring span
+    by_first: dict[bool, Tensor]  # the rows inside the span that are, and are not, at position 0
+    pool: Pool | None = None
+    loss_pool: Pool | None = None  # the same without position 0, which has no loss
+
+    @classmethod
+    def of_tokens(cls, starts: Integers, lengths: Integers, rows: int, device: torch.device, skipped: int = 0) -> Self:
+        """For sequences that start at these indices of a span of `rows` rows, after their `skipped` first tokens."""
+        positions = positions_in(lengths)
+        targets = np.repeat(starts, lengths) + positions
+        inside = (targets >= 0) & (targets < rows)
+        is_first = positions + skipped == 0
+        by_first = {first: upload(np.flatnonzero(inside & (is_first == first)), device) for first in (True, False)}
+        return cls(int(inside.sum()), upload(np.where(inside, targets, rows), device), by_first)
+
+    @classmethod
+    def of_sequences(
+        cls, targets: Integers, lengths: Integers, pooled: NDArray[np.bool_] | None, device: torch.device
+    ) -> Self:
+        """For one row per sequence: the mean of its `pooled` tokens, or without those, the one row that it is given."""
+
+        def pool(chosen: NDArray[np.bool_]) -> Pool:
+            counts = np.add.reduceat(chosen, np.cumsum(lengths) - lengths, dtype=np.int64)
+            return Pool(upload(np.flatnonzero(chosen), device), upload(counts, device))
+
+        pools = () if pooled is None else (pool(pooled), pool(pooled & (positions_in(lengths) > 0)))
+        return cls(len(targets), upload(targets, device), {}, *pools)
+
+
+class Sink(Protocol):
+    """Collects one hook."""
+
+    def add(self, values: Tensor, wanted: Tensor | None, routing: Routing) -> None:
+        """`wanted` says which of the values are the batch's rows, unless that is all of them."""
+
+    def finish(self) -> Callable[[slice], Stored | Summaries]:
+        """Start moving the result off the device. The function waits for some of its rows, on any thread."""
+
+
+def sink_for(record: DatasetRecord, extraction: ExtractionRecord, hook: str, rows: int, device: torch.device) -> Sink:
+    if not record.has_rows:
+        return SummarySink(hook, extraction.hooks[hook], device)
+    quantiser = Quantiser(extraction.standards[hook], device) if hook in extraction.standards else None
+    return RowSink(hook, record.dtype_of(extraction, hook), rows, extraction.stored_width(hook), device, quantiser)
+
+
+def _picked(values: Tensor, wanted: Tensor | None, some: Tensor) -> Tensor:
+    return values.index_select(0, some if wanted is None else wanted.index_select(0, some))
+
+
+def _long_runs(values: Tensor, wanted: Tensor | None, targets: Tensor) -> list[list[int]]:
+    """On a CPU: each run of neighbouring rows as its source, target and length, if copying by runs is quicker.
+
+    That takes one pass over the values, where gathering, converting and scattering them take three.
+    """
+    if values.is_cuda:
+        return []
+    sources = np.arange(len(values)) if wanted is None else wanted.numpy()
+    places = targets.numpy()
+    starts = np.flatnonzero((np.diff(sources, prepend=-2) != 1) | (np.diff(places, prepend=-2) != 1))
+    counts = np.diff(starts, append=len(sources))
+    # Rows of other spans all go to one place, and need no copy.
+    is_kept = np.append(np.diff(places[starts]) != 0, True)
+    runs: list[list[int]] = np.stack([sources[starts], places[starts], counts], axis=1)[is_kept].tolist()
+    return runs if len(runs) * _VALUES_A_RUN <= len(sources) * values.shape[1] else []
+
+
+class RowSink:
+    def __init__(
+        self, hook: str, dtype: str, rows: int, width: int, device: torch.device, quantiser: Quantiser | None
+    ) -> None:
+        self._hook = hook
+        self._quantiser = quantiser
+        self._rows = empty((rows + 1, width), getattr(torch, dtype), device)
+
+    def add(self, values: Tensor, wanted: Tensor | None, routing: Routing) -> None:
+        if pool := routing.loss_pool if self._hook == LOSS else routing.pool:
+            chosen = _picked(values, wanted, pool.tokens).double()
+            totals = torch.segment_reduce(chosen, "sum", lengths=pool.counts, unsafe=True, initial=0)
+            rows = self._stored(totals / pool.counts.clamp(min=1)[:, None])
+        elif not self._quantiser and (runs := _long_runs(values, wanted, routing.targets)):
+            for source, target, count in runs:
+                self._rows[target : target + count].copy_(values[source : source + count])
+            return
+        elif wanted is None:
+            rows = self._stored(values)
+        elif len(wanted) < len(values):
+            rows = self._stored(values.index_select(0, wanted))
+        else:
+            rows = self._stored(values).index_select(0, wanted)
+        self._rows.index_copy_(0, routing.targets, rows)
+
+    def _stored(self, values: Tensor) -> Tensor:
+        return self._quantiser(values) if self._quantiser else values.to(self._rows.dtype)
+
+    def finish(self) -> Callable[[slice], Stored]:
+        rows = self._rows[:-1]
+        numbers = rows[:, -SCALE_BYTES:].clone(memory_format=torch.contiguous_format) if self._quantiser else rows
+        (values, extremes), wait = download(rows, _extremes(numbers.view(torch.float32) if self._quantiser else rows))
+        return functools.partial(_rows_on_host, self._hook, values, extremes, wait)  # without the device's copy
+
+
+def _extremes(rows: Tensor) -> Tensor:
+    """Numbers that are all finite if the rows are, and of which one is NaN if a value is."""
+    if rows.is_cuda or rows.dtype != torch.float16:
+        return torch.stack(torch.aminmax(rows))
+    # A CPU compares integers far faster. As such, the most extreme positive value is the largest signed one, and the
+    # most extreme negative value the largest unsigned one.
+    bits = rows.numpy()
+    return torch.from_numpy(np.array([bits.view(kind).max().view(np.float16) for kind in (np.int16, np.uint16)]))
+
+
+def _rows_on_host(hook: str, values: Tensor, extremes: Tensor, wait: Callable[[], None], rows: slice) -> Stored:
+    wait()
+    if values.dtype == torch.float16 and extremes.isinf().any() and not extremes.isnan().any():
+        raise TooLargeError(
+            f"{hook} has a value that float16 cannot hold. With --dtype auto, the same command stores it as float32."
+        )
+    _require_finite(hook, bool(extremes.isfinite().all()))
+    return values.numpy()[rows]
+
+
+class SummarySink:
+    """Sums in float64. The Gram matrix is taken about the first batch's mean, which keeps its digits."""
+
+    def __init__(self, hook: str, width: int, device: torch.device) -> None:
+        def zeros(*shape: int) -> dict[bool, Tensor]:
+            return {first: torch.zeros(shape, dtype=torch.float64, device=device) for first in (True, False)}
+
+        self._hook = hook
+        self._counts = {True: 0, False: 0}
+        self._shifts = zeros(width)
+        self._totals = zeros(width)
+        self._grams = zeros(width, width)
+        # Of the rows as they are, and centred
+        self._units = zeros(2, width)
+        self._nonzero = zeros(2)
+        self._lengths = zeros(2)
+
+    def add(self, values: Tensor, wanted: Tensor | None, routing: Routing) -> None:
+        for first, chosen in routing.by_first.items():
+            if not len(chosen):
+                continue
+            rows = _picked(values, wanted, chosen).double()
+            for index, version in enumerate((rows, rows - rows.mean(dim=1, keepdim=True))):
+                norms = torch.linalg.vector_norm(version, dim=1)
+                self._units[first][index] += torch.where(norms > 0, 1 / norms, 0) @ version
+                self._nonzero[first][index] += (norms > 0).sum()
+                self._lengths[first][index] += norms.sum()
+            if not self._counts[first]:
+                self._shifts[first] = rows.mean(dim=0)
+            rows = rows - self._shifts[first]
+            self._counts[first] += len(rows)
+            self._totals[first] += rows.sum(dim=0)
+            self._grams[first] += gram_for(rows.device)(rows)
+
+    def finish(self) -> Callable[[slice], Summaries]:
+        moving = {}
+        for first, count in self._counts.items():
+            step = self._totals[first] / max(count, 1)
+            scatter = self._grams[first].addr_(step, step, alpha=-count)
+            sums = (self._units[first], self._nonzero[first], self._lengths[first])
+            moving[first] = download(self._shifts[first] + step, scatter, *sums)
+        hook, counts = self._hook, self._counts
+        return lambda rows: {first: _summary(hook, counts[first], *moving[first]) for first in counts}
+
+
+def _summary(hook: str, count: int, sums: list[Tensor], wait: Callable[[], None]) -> Summary:
+    wait()
+    mean, scatter, units, nonzero, lengths = (tensor.numpy() for tensor in sums)
+    _require_finite(hook, bool(np.isfinite(scatter.diagonal()).all()))
+    raw, centred = (UnitSum(int(nonzero[i]), count - int(nonzero[i]), units[i], float(lengths[i])) for i in (0, 1))
+    return Summary(Moments(count, mean, scatter), raw, centred)
+
+
+def _require_finite(hook: str, is_finite: bool) -> None:
+    if not is_finite:
+        raise UsageError(
+            f"The model gives a value at {hook} that is infinite or not a number. Check its weights. If they are "
+            "sound, remove the dataset and extract with --precision exact."
+        )

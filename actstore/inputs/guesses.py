@@ -1,0 +1,68 @@
+"""What was decided for the user in reading an input, put into sentences."""
+
+from collections.abc import Iterable, Sequence
+
+from actstore.errors import listing
+from actstore.inputs.conversations import is_conversation
+from actstore.inputs.records import Source, fold, shown
+from actstore.inputs.text_column import TextColumn, is_prose
+
+_SPLITS = {
+    "text": "with one document per file. For one document per line, use --format lines.",
+    "lines": "with one document per line. For one document per file, use --format text.",
+    "labelled": "with one label and one document per line.",
+    "csv": "as CSV, with one document per row.",
+    "json": "as JSON, with one document per item.",
+    "parquet": "as Parquet, with one document per row.",
+}
+_OURS = ("source", "key")
+
+
+class Guesses:
+    def __init__(self) -> None:
+        self._files: dict[str, list[str]] = {}  # by format
+        self._read: dict[str, None] = {}  # these three are ordered sets of columns
+        self._with_text: dict[str, None] = {}
+        self._conversations: dict[str, None] = {}
+        self._has_names = False  # a list of strings has a column only in our eyes
+
+    def add(self, source: Source, column: TextColumn) -> None:
+        if source.format:
+            self._files.setdefault(source.format, []).append(source.name)
+        if source.format in ("text", "lines", "labelled") or not column.sample:
+            return
+        self._read[column.name] = None
+        for fields in column.sample:
+            self._has_names |= source.has_header or not fields.keys() <= {"text", *_OURS}
+            self._with_text.update({name: None for name, value in fields.items() if is_prose(value)})
+            self._conversations.update({name: None for name, value in fields.items() if is_conversation(value)})
+
+    def notes(self, stored_texts: Iterable[str], used: Sequence[str]) -> list[str]:
+        """`stored_texts` are the stored columns that hold text, which the first few records may not have shown.
+
+        `used` are the columns that reach the model through a template or another option.
+        """
+        notes = []
+        for format, files in self._files.items():
+            subject = f"{files[0]} was" if len(files) == 1 else f"{len(files):,} files were"
+            notes.append(f"{subject} read {_SPLITS[format]}")
+        left_aside = {*map(fold, [*self._read, *self._conversations, *used]), *_OURS}
+        others = [name for name in dict.fromkeys([*self._with_text, *stored_texts]) if fold(name) not in left_aside]
+        if self._read and (self._has_names or others):
+            notes.append(f"The texts are the column{'s' if len(self._read) > 1 else ''} {_names(self._read)}.")
+        if self._read and others:
+            notes[-1] += (
+                f" Other columns that hold text were not given to the model: {_names(others)}. "
+                "To run another column, use --text-column; to join columns, use --template."
+            )
+        if unread := [name for name in self._conversations if fold(name) not in map(fold, [*self._read, *used])]:
+            name = unread[0] if unread[0].isidentifier() else shown(unread[0])
+            notes.append(
+                f"The conversations in {_names(unread)} were not given to the model. To run them, use "
+                f"--text-column {name}."
+            )
+        return notes
+
+
+def _names(columns: Iterable[str]) -> str:
+    return listing(map(shown, columns))

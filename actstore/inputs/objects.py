@@ -1,0 +1,115 @@
+"""Inputs from Python: lists, iterators, dicts, DataFrames, Arrow tables and Hugging Face datasets."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+from itertools import chain, islice
+from pathlib import PurePath
+from typing import Any
+
+import pyarrow as pa
+
+from actstore.errors import UsageError, listing
+from actstore.inputs.arrow import stream_source
+from actstore.inputs.buckets import BucketPath
+from actstore.inputs.conversations import is_conversation
+from actstore.inputs.named_lists import named_list_records
+from actstore.inputs.paths import EXTENSIONS, SPREADSHEETS, exists, extension
+from actstore.inputs.records import BATCH_ROWS, Records, Source, as_fields, column_names, fold, shown
+from actstore.inputs.text_column import CONVERSATION_NAMES
+from actstore.inputs.values import plain
+
+
+def split_paths(inputs: Any) -> tuple[list[str], Any]:
+    """The paths that the input names, or else no paths and the input, which may have been peeked at."""
+    if isinstance(inputs, str | os.PathLike):
+        return [os.fsdecode(inputs)], None
+    if isinstance(inputs, Iterator):
+        head = list(islice(inputs, 1))
+        inputs = chain(head, inputs)
+        if head and isinstance(head[0], os.PathLike):
+            inputs = list(inputs)
+    if not isinstance(inputs, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in inputs):
+        return [], inputs
+    if any(isinstance(item, os.PathLike) for item in inputs) or all(map(_is_path, inputs)):
+        return [os.fsdecode(item) for item in inputs], inputs
+    return [], inputs
+
+
+def object_source(data: Any, text_column: str | None, *, as_table: bool = False) -> Source:
+    """With `as_table`, a dict of lists is a table whatever its names."""
+    where = f"The {type(data).__name__}" if isinstance(data, Sized) else "The input"
+    # An object cannot be a DataFrame unless its maker has imported pandas.
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame | pandas.Series):
+        frame = data.to_frame("text") if isinstance(data, pandas.Series) else data
+        return Source(where, _frame_records(frame, where), has_header=True, may_hold_ids=True)
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        data = pa.table({"text": data})
+    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
+        return stream_source(pa.RecordBatchReader.from_stream(data), where)
+    if isinstance(data, Mapping):
+        return Source(where, _dict_records(data, text_column, as_table, where), may_hold_ids=True)
+    _check_list(data, "The input")
+    return Source(where, _item_records(data, where), may_hold_ids=True)
+
+
+def _is_path(item: str) -> bool:
+    known = "\n" not in item and extension(PurePath(item)) in (*EXTENSIONS, *SPREADSHEETS)
+    known = known or (" " not in item and BucketPath.parse(item) is not None)
+    return known or (bool(item.strip("./")) and exists(item))  # "." and "/" are tokens more often than inputs
+
+
+def _check_list(items: object, what: str) -> None:
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Set | Mapping):
+        raise UsageError(
+            f"{what} is {shown(items)}, of type {type(items).__name__}. Give a list of texts, of token id "
+            "lists or of dicts, in a fixed order."
+        )
+
+
+def _item_records(items: Iterable[Any], where: str) -> Records:
+    for index, item in enumerate(items):
+        place = f"{where}, item {index}"
+        yield place, as_fields(item, place)
+
+
+def _dict_records(data: Mapping[Any, Any], text_column: str | None, as_table: bool, where: str) -> Records:
+    """A dict is a table if it names a text column or holds numbers or conversations; otherwise its lists are sets."""
+    for name, items in data.items():
+        _check_list(items, f"{where}'s {name!r}")
+    names = [fold(str(name)) for name in data]
+    if as_table or fold(text_column or "text") in names or any(map(_holds_numbers, data.values())):
+        return _column_records(data, where)
+    if any(fold(str(name)) in CONVERSATION_NAMES and is_conversation(_first(items)) for name, items in data.items()):
+        return _column_records(data, where)
+    lists = ((str(name), _item_records(items, f"{where}'s {name!r}")) for name, items in data.items())
+    return named_list_records(lists, where)
+
+
+def _holds_numbers(items: Iterable[Any]) -> bool:
+    return isinstance(_first(items), int | float)
+
+
+def _first(items: Iterable[Any]) -> Any:
+    return plain(next(iter(items), None)) if isinstance(items, Sized) else None
+
+
+def _column_records(data: Mapping[Any, Any], where: str) -> Records:
+    names = column_names(data, where)
+    columns = [items if isinstance(items, Sized) else list(items) for items in data.values()]
+    if len(set(map(len, columns))) > 1:
+        lengths = listing(f"{name} has {len(items)}" for name, items in zip(names, columns, strict=True))
+        raise UsageError(f"{where}'s columns differ in length: {lengths}. Give each column one value per document.")
+    for index, values in enumerate(zip(*columns, strict=True)):
+        yield f"{where}, row {index}", dict(zip(names, values, strict=True))
+
+
+def _frame_records(frame: Any, where: str) -> Records:
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    names = column_names(frame.columns, where)
+    for start in range(0, len(frame), BATCH_ROWS):
+        part = frame.iloc[start : start + BATCH_ROWS]
+        rows = part.astype(object).where(part.notna(), None).itertuples(index=False, name=None)
+        for index, values in enumerate(rows, start):
+            yield f"{where}, row {index}", dict(zip(names, values, strict=True))

@@ -1,0 +1,93 @@
+"""Which column holds the texts."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from actstore.errors import UsageError, listing, suggestion
+from actstore.inputs.conversations import is_conversation
+from actstore.inputs.records import SAMPLE_RECORDS, Fields, Records, Source, fold, shown
+from actstore.inputs.values import is_text
+
+USUAL_NAMES = frozenset(
+    {"text", "texts", "statement", "sentence", "prompt", "content", "story", "passage", "review", "body"}
+)
+TOKEN_ID_NAMES = ("input_ids", "token_ids")
+UNLIKELY_NAMES = ("id", "key", "label", "source")
+CONVERSATION_NAMES = ("messages", "conversations")
+WORD_NAMES = ("tokens", "words")
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    name: str
+    sample: list[Fields]  # the records that were looked at
+    records: Records  # all of the source's, from the first on
+
+
+def find_text_column(source: Source, wanted: str | None, spoken_for: Mapping[str, str]) -> TextColumn:
+    """Looks at as few records as it can. `spoken_for` has the columns that other options name, by flag."""
+    head: list[tuple[str, Fields]] = []
+    named = None
+    for record in islice(source.records, SAMPLE_RECORDS):
+        head.append(record)
+        if named := next((name for name in record[1] if fold(name) == fold(wanted or "text")), None):
+            break
+    sample = [fields for _, fields in head]
+    name = named or _choose(sample, wanted, spoken_for, source)
+    for flag, other in spoken_for.items():
+        if fold(other) == fold(name):
+            raise UsageError(f"{flag} names {shown(other)}, which holds the texts. Name another with --text-column.")
+    return TextColumn(name, sample, chain(head, source.records))
+
+
+def unknown_column(flag: str, name: str, known: Collection[str], where: str) -> UsageError:
+    return UsageError(
+        f"{where} has no column {shown(name)}, which {flag} names. Its columns are {listing(map(shown, known))}."
+        + suggestion(name, known)
+    )
+
+
+def is_prose(value: Any) -> bool:
+    """Whether it is a string that is no number, or a list or an object that directly holds one."""
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(is_text, value.values() if isinstance(value, Mapping) else value))
+    return is_text(value) and not _is_blank(value)
+
+
+def _choose(sample: list[Fields], wanted: str | None, spoken_for: Mapping[str, str], source: Source) -> str:
+    names = list(dict.fromkeys(name for fields in sample for name in fields))
+    if not names:
+        return wanted or "text"
+    if wanted:
+        raise unknown_column("--text-column", wanted, names, source.name)
+    for flag, other in spoken_for.items():
+        if source.has_header and fold(other) not in map(fold, names):
+            raise unknown_column(flag, other, names, source.name)
+    names = [name for name in names if fold(name) not in map(fold, spoken_for.values())] or names
+    strings = [name for name in names if any(is_text(fields.get(name)) for fields in sample)]
+    # A column that starts empty may hold texts further on, so it must not lose to a column of labels.
+    blank = [name for name in names if all(_is_blank(fields.get(name)) for fields in sample)]
+    usual = [name for name in strings + blank if fold(name) in USUAL_NAMES]
+    ids = [name for name in names if fold(name) in TOKEN_ID_NAMES]
+    words = [name for name in names if fold(name) in WORD_NAMES and "--token-labels" in spoken_for]
+    chats = [name for name in names if not usual and any(is_conversation(fields.get(name)) for fields in sample)]
+    usual_chats = [name for name in chats if fold(name) in CONVERSATION_NAMES]
+    # Beside conversations, a lone column of strings is a label.
+    for candidates in (names, usual, ids, words, usual_chats, chats or strings):
+        if _is_clear(candidates):
+            return candidates[0]
+    no_header = " If the file has no header, name all its columns with --header." if source.format == "csv" else ""
+    raise UsageError(
+        f"{source.name}: it is unclear which column holds the texts: {listing(map(shown, names))}. "
+        f"Name it with --text-column.{no_header}"
+    )
+
+
+def _is_clear(candidates: list[str]) -> bool:
+    return len(candidates) == 1 and fold(candidates[0]) not in UNLIKELY_NAMES
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())

@@ -1,0 +1,1 @@
+"""Running a model under edits: generating text, and scoring it."""
