@@ -1,56 +1,35 @@
 """What a user can get wrong, or run into. Every message gives the values and the next step.
 
-Errors and notes name options by their flags. `spelled` turns those into keywords for a caller in Python.
+A message names an option with `flag`, which puts the option into it as data. It becomes words only when the reader is
+known: `--keep all` on a terminal, `keep='all'` in Python, and plain words on a page.
 """
 
 import difflib
+import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Literal
 
-# The options that take no value. Any other flag in a message is read as one that does, so a flag of another program
-# belongs in backquotes. Asking the commands instead would import all of them.
-SWITCHES = frozenset(
-    """
-    center_rows chat controls cosine dry_run keep_first loss lowest no_bos no_browser overwrite relative repair strip
-    subtract_mean tokens wait
-    """.split()  # noqa: SIM905
-)
-# Python does these with a call.
-CALLS = {"o": ".save()", "json": ".to_json()", "plot": "actstore.plot()"}
-# A plain word after a flag is its value only if it is one of these.
-_CHOICES = {
-    "address": "auto",
-    "at": "all first last prompt",
-    "device": "auto cpu cuda",
-    "dtype": "auto",
-    "format": "csv json labelled lines parquet text",
-    "keep": "all last mean stats",
-    "method": "mean pca whitened",
-    "mode": "ablate add",
-    "pool": "last mean",
-    "precision": "auto exact fast half",
-}
+Audience = Literal["terminal", "python", "page"]
 
-_QUOTED = r"""'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$)"""  # a long one may have been cut before its end
-_WORD = r"[\w*](?:[^\s`'\"()]*[\w*/])?"
-_PIECE = re.compile(
-    rf"`[^`]*`|(?<!\w)(?:{_QUOTED})"
-    rf"|(?<![^\s(])(?:--(?P<long>[a-z][a-z-]*[a-z])|-(?P<short>[a-z]))(?![\w=/-]|\.\w)"
-    rf"(?: (?P<value>{_QUOTED}|-?\d(?:\S*\w)?|{_WORD}))?",
-    re.DOTALL,
-)
-_flags_are_kept = ContextVar("flags_are_kept", default=False)
+_CALLS = {"output": ".save()", "json": ".to_json()", "plot": "actstore.plot()"}  # how Python does these
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these two for a program's own use, so no text holds them
+_OPTION = re.compile(f'{_OPEN}(\\["\\w+", [^{_OPEN}{_CLOSE}]*\\]){_CLOSE}')
+_audience: ContextVar[Audience] = ContextVar("audience", default="python")
 
 
 class ActstoreError(Exception):
     """A problem that the user can act on. The command line prints it without a traceback."""
 
-    _keeps_flags = False
+    def __init__(self, message: str = "") -> None:
+        super().__init__(worded(message))
+        self._message = message
 
     def __str__(self) -> str:
-        return message_of(self) if self._keeps_flags else spelled(message_of(self))
+        return str(self.args[0])
 
 
 class UsageError(ActstoreError, ValueError):
@@ -82,45 +61,55 @@ class ClusterError(ActstoreError):
 
 
 def message_of(error: BaseException) -> str:
-    """An error's message as it was written, with flags. For quoting one error in another."""
-    return Exception.__str__(error) if isinstance(error, ActstoreError) else str(error)
+    """An error's message with its options still as data, for quoting it in another message."""
+    return error._message if isinstance(error, ActstoreError) else str(error)
+
+
+def flag(name: str, value: object = None) -> str:
+    """An option for a message. Its value is True for a switch, and may be a placeholder in capitals, such as 'FILE'."""
+    return f"{_OPEN}{json.dumps([name, value], default=str)}{_CLOSE}"
 
 
 @contextmanager
-def keeping_flags() -> Iterator[None]:
-    """For the command line and job files: notes made within this, and errors raised from it, name options by flags."""
-    token = _flags_are_kept.set(True)
+def speaking_to(audience: Audience) -> Iterator[None]:
+    """Word the notes that are made within this, and the errors that are raised from it, for this audience."""
+    token = _audience.set(audience)
     try:
         yield
-    except ActstoreError as error:
-        error._keeps_flags = True
+    except ActstoreError as error:  # it may have been raised on another thread, or on a worker
+        error.args = (worded(error._message),)
         raise
     finally:
-        _flags_are_kept.reset(token)
+        _audience.reset(token)
 
 
-def spelled(message: str) -> str:
-    """A message as its reader would write the options: as it is for a command, and with keywords for Python.
-
-    Text in quotes is the user's and text in backquotes is a shell command, so neither changes.
-    """
-    return message if _flags_are_kept.get() else _PIECE.sub(_as_keyword, message)
+def worded(message: str) -> str:
+    """A message with its options as the present audience writes them. Nothing else in it changes."""
+    word = {"terminal": _as_flag, "python": _as_keyword, "page": _as_words}[_audience.get()]
+    return _OPTION.sub(lambda match: word(*json.loads(match[1])), message)
 
 
-def _as_keyword(match: re.Match[str]) -> str:
-    name, word = (match["long"] or match["short"] or "").replace("-", "_"), match["value"] or ""
-    rest = f" {word}" if word else ""
-    if name in CALLS:
-        return CALLS[name] + ("" if word == "FILE" else rest)
-    if name in SWITCHES:  # when the sentence is about the option's value, True would be beside the point
-        return f"{name}={'' if word in ('is', 'must', 'should', 'was') else 'True'}{rest}"
-    if not match["long"] and name != "k":
-        return match[0]
-    if re.fullmatch(r"""['"].*|-?\d+(\.\d+)?(e[-+]?\d+)?|[A-Z]+""", word, re.DOTALL):
-        return f"{name}={word}"
-    if word in _CHOICES.get(name, "").split() or re.search(r"[\d_./:*]", word):
-        return f"{name}={word!r}"
-    return f"{name}={rest}"
+def _as_flag(name: str, value: object) -> str:
+    option = f"-{name[0]}" if name in ("k", "output") else f"--{name.replace('_', '-')}"
+    if value is None or value is True:
+        return option
+    text = f"{value:g}" if isinstance(value, float) else str(value)
+    suits_double_quotes = "'" in text and not set(text) & set('"$`\\!')
+    return f'{option} "{text}"' if suits_double_quotes else f"{option} {shlex.quote(text)}"
+
+
+def _as_keyword(name: str, value: object) -> str:
+    if name in _CALLS:
+        return f"`{_CALLS[name]}`"
+    if value is None:
+        return f"`{name}`"
+    is_placeholder = isinstance(value, str) and re.fullmatch("[A-Z]+", value)
+    return f"`{name}={value if is_placeholder else repr(value)}`"
+
+
+def _as_words(name: str, value: object) -> str:
+    words = name.replace("_", " ")
+    return f"“{words}”" if value is None or value is True else f"“{words}: {value}”"
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from actstore.errors import UsageError, listing, suggestion
+from actstore.errors import UsageError, flag, listing, suggestion
 from actstore.options import Layers, Names, split_names
 
 SITES = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")  # in the order a block computes them
@@ -74,7 +74,7 @@ def parse_layers(layers: Layers) -> list[int]:
     for item in split_names([str(item) for item in items]) or [""]:
         match = _LAYER_RANGE.fullmatch(item)
         if not match or int(match[1]) > int(match[2] or match[1]):
-            raise UsageError(f"{item!r:.80} is not a layer. Layers count from 0: write --layers 0-3,7.")
+            raise UsageError(f"{item!r:.80} is not a layer. Layers count from 0: write {flag('layers', '0-3,7')}.")
         found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return sorted(found)
 
@@ -85,6 +85,10 @@ def format_layers(layers: Iterable[int]) -> str:
     starts = sorted(layer for layer in present if layer - 1 not in present)
     ends = sorted(layer for layer in present if layer + 1 not in present)
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+
+
+def _as_option(layers: str) -> str:
+    return flag("layers", int(layers) if layers.isdigit() else layers)
 
 
 def describe_hooks(hooks: Iterable[str]) -> str:
@@ -125,17 +129,17 @@ class HookMenu:
             found = self._match(pattern)
             if not found and self.hooks:
                 close = suggestion(pattern, {"resid", *self.hooks, *map(site_of, self.hooks)})
-                raise self._missing(f"hook {pattern!r:.200}", f"--hooks {pattern:.200}", close)
+                raise self._missing(f"hook {pattern!r:.200}", flag("hooks", pattern[:200]), close)
             if wanted is not None and found == [pattern] and layer_of(pattern) is None:
                 picked += found  # asked for by name, and in no layer
             elif wanted is not None and found == [pattern]:
                 if layer_of(pattern) not in wanted:
-                    raise UsageError(f"{pattern} is not in --layers {format_layers(wanted)}. Drop one of them.")
+                    raise UsageError(f"{pattern} is not in {_as_option(format_layers(wanted))}. Drop one of them.")
                 picked += found
             elif wanted is not None:
                 if absent := format_layers(set(wanted) - set(map(layer_of, found))):
                     of_site = "" if pattern in ("*", "resid") else f" of {pattern}"
-                    raise self._missing(f"layer {absent}{of_site}", f"--layers {absent}")
+                    raise self._missing(f"layer {absent}{of_site}", _as_option(absent))
                 picked += [hook for hook in found if layer_of(hook) in wanted]
             else:
                 picked += found
@@ -151,6 +155,6 @@ class HookMenu:
             return of_site
         return fnmatch.filter(self.hooks, pattern) or fnmatch.filter(names, pattern)
 
-    def _missing(self, what: str, flag: str, close: str = "") -> UsageError:
-        step = close.strip() or self.advice.format(flag=flag)
+    def _missing(self, what: str, option: str, close: str = "") -> UsageError:
+        step = close.strip() or self.advice.format(flag=option)
         return UsageError(f"{self.owner} has no {what}: it has {describe_hooks(self.hooks)}. {step}")

@@ -9,16 +9,18 @@ import re
 import reprlib
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, ParamSpec, TypeVar
+from typing import Annotated, Any, Literal, ParamSpec, Protocol, TypeVar, runtime_checkable
 
 import docstring_parser
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
+from actstore.notes import collected_notes, note
+from actstore.version import __version__
 
 PATH = "path"  # marks an option that a job file reads relative to itself
 ANY_STORE = "any store"  # marks a dataset that a command names together with its own store
@@ -53,6 +55,7 @@ Device = Annotated[
     Literal["auto", "cpu", "cuda"], Field(description="Where the model runs. 'auto' uses a GPU if there is one.")
 ]
 
+_MOST_RECORDED = 1000  # items of a list, in the record of a call
 _PLAIN = (str, int, float, bool, Path, type(None))
 _SURROGATE = re.compile("[\ud800-\udfff]")  # what Python makes of an argument's bytes that are not UTF-8
 P = ParamSpec("P")
@@ -74,6 +77,11 @@ class Option:
         if self.positional:
             return self.name.upper()
         return f"-{self.name}" if len(self.name) == 1 else f"--{self.name.replace('_', '-')}"
+
+    @property
+    def mention(self) -> str:
+        """Its name for a message."""
+        return self.flag if self.positional else flag(self.name)
 
     @property
     def required(self) -> bool:
@@ -137,7 +145,7 @@ class Option:
         try:
             value = self._adapter.validate_python(value.tolist() if hasattr(value, "tolist") else value)
         except ValidationError as error:
-            raise UsageError(f"{self.flag} {_reason(error)}, not {_quoted(value)}.") from None
+            raise UsageError(f"{self.mention} {_reason(error)}, not {short_repr(value)}.") from None
         if not self.is_path:
             self._check_texts(value)
         return value
@@ -145,18 +153,20 @@ class Option:
     def _check_paths(self, value: Any) -> None:
         for path in _items(value):  # where a str may also be a text, only a Path is known to be a path
             if isinstance(path, Path if Any in self.types else str | Path) and not _is_path(path):
-                raise UsageError(f"{self.flag} has a character that a path cannot hold: {_quoted(path)}. Remove it.")
+                raise UsageError(
+                    f"{self.mention} has a character that a path cannot hold: {short_repr(path)}. Remove it."
+                )
 
     def _check_texts(self, value: Any) -> None:
         for text in _items(value):
             if isinstance(text, str) and _SURROGATE.search(text):
-                raise UsageError(f"{self.flag} is not valid Unicode text: {_quoted(text)}. Give it in UTF-8.")
+                raise UsageError(f"{self.mention} is not valid Unicode text: {short_repr(text)}. Give it in UTF-8.")
 
     def _few(self, numbers: Iterable[T]) -> list[T]:
         """Stops at the limit, so that a huge range costs nothing."""
         first = list(itertools.islice(numbers, MOST_NUMBERS + 1))
         if len(first) > MOST_NUMBERS:
-            raise UsageError(f"{self.flag} has more than {MOST_NUMBERS:,} values. Give fewer.")
+            raise UsageError(f"{self.mention} has more than {MOST_NUMBERS:,} values. Give fewer.")
         return first
 
     def _spelled_out(self, numbers: Any) -> Any:
@@ -191,8 +201,8 @@ def _reason(error: ValidationError) -> str:
     return re.sub("^(Input|Value) |, unable to parse.*", "", problem["msg"])
 
 
-def _quoted(value: Any) -> str:
-    """Short, however large the value is."""
+def short_repr(value: Any) -> str:
+    """A repr that is short however large the value is."""
     short = reprlib.Repr()
     short.maxstring = short.maxother = 200
     try:
@@ -243,7 +253,10 @@ def examples_of(function: Callable[..., Any]) -> list[str]:
 
 
 def checked(function: Callable[P, T]) -> Callable[P, T]:
-    """Check a function's plain arguments against its annotations, so Python gets the command line's errors."""
+    """Check a function's plain arguments against its annotations, so Python gets the command line's errors.
+
+    If it returns a result, that gets the notes that were made meanwhile, and a record of the call.
+    """
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -257,9 +270,43 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
         for name, option in options_of(function).items():
             if name in bound.arguments:
                 bound.arguments[name] = option.check(bound.arguments[name])
-        return function(*bound.args, **bound.kwargs)
+        result = None
+        try:
+            with collected_notes() as notes:
+                result = function(*bound.args, **bound.kwargs)
+            return result
+        finally:
+            if isinstance(result, _Finishable):
+                result._finish(notes, _record_of(function.__name__, bound.arguments))
+            else:
+                for message in notes:
+                    note(message)
 
     return wrapper
+
+
+@runtime_checkable
+class _Finishable(Protocol):
+    def _finish(self, notes: Iterable[str], made_by: dict[str, Any]) -> None: ...
+
+
+def _record_of(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A call as JSON. Selections and vectors describe themselves, and large values are cut short."""
+    rows = []
+
+    def recorded(value: Any) -> Any:
+        if isinstance(value, list | tuple) and len(value) <= _MOST_RECORDED:
+            return list(map(recorded, value))
+        if hasattr(type(value), "_recorded"):
+            name, origins = value._recorded()
+            rows.extend(origins)
+            return name
+        if isinstance(value, str | Path):
+            return str(value)[:10_000]
+        return value if isinstance(value, _PLAIN) else f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+    options = {name: recorded(value) for name, value in arguments.items() if value is not None}
+    return {"command": command, "options": options, "version": __version__, "rows": rows}
 
 
 def small_seed(seed: int) -> int:

@@ -4,6 +4,7 @@ import re
 import sys
 from typing import Any
 
+from actstore.errors import flag
 from actstore.results import Result
 
 _MOST_ROWS = 60
@@ -66,7 +67,10 @@ def _show_table(result: Result) -> None:
     piped_width = _PIPED_WIDTH if is_prose else 10_000
     Console(width=None if sys.stdout.isatty() else piped_width, highlight=False).print(table)
     if total > len(records):
-        print(f"The first {len(records)} of {total:,} rows are shown. For all of them, use -o FILE or --json.")
+        print(
+            f"The first {len(records)} of {total:,} rows are shown. For all of them, use {flag('output', 'FILE')} or "
+            f"{flag('json')}."
+        )
 
 
 def _cell(column: str, value: Any) -> str:

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import html
 import json
-import os
-import re
-import secrets
-import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
-from actstore.errors import StorageError, UsageError, listing, spelled
+from actstore.drafts import local_path, replacing
+from actstore.errors import UsageError, flag, listing, worded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +23,6 @@ _FORMULA = r"'*(?:\s*[=+\-@]|[\t\r])"
 
 _KIND = b"actstore.kind"  # in a Parquet file's metadata
 _SLICE_CHARACTERS = 1 << 24
-_DRAFT = re.compile(r"\.draft-[0-9a-f]{12}-(?P<process>\d+)-[0-9a-f]{8}(\.\w*)?")
 
 
 class Result:
@@ -45,6 +37,7 @@ class Result:
         failed: Whether the command line exits non-zero, as `verify` does while a problem is left.
         kind: Which analysis made it, such as "cosine", or None. `plot` chooses the figure by it. A .parquet file
             keeps it; .csv and .json have no room for it.
+        made_by: The `command` and the `options` that made it, actstore's `version`, and where its `rows` came from.
     """
 
     def __init__(
@@ -61,12 +54,18 @@ class Result:
     ) -> None:
         self._table = table
         self._save_values = save_values
-        self.notes = [spelled(note) for note in notes]
+        self.notes = [worded(note) for note in notes]
         self.details = dict(details or {})
         self.hidden = frozenset(hidden)
         self.digest = digest
         self.failed = failed
         self.kind = kind
+        self.made_by: dict[str, Any] = {}
+
+    def _finish(self, notes: Iterable[str], made_by: dict[str, Any]) -> None:
+        """Take the notes that came up while a public function made this result, and the record of that call."""
+        self.notes = list(dict.fromkeys([*self.notes, *map(worded, notes)]))
+        self.made_by = made_by
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
@@ -130,14 +129,16 @@ class Result:
         suffix = check_suffix(path, TABLE_SUFFIXES)
         try:
             if suffix == ".json":
-                return cls(pd.DataFrame(json.loads(_local(path).read_bytes())))
+                return cls(pd.DataFrame(json.loads(local_path(path).read_bytes())))
             if suffix == ".parquet":
                 return cls(pd.read_parquet(path), kind=_saved_kind(path))
             texts = dict.fromkeys(("dataset", "fit", "model", "text", "token"), "str")
             table = pd.read_csv(path, dtype=texts, keep_default_na=False, na_values=[""])
             return cls(table.replace(f"^'({_FORMULA})", r"\1", regex=True))
         except (OSError, ValueError) as error:
-            raise UsageError(f"Cannot read {path}: {error}. Name a result that was saved with -o.") from None
+            raise UsageError(
+                f"Cannot read {path}: {error}. Name a result that was saved with {flag('output')}."
+            ) from None
 
     def __repr__(self) -> str:
         return "\n".join([repr(self._for_people()), *self.notes])
@@ -173,16 +174,12 @@ def _write_parquet(table: pd.DataFrame, kind: str | None, path: Path) -> None:
             writer.write_table(pa.Table.from_pandas(rows, schema, preserve_index=False))
 
 
-def _local(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for a name such as ~notes.csv)
-
-
 def _saved_kind(path: str | Path) -> str | None:
     import pyarrow.parquet as pq
 
-    if not _local(path).is_file():
+    if not local_path(path).is_file():
         return None
-    with _local(path).open("rb") as content:
+    with local_path(path).open("rb") as content:
         kind: bytes = (pq.read_schema(content).metadata or {}).get(_KIND, b"")
     return kind.decode() or None
 
@@ -209,39 +206,3 @@ def check_suffix(path: str | Path, allowed: Iterable[str]) -> str:
             f"Cannot tell the format from the file name {str(path)!r:.300}. End it in one of {listing(allowed)}."
         )
     return suffix
-
-
-@contextmanager
-def replacing(path: str | Path) -> Iterator[Path]:
-    """A draft file that replaces `path` once it is complete, so that a failure loses nothing.
-
-    Each writer has a draft of its own. If two write one path at once, the file is all of one's or all of the other's.
-    """
-    if "://" in str(path):
-        raise UsageError(
-            f"Cannot write {path}: results and figures go to local files. Name a local file, then copy it."
-        )
-    target = _local(path)
-    if _DRAFT.fullmatch(target.name):  # the caller is already writing a draft
-        yield target
-        return
-    prefix = f".draft-{hashlib.sha256(os.fsencode(f'{socket.gethostname()}/{target.name}')).hexdigest()[:12]}-"
-    draft = target.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}{target.suffix}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(target.parent, prefix)
-        try:
-            yield draft
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror or error}. Name another file.") from None
-
-
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """A process that is killed cannot remove its draft, so the next writer of that file on the same machine does."""
-    for draft in folder.glob(f"{prefix}*"):
-        if (match := _DRAFT.fullmatch(draft.name)) and not psutil.pid_exists(int(match["process"])):
-            with suppress(OSError):
-                draft.unlink()

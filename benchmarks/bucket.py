@@ -5,6 +5,7 @@ The server, the proxy that adds the delay and actstore all share this machine's 
 
 import argparse
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -59,6 +60,11 @@ def measure(proxy: Proxy, name: str, work: Callable[[], object], megabytes: floa
     )
 
 
+def documents_in_a_batch(dataset: ax.Selection) -> float:
+    batches = dataset.batches(4096, shuffle=True, dtype="float16", columns="document")
+    return statistics.mean(rows["document"].nunique() for _, rows in batches)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", type=int, default=64, help="of 16,384 rows of width 768")
@@ -99,7 +105,14 @@ def main() -> None:
             batches = opened("wide").batches(4096, shuffle=shuffle, dtype="float16")
             measure(proxy, name, lambda: sum(map(len, batches)), megabytes)  # noqa: B023
         measure(proxy, "`analyze cosine`", lambda: analyze.cosine(opened("wide")), megabytes)
-        print(f"\nThe stand-in for a model of {options.speed:,.0f} tokens a second was busy {busy:.0%} of the time.")
+        make_store(Path(folder, "local"), rows, WIDTH)
+        sources = {"the bucket": opened("wide"), "a folder": ax.open_store(Path(folder, "local"))[NAME]}
+        print()
+        for name, dataset in sources.items():
+            print(
+                f"A shuffled batch of 4,096 from {name} holds rows of {documents_in_a_batch(dataset):,.0f} documents."
+            )
+        print(f"The stand-in for a model of {options.speed:,.0f} tokens a second was busy {busy:.0%} of the time.")
 
 
 if __name__ == "__main__":

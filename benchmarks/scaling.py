@@ -13,13 +13,12 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import tensorstore as ts
+from obstore.store import MemoryStore
 
 import actstore as ax
-from actstore.extract.run.parts import Job
-from actstore.runtime.progress import listener
+from actstore.extract.run.parts import Assignment
+from actstore.runtime.bars import listener
 from actstore.runtime.session import ray_session
-from actstore.storage.opening import Bucket
 from actstore.store.format.layout import Receipt
 
 
@@ -29,7 +28,7 @@ def texts(count: int, length: int) -> Iterator[list[int]]:
     return (random.integers(256, size=length - 1).tolist() for _ in range(count))
 
 
-class StandIn(Job):
+class StandIn(Assignment):
     """Runs no model and writes only receipts, so that what is left is the cost of planning and handing out parts."""
 
     def __call__(self, parts: Sequence[int]) -> tuple[int, int]:
@@ -76,26 +75,14 @@ def speeds(folder: Path, model: str, parts: int, rounds: int) -> dict[int, list[
     return found
 
 
-class CountedBucket(Bucket):
-    """A bucket's code over a folder: every access is one tensorstore operation, which on S3 is one request."""
-
-    def _spec(self) -> dict[str, Any]:
-        return {"driver": "file", "path": f"{self.location}/"}
-
-
 def requests(folder: Path, model: str, parts: int) -> Counter[str]:
-    """Of an extraction of the residual stream, from its plan to its mark."""
-
-    def counted() -> Counter[str]:
-        metrics = ts.experimental_collect_matching_metrics("/tensorstore/kvstore/file/", include_zero_metrics=True)
-        totals = {metric["name"].rpartition("/")[2]: metric["values"][0].get("value") for metric in metrics}
-        return Counter({kind: totals[kind] for kind in ("read", "write", "list")})
-
-    before = counted()
-    with mock.patch("actstore.extract.extraction.open_storage", lambda store: CountedBucket(str(store))):
+    """Of an extraction of the residual stream, from its plan to its mark, by a bucket's code over objects in memory."""
+    objects = mock.Mock(wraps=MemoryStore())
+    with mock.patch("actstore.storage.bucket.s3_opener", return_value=lambda **options: objects):
         # Sequences of 24 tokens in parts of 32 rows: as in real corpora, most parts start within a sequence.
-        ax.extract_activations(folder, texts(parts * 32 // 24, 24), name="a", model=model, shard_rows=32)
-    return counted() - before
+        given = texts(parts * 32 // 24, 24)
+        ax.extract_activations(f"s3://counted/{folder.name}", given, name="a", model=model, shard_rows=32)
+    return Counter(read=objects.get.call_count, write=objects.put.call_count, list=objects.list.call_count)
 
 
 def main() -> None:

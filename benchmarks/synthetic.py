@@ -11,10 +11,10 @@ import pyarrow as pa
 from actstore.extract.plan.plans import make_plan
 from actstore.extract.register import Work, describe
 from actstore.hooks import hook_name
+from actstore.records import ModelRecord
 from actstore.storage.opening import open_storage
 from actstore.store import writing
 from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import ModelRecord
 from actstore.store.store import Store, open_store
 
 NAME = "synthetic"

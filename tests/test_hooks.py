@@ -35,7 +35,7 @@ def test_patterns_and_layers_pick_hooks(patterns, layers, picked):
         ("", None, "no hook ''"),
         ("resid", "2-4", "no layer 3-4: it has"),
         ("mlp_out", "0-1", "no layer 0 of mlp_out"),
-        (POST(1), 2, "not in layers=2"),
+        (POST(1), 2, "not in `layers=2`"),
     ],
 )
 def test_nothing_that_was_asked_for_is_dropped_without_a_word(patterns, layers, message):

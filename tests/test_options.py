@@ -31,10 +31,10 @@ def test_numbers_are_read_as_people_give_them(given, read):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"top": 0}, "top= should be greater than or equal to 1, not 0"),
-        ({"top": "3-1"}, "top= should be a valid integer"),
-        ({"coefficient": float("nan")}, "coefficient= should be a finite number"),
-        ({"at": "b"}, "at= should be 'a', not 'b'"),
+        ({"top": 0}, "`top` should be greater than or equal to 1, not 0"),
+        ({"top": "3-1"}, "`top` should be a valid integer"),
+        ({"coefficient": float("nan")}, "`coefficient` should be a finite number"),
+        ({"at": "b"}, "`at` should be 'a', not 'b'"),
     ],
 )
 def test_a_wrong_value_names_its_flag(arguments, message):
@@ -52,7 +52,7 @@ def test_help_comes_from_the_docstring_or_the_type():
     "given", [["1-99999"] * 100_000, "1-99999,1-2", range(1, 10**20)], ids=["list", "text", "range"]
 )
 def test_a_list_of_numbers_has_a_limit(given):
-    with pytest.raises(UsageError, match="top= has more than 100,000 values"):
+    with pytest.raises(UsageError, match="`top` has more than 100,000 values"):
         command("x", top=given)
 
 

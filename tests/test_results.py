@@ -7,8 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from actstore import ActstoreError, Result
+from actstore.drafts import replacing
 from actstore.printing import show
-from actstore.results import replacing, with_columns
+from actstore.results import with_columns
 
 TEXTS = ["=1+1", "+SUM(A1)", "-2", "@cmd", "\t=x", " =x", "'=quoted", "NA", "007", 'a,"b"\nc', "é☃"]
 

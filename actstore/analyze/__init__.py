@@ -3,21 +3,9 @@
 A scan runs on threads; on Ray if `workers` or `address` is given; or on a `dask.distributed` client if one is open.
 """
 
-from actstore.analyze.attention_maps import attention
-from actstore.analyze.cka import similarity
-from actstore.analyze.components import pca
-from actstore.analyze.context_clusters import contexts
-from actstore.analyze.cosine_bias import cosine
-from actstore.analyze.decomposition import Decomposition, decompose
-from actstore.analyze.feature_vectors import feature_vector
-from actstore.analyze.head_scores import heads
-from actstore.analyze.nearest import nearest_tokens
-from actstore.analyze.position_geometry import geometry
-from actstore.analyze.queries import query
-from actstore.analyze.reconstructions import reconstruction
-from actstore.analyze.row_norms import norms
-from actstore.analyze.spectra import spectrum
-from actstore.analyze.tsne_maps import tsne
+import lazy_loader
+
+__getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)  # __init__.pyi lists the names
 
 __all__ = [
     "Decomposition",

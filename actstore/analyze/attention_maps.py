@@ -8,18 +8,16 @@ import pandas as pd
 
 from actstore.analyze.decomposition import BY_POSITION, require_tokens
 from actstore.analyze.scan import scan
-from actstore.analyze.subjects import only
-from actstore.errors import UsageError
+from actstore.analyze.subjects import single_selection
+from actstore.errors import UsageError, flag
 from actstore.hooks import hook_name
-from actstore.models.model import DEFAULT_MODEL, Model, find_model
-from actstore.models.prompts import prompt_ids
-from actstore.models.spelling import exact_vocabulary
+from actstore.models import DEFAULT_MODEL, Model, exact_vocabulary, find_model, prompt_ids
 from actstore.options import Address, Device, Location, Names, Workers, checked, split_names
+from actstore.records import ModelRecord
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats
-from actstore.store.format.layout import ModelRecord
-from actstore.store.selection import Selection, reader_of
+from actstore.store import Selection
 
 TERMS = ("position_position", "position_context", "context_position", "context_context")  # query's part first
 
@@ -68,13 +66,13 @@ def attention(
     Examples:
         actstore analyze attention "The elf saw the elf" --heads 5.1,4.11 --plot attention.png
     """
-    from actstore.models.lens import attention_patterns
+    from actstore.models import attention_patterns
 
     chosen = list(dict.fromkeys(map(_layer_and_head, split_names(heads) or [""])))
-    corpus = None if decompose is None else only(decompose).select(keep_first=True)
-    checkpoint = find_model(str(model or (DEFAULT_MODEL if corpus is None else reader_of(corpus).model.name)))
+    corpus = None if decompose is None else single_selection(decompose).select(keep_first=True)
+    checkpoint = find_model(str(model or (DEFAULT_MODEL if corpus is None else corpus.model.name)))
     if corpus is not None:
-        no_bos = reader_of(corpus).record.settings.get("no_bos", no_bos)
+        no_bos = corpus.record.settings.get("no_bos", no_bos)
     (ids,) = prompt_ids(checkpoint, [text], no_bos)
     if not text or not 0 < len(ids) <= checkpoint.context:
         raise UsageError(
@@ -106,13 +104,16 @@ def attention(
     digest = strongest.drop(columns="model").assign(
         query_token=exact[strongest["query"]], key_token=exact[strongest["key"]]
     )
-    notes = ["Only the strongest key of each query is printed. For all of them, use -o, --json or --plot."]
+    notes = [
+        f"Only the strongest key of each query is printed. For all of them, use {flag('output')}, {flag('json')} or "
+        f"{flag('plot')}."
+    ]
     return Result(table, notes=notes, digest=digest, details={"tokens": exact.tolist()}, kind="attention")
 
 
 def _layer_and_head(name: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d{1,4})\.(\d{1,4})", name)):
-        raise UsageError(f"{name!r:.80} is not a head. Write LAYER.HEAD, as in --heads 5.1,4.11.")
+        raise UsageError(f"{name!r:.80} is not a head. Write LAYER.HEAD, as in {flag('heads', '5.1,4.11')}.")
     return int(match[1]), int(match[2])
 
 
@@ -124,17 +125,16 @@ def _split(
     device: Device,
     executor: Executor,
 ) -> dict[tuple[int, int], list[Floats]]:
-    from actstore.models.lens import run_alone
-    from actstore.models.weights import attention_scale, gpt2_weights
+    from actstore.models import attention_scale, gpt2_weights, run_alone
 
     if not model.is_plain_gpt2:
         raise UsageError(
-            f"--decompose needs a GPT-2 model saved as safetensors, and {model.name} is not one. Leave the option out."
+            f"{flag('decompose')} needs a GPT-2 model saved as safetensors, and {model.name} is not one. Leave the "
+            "option out."
         )
-    if not reader_of(corpus).model.is_same(ModelRecord(**model.identity)):
+    if not corpus.model.is_same(ModelRecord(**model.identity)):
         raise UsageError(
-            f"{corpus.name} was extracted with {reader_of(corpus).model.name}, not with {model.name}. "
-            "Leave out --model."
+            f"{corpus.name} was extracted with {corpus.model.name}, not with {model.name}. Leave out {flag('model')}."
         )
     require_tokens(corpus)
     hooks = {layer: hook_name(layer, "resid_pre") for layer, _ in chosen}

@@ -8,9 +8,9 @@ from actstore.analyze.massive_rows import scan_moments
 from actstore.analyze.points import Color, MaxPoints, Points, Tokens
 from actstore.options import Address, Seed, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats, Moments
-from actstore.store.selection import Selections
+from actstore.store import Selections
 
 
 def principal_axes(moments: Moments, subtract_mean: bool) -> Floats:

@@ -12,15 +12,14 @@ from actstore.analyze.decomposition import (
     unit_rows,
 )
 from actstore.analyze.scan import scan
-from actstore.analyze.subjects import PLACE, at_hooks_of, frame, only, place
+from actstore.analyze.subjects import PLACE, at_hooks_of, frame, place, single_selection
 from actstore.errors import UsageError
 from actstore.hooks import format_layers
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats, Integers
-from actstore.store.format.columns import for_grouping
-from actstore.store.selection import Selection, reader_of
+from actstore.store import Selection, for_grouping
 
 
 def cluster_cosines(context: Floats, groups: Integers) -> tuple[float, float]:
@@ -60,15 +59,15 @@ def contexts(
         actstore extract acts web.csv --name windows --window 16 --layers 6
         actstore analyze contexts acts windows --by document --plot contexts.png
     """
-    selection = only(dataset)
+    selection = single_selection(dataset)
     positions, count = common_positions(selection)
     column = for_grouping(by)
-    labels = reader_of(selection.select(pool="mean")).frame([column])[column].rename(by)
+    labels = selection.select(pool="mean").frame([column])[column].rename(by)
     groups, names = pd.factorize(labels)
     if (groups < 0).any() or len(names) < 2:
         problem = f"is empty for {(groups < 0).sum():,} of" if (groups < 0).any() else "has the same value in all"
         raise UsageError(f"{by!r} {problem} the {count:,} windows of {selection.name}. Choose another column.")
-    (general,) = at_hooks_of(selection, [selection if reference is None else only(reference)])
+    (general,) = at_hooks_of(selection, [selection if reference is None else single_selection(reference)])
     require_tokens(general)
     executor = Executor(workers, address)
     with executor.session():

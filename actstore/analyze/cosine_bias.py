@@ -5,9 +5,9 @@ from actstore.analyze.subjects import PLACE, analysed, frame, named_by_model, pl
 from actstore.errors import UsageError
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats, UnitSum
-from actstore.store.selection import Selection, Selections
+from actstore.store import Selection, Selections
 
 
 def mean_pairwise_cosine(unit_sum: Floats, count: int) -> float:

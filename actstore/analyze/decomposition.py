@@ -1,19 +1,17 @@
 """Each row as the sum of a mean, a vector for its position, one for its sequence, and a residual."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from actstore.analyze.scan import Measure, scan
-from actstore.analyze.subjects import only
-from actstore.errors import UsageError
+from actstore.analyze.subjects import single_selection
+from actstore.errors import UsageError, flag
 from actstore.options import Address, Workers, checked
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats, GroupSums, Integers
-from actstore.store.format.columns import SEQUENCE_KEY
-from actstore.store.selection import Selection, reader_of
+from actstore.store import SEQUENCE_KEY, Selection
 
 BY_POSITION = Measure(GroupSums, lambda block: GroupSums.of(block.rows, block.positions), ("by position",))
 BY_SEQUENCE = Measure(GroupSums, lambda block: GroupSums.of(block.rows, block.sequences), ("by sequence",))
@@ -44,8 +42,7 @@ class Decomposition:
         mean = position.mean(axis=0)
         position -= mean
         context -= mean
-        one_hook = dataclasses.replace(selection, hooks=(hook,))
-        return cls(mean, position, context, by_position.keys, by_sequence.keys, one_hook)
+        return cls(mean, position, context, by_position.keys, by_sequence.keys, selection.at([hook]))
 
     def residual(self, where: str | None = None) -> Floats:
         """Read the rows and return their residuals, as (sequences, positions, width).
@@ -56,7 +53,7 @@ class Decomposition:
         if len(common_positions(selection)[0]) != len(self.positions):
             raise UsageError(f"{where!r} leaves out positions. Filter by sequence, and slice the result.")
         rows = selection.to_numpy("float64").reshape(-1, *self.position.shape)
-        sequences = reader_of(selection).frame([SEQUENCE_KEY])[SEQUENCE_KEY].unique()
+        sequences = selection.frame([SEQUENCE_KEY])[SEQUENCE_KEY].unique()
         rows -= self.mean + self.position
         rows -= self.context[np.searchsorted(self.sequences, sequences), None]
         return rows  # type: ignore[return-value]
@@ -64,7 +61,7 @@ class Decomposition:
     def _sample_without_position(self, count: int) -> Floats:
         """h − mean − position for some random rows."""
         sample = self._selection.select(sample=count)
-        at = np.searchsorted(self.positions, reader_of(sample).frame(["position"])["position"])
+        at = np.searchsorted(self.positions, sample.frame(["position"])["position"])
         return np.asarray(sample.to_numpy("float64") - self.mean - self.position[at])
 
     def __repr__(self) -> str:
@@ -73,32 +70,37 @@ class Decomposition:
 
 
 def require_tokens(selection: Selection) -> None:
-    reader = reader_of(selection)
-    reader.require_rows()
-    if not reader.per_token:
-        step = "Leave out --pool." if reader.record.per_token else "Extract it with --keep all and --window T."
+    selection.union.require_rows()
+    if not selection.per_token:
+        step = (
+            f"Leave out {flag('pool')}."
+            if selection.record.per_token
+            else f"Extract it with {flag('keep', 'all')} and {flag('window', 'T')}."
+        )
         raise UsageError(f"{selection.name} is pooled, and this needs a row for every position. {step}")
 
 
 def common_positions(selection: Selection) -> tuple[Integers, int]:
     """The positions that every sequence has, and the number of sequences. It reads the tables alone."""
     require_tokens(selection)
-    if reader_of(selection).view.sample:
-        raise UsageError("--sample picks single rows, but this needs whole windows. Use --where 'sequence < N'.")
+    if selection.view.sample:
+        raise UsageError(
+            f"{flag('sample')} picks single rows, but this needs whole windows. Use {flag('where', 'sequence < N')}."
+        )
     positions, count = None, 0
-    for piece in reader_of(selection).pieces():
+    for piece in selection.pieces(["position"]):
         lengths = np.unique(piece.owners, return_counts=True)[1]
         positions = piece.positions[: lengths[0]] if positions is None else positions
         if (lengths != len(positions)).any() or (piece.positions.reshape(len(lengths), -1) != positions).any():
             other = next((n for n in lengths if n != len(positions)), None)
             how = f"have unequal lengths ({len(positions)} and {other} rows)" if other else "keep unequal positions"
             raise UsageError(
-                f"The sequences of {selection.name} {how}. Extract equal windows with --window T, and filter "
-                "only by sequence or by position."
+                f"The sequences of {selection.name} {how}. Extract equal windows with {flag('window', 'T')}, and "
+                "filter only by sequence or by position."
             )
         count += len(lengths)
     if positions is None:
-        raise reader_of(selection).empty_error()
+        raise selection.empty_error()
     return positions, count
 
 
@@ -107,12 +109,12 @@ def require_windows(selection: Selection, fewest_positions: int = 1) -> None:
     if count < 2:
         raise UsageError(
             f"{selection.name} has one window, and separating position from context needs at least 2. "
-            "Extract more text, or use a shorter --window."
+            f"Extract more text, or use a shorter {flag('window')}."
         )
     if len(positions) < fewest_positions:
         raise UsageError(
             f"The windows of {selection.name} have {len(positions)} positions to analyse, and this needs at least "
-            f"{fewest_positions}. Extract them with a longer --window."
+            f"{fewest_positions}. Extract them with a longer {flag('window')}."
         )
 
 
@@ -122,7 +124,7 @@ def decompose(dataset: Selection, *, workers: Workers = None, address: Address =
 
     It reads the activations once. Memory holds a vector for each position and each sequence.
     """
-    selection = only(dataset)
+    selection = single_selection(dataset)
     require_windows(selection)
     (sums,) = scan([selection], [BY_POSITION, BY_SEQUENCE], Executor(workers, address))
     return {hook: Decomposition._of(selection, hook, *sums.pop(hook)) for hook in selection.hooks}

@@ -11,18 +11,17 @@ from actstore.analyze.components import principal_axes
 from actstore.analyze.massive_rows import scan_moments
 from actstore.analyze.provenance import selection_of
 from actstore.analyze.scan import SUM, UNIT_SUM, Measure, scan
-from actstore.analyze.subjects import analysed, at_hooks_of, only, unlike_rows
-from actstore.errors import UsageError
+from actstore.analyze.subjects import analysed, at_hooks_of, single_selection, unlike_rows
+from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks
-from actstore.models.model import Model, find_model
+from actstore.models import Model, find_model
+from actstore.notes import note
 from actstore.options import Address, Location, Workers, checked
-from actstore.runtime.executor import Executor
-from actstore.runtime.progress import note
+from actstore.records import ModelRecord
+from actstore.runtime import Executor
 from actstore.stats import Floats, Moments, Sum
-from actstore.store.format.layout import ModelRecord
-from actstore.store.selection import Selection, Selections, reader_of
-from actstore.store.store import Store, open_store, store_of
-from actstore.vectors.vector import Vector
+from actstore.store import Selection, Selections, Store, open_store, store_of
+from actstore.vectors import Vector
 
 MovedModel = Annotated[
     Location | None, Field(description="The folder or name of the vector's model, if the model has moved.")
@@ -64,12 +63,14 @@ def feature_vector(
         dataset: The texts that have the feature.
         baseline: The texts to compare them with. For a principal component, they decide only its sign.
     """
-    feature = only(dataset)
+    feature = single_selection(dataset)
     selections = [feature, *at_hooks_of(feature, [] if baseline in (None, [], ()) else analysed(baseline))]
     if component and method != "pca":
-        raise UsageError("--component picks a principal component. Add --method pca, or leave it out.")
+        raise UsageError(
+            f"{flag('component')} picks a principal component. Add {flag('method', 'pca')}, or leave it out."
+        )
     if method == "whitened" and len(selections) == 1:
-        raise UsageError("--method whitened needs two sets of rows to tell apart. Add --baseline.")
+        raise UsageError(f"{flag('method', 'whitened')} needs two sets of rows to tell apart. Add {flag('baseline')}.")
     executor = Executor(workers, address)
     with executor.session():
         needing = {"mean": [], "whitened": selections, "pca": [feature]}[method]
@@ -83,7 +84,7 @@ def feature_vector(
     weights = [1.0, *(-count / sum(counts[1:]) for count in counts[1:])]
     lengths = [{hook: units.lengths / total.count for hook, (total, units) in by_hook.items()} for by_hook in sums]
     differences = {hook: np.dot(weights, [by_hook[hook][0].mean for by_hook in sums]) for hook in feature.hooks}
-    terms, model = tuple(map(term_of, selections, weights, counts, lengths)), reader_of(feature).model
+    terms, model = tuple(map(term_of, selections, weights, counts, lengths)), feature.model
     if method == "pca":
         signs = differences if len(selections) > 1 else None
         directions = _components(feature.name, moments[0], component, signs)
@@ -138,17 +139,18 @@ def _components(
 
 def term_of(selection: Selection, weight: float, rows: int, lengths: Mapping[str, float]) -> dict[str, Any]:
     """What a vector records of a selection. `lengths` is its rows' mean length at each hook, or NaN."""
-    reader = reader_of(selection)
-    settings = {**reader.record.settings, "keep": reader.record.keep}
+    settings = {**selection.record.settings, "keep": selection.record.keep}
     known = {canonical(hook): length for hook, length in lengths.items() if np.isfinite(length)}
-    return {"weight": weight, **reader.origin(), "rows": rows, "settings": settings, "lengths": known}
+    return {"weight": weight, **selection.origin.model_dump(), "rows": rows, "settings": settings, "lengths": known}
 
 
 def mean_row_lengths(vector: Vector, hooks: Sequence[str]) -> dict[str, float]:
     """The mean length of all the rows that a vector was made from. What it does not record is measured in its store."""
     rows = [term["rows"] for term in vector.terms]
     if not sum(rows):
-        raise UsageError("The vector does not record the rows that it was made from. Leave out --relative.")
+        raise UsageError(
+            f"The vector does not record the rows that it was made from. Leave out {flag('relative', True)}."
+        )
     lengths = []
     for term in vector.terms:
         recorded = dict(term["lengths"])
@@ -160,11 +162,11 @@ def mean_row_lengths(vector: Vector, hooks: Sequence[str]) -> dict[str, float]:
 
 def _measured(term: dict[str, Any], hooks: Sequence[str], store: Store | None) -> dict[str, float]:
     selection = None if store is None else selection_of(term, store)
-    if selection is None or not reader_of(selection).record.has_rows:
+    if selection is None or not selection.record.has_rows:
         raise UsageError(
-            f"--relative needs the lengths of the rows of {term['selection']}. The vector does not record them, and "
-            "its store does not hold those rows. Make the vector again with `actstore vector make --overwrite` from "
-            "datasets that keep their rows, or leave out --relative."
+            f"{flag('relative', True)} needs the lengths of the rows of {term['selection']}. The vector does not "
+            "record them, and its store does not hold those rows. Make the vector again with `actstore vector make "
+            f"--overwrite` from datasets that keep their rows, or leave out {flag('relative', True)}."
         )
     (sums,) = scan([selection.select(hooks=hooks)], [_LENGTH_SUM], Executor())
     return {canonical(hook): float(total.mean[0]) for hook, (total,) in sums.items()}

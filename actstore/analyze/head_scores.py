@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from actstore.models.model import DEFAULT_MODEL, find_model
+from actstore.errors import flag
+from actstore.models import DEFAULT_MODEL, find_model
 from actstore.options import Count, Device, Location, Seed, checked
 from actstore.results import Result
-from actstore.runtime.progress import progress
+from actstore.runtime import progress
 from actstore.stats import Floats
 
 SCORES = ("induction", "previous_token", "duplicate_token")
@@ -46,7 +47,7 @@ def heads(
     Examples:
         actstore analyze heads --model gpt2 --samples 2 --plot heads.png
     """
-    from actstore.models.lens import attention_patterns
+    from actstore.models import attention_patterns
 
     checkpoint, random = find_model(str(model)), np.random.default_rng(seed)
     length = min(length, (checkpoint.context - 1) // 2)
@@ -72,5 +73,8 @@ def heads(
         for layer, head in np.ndindex(total.shape[:2])
     )
     best = pd.concat([table.nlargest(_SHOWN, score) for score in SCORES]).drop_duplicates()
-    notes = [f"Only the top {_SHOWN} heads by each score are printed. For all of them, use -o, --json or --plot."]
+    notes = [
+        f"Only the top {_SHOWN} heads by each score are printed. For all of them, use {flag('output')}, {flag('json')} "
+        f"or {flag('plot')}."
+    ]
     return Result(table, notes=notes, digest=best.drop(columns="model"), kind="heads")

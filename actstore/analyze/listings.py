@@ -9,8 +9,7 @@ from typing import Any, Self
 import pandas as pd
 
 from actstore.results import Result
-from actstore.store.format.columns import SPANS
-from actstore.store.selection import Selection, reader_of
+from actstore.store import SPANS, Selection
 
 FEW_ROWS = 200_000  # whose table is made at once
 _ROWS_AT_ONCE = 256  # as records
@@ -27,9 +26,9 @@ class Listing(Result):
         **options: Any,
     ) -> None:
         """`whole` makes the table of `count` rows, and `slices` gives the same rows in bounded memory."""
-        hidden = ["token_id", "document", *({"from_end", *SPANS} - set(reader_of(selection).own_columns))]
-        if not reader_of(selection).has_tokens:
-            hidden += ["position", "token", *reader_of(selection).token_columns]
+        hidden = ["token_id", "document", *({"from_end", *SPANS} - set(selection.union.own_columns))]
+        if not selection.has_tokens:
+            hidden += ["position", "token", *selection.union.token_columns]
         if len(selection.hooks) == 1:
             hidden.append("hook")
         self._selection, self._count = selection, count
@@ -70,10 +69,20 @@ class Listing(Result):
         """A token that is only part of a character is shown by its bytes."""
         records = super()._shown(most)
         partial = [record for record in records if "\ufffd" in (record.get("token") or "")]
-        reader = reader_of(self._selection)
-        exact = reader.token_bytes(
-            [(reader.sequence_key(r.get("dataset"), r["sequence"]), r["position"]) for r in partial]
-        )
-        for record, content in zip(partial, exact, strict=True):
-            record["token"] = content
+        union = self._selection.union
+        tokens = [(union.sequence_key(one.get("dataset"), one["sequence"]), one["position"]) for one in partial]
+        exact = _token_bytes(self._selection, tokens) if tokens else {}
+        for record, token in zip(partial, tokens, strict=True):
+            record["token"] = exact[token]
         return records
+
+
+def _token_bytes(selection: Selection, tokens: list[tuple[int, int]]) -> dict[tuple[int, int], bytes]:
+    """The bytes of a few tokens, each given by its sequence's key and its position."""
+    positions = ", ".join(str(int(position)) for _, position in tokens)
+    near = selection.whole(selection.union.only_sequences(key for key, _ in tokens), f"position IN ({positions})")
+    exact: dict[tuple[int, int], bytes] = {}
+    for piece in near.pieces(["token", "text"]):
+        places = zip(piece.sequence_numbers.tolist(), piece.positions.tolist(), strict=True)
+        exact |= zip(places, piece.columns.token_bytes(), strict=True)
+    return exact

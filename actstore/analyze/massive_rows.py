@@ -1,6 +1,5 @@
 """A few very long rows can decide a spectrum or a principal component alone. This finds them, and a filter for them."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -8,14 +7,12 @@ import pandas as pd
 
 from actstore.analyze.lengths import COARSE_LENGTHS, LENGTHS, Lengths
 from actstore.analyze.scan import MOMENTS, scan
-from actstore.errors import listing
+from actstore.errors import flag, listing
 from actstore.hooks import describe_hooks
 from actstore.printing import shown_token
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Moments
-from actstore.store.format.columns import SEQUENCE_KEY
-from actstore.store.rowset import View
-from actstore.store.selection import Selection, reader_of, with_view
+from actstore.store import SEQUENCE_KEY, Selection
 
 _MOST_ROWS, _MOST_VALUES, _MOST_SEQUENCES = 8, 20, 200  # that a filter lists
 
@@ -24,7 +21,7 @@ def scan_moments(
     selections: Sequence[Selection], executor: Executor, warn: bool = True
 ) -> tuple[list[dict[str, Moments]], list[str]]:
     """The moments of each selection by hook, from one pass, and a warning for each that a few massive rows dominate."""
-    with_rows = [selection for selection in selections if reader_of(selection).record.has_rows]
+    with_rows = [selection for selection in selections if selection.record.has_rows]
     scanned = iter(scan(with_rows, [MOMENTS, COARSE_LENGTHS], executor) if with_rows else [])
     moments, notes = [], []
     for selection in selections:
@@ -43,7 +40,7 @@ def warnings(selection: Selection, lengths: Mapping[str, Lengths], executor: Exe
     dominated = {hook: some for hook, some in lengths.items() if some.is_dominated}
     if not dominated:
         return []
-    if _is_union(selection):
+    if selection.union.has_several:
         (scanned,) = scan([selection], [LENGTHS], executor)
         dominated = {hook: scanned[hook][0] for hook in dominated}
     worst = max(dominated.values(), key=lambda some: some.massive()[1])
@@ -64,29 +61,26 @@ def longest_rows(lengths: Lengths) -> pd.DataFrame:
 
 def located(selection: Selection, rows: pd.DataFrame) -> pd.DataFrame:
     """Some of `longest_rows` with their `sequence`, the dataset that has it (`member`), and their tokens if any."""
-    reader = reader_of(selection)
-    view = View(filters=(reader.only_sequences(rows[SEQUENCE_KEY]),))
-    if not reader.has_tokens:
-        view, rows = (
-            dataclasses.replace(view, pool=reader.view.pool, keep_first=reader.view.keep_first),
-            rows.assign(position=None),
-        )
-    near, tables = reader_of(with_view(selection, view)), []
+    near = selection.whole(selection.union.only_sequences(rows[SEQUENCE_KEY]))
+    if not selection.has_tokens:
+        near = near.select(pool=selection.view.pool, keep_first=selection.view.keep_first)
+        rows = rows.assign(position=None)
+    tables = []
     wanted = pd.MultiIndex.from_frame(rows[[SEQUENCE_KEY, "position"]])
     for piece in near.pieces(["token", "text"]):
-        if reader.has_tokens:
+        if selection.has_tokens:
             piece = piece.keep(pd.MultiIndex.from_arrays([piece.sequence_numbers, piece.positions]).isin(wanted))
         table = near.frame([SEQUENCE_KEY, "dataset", "sequence", "position", "token", "token_id"], [piece])
         is_known = len(table) and table["token"].notna().all()
-        tables.append(table.assign(shown=list(map(shown_token, piece.token_bytes())) if is_known else None))
-    keys = [SEQUENCE_KEY, "position"] if reader.has_tokens else [SEQUENCE_KEY]
+        tables.append(table.assign(shown=list(map(shown_token, piece.columns.token_bytes())) if is_known else None))
+    keys = [SEQUENCE_KEY, "position"] if selection.has_tokens else [SEQUENCE_KEY]
     described = pd.concat(tables).rename(columns={"dataset": "member"})
-    return rows.merge(described if reader.has_tokens else described.drop(columns="position"), how="left", on=keys)
+    return rows.merge(described if selection.has_tokens else described.drop(columns="position"), how="left", on=keys)
 
 
 def _advice(selection: Selection, rows: pd.DataFrame, is_all: bool) -> str:
     """`rows` are the massive rows, the longest first, or if not `is_all` only the longest of them."""
-    filters, about, per_token = [], "", reader_of(selection).per_token
+    filters, about, per_token = [], "", selection.per_token
     if per_token and (rows["position"] == 0).any():
         filters, rows = ["position > 0"], rows[rows["position"] > 0]
     if len(rows):
@@ -106,16 +100,15 @@ def _advice(selection: Selection, rows: pd.DataFrame, is_all: bool) -> str:
             is_all = is_all and len(rows) <= _MOST_SEQUENCES
             for member, sequences in rows[:_MOST_SEQUENCES].groupby("member")["sequence"]:
                 filters.append(f"NOT ({_within(selection, member)}sequence IN ({_joined(sequences)}))")
-    return f'To leave {"them" if is_all else "the longest of them"} out{about}, use --where "{" AND ".join(filters)}".'
-
-
-def _is_union(selection: Selection) -> bool:
-    return "+" in reader_of(selection).record.name
+    return (
+        f"To leave {'them' if is_all else 'the longest of them'} out{about}, use "
+        f"{flag('where', ' AND '.join(filters))}."
+    )
 
 
 def _within(selection: Selection, member: object) -> str:
     """The datasets of a union each number their own sequences."""
-    return f"dataset = '{member}' AND " if _is_union(selection) else ""
+    return f"dataset = '{member}' AND " if selection.union.has_several else ""
 
 
 def _joined(numbers: Iterable[float]) -> str:

@@ -6,11 +6,11 @@ import pandas as pd
 from actstore.analyze.feature_vectors import MovedModel, model_of
 from actstore.errors import UsageError
 from actstore.hooks import describe_hooks
-from actstore.models.spelling import exact_vocabulary
+from actstore.models import exact_vocabulary
 from actstore.options import Count, Layers, Names, checked
 from actstore.printing import shown_token
 from actstore.results import Result
-from actstore.vectors.vector import Vector
+from actstore.vectors import Vector
 
 
 @checked
@@ -40,7 +40,7 @@ def nearest_tokens(
     Examples:
         actstore vector tokens acts fantasy --layers 6 --top 20
     """
-    from actstore.models.weights import input_embeddings
+    from actstore.models import input_embeddings
 
     picked, checkpoint = vector._menu().pick(hooks, layers), model_of(vector, model)
     embeddings = input_embeddings(checkpoint).float().numpy()

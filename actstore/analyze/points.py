@@ -11,13 +11,13 @@ from pydantic import Field
 
 from actstore.analyze.scan import ROWS, scan
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled, unlike_rows
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.hooks import describe_hooks
 from actstore.options import Count
 from actstore.results import Result, with_columns
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats
-from actstore.store.selection import Selection, Selections, reader_of
+from actstore.store import Selection, Selections
 
 FEWEST_POINTS = 5
 
@@ -41,22 +41,28 @@ class Points:
         cls, datasets: Selections, color: str | None, tokens: bool, most: int, seed: int, *, method: str, fewest: int
     ) -> Self:
         whole = analysed(datasets)
-        is_default = not tokens and all(reader_of(selection).per_token for selection in whole)
+        is_default = not tokens and all(selection.per_token for selection in whole)
         whole = shown = at_hooks_of(whole[0], whole if tokens else pooled(whole, "last"))
         for selection in whole:
-            reader_of(selection).require_rows()
+            selection.union.require_rows()
         sizes, notes = [len(selection) for selection in whole], unlike_rows(whole)
         if is_default:
-            notes.append("Each point is the last token of a sequence. For the mean over its tokens, use --pool mean.")
+            notes.append(
+                f"Each point is the last token of a sequence. For the mean over its tokens, use {flag('pool', 'mean')}."
+            )
         if sum(sizes) < fewest:
             raise UsageError(f"{method} needs {fewest} rows or more, and {sum(sizes)} are selected. Select more rows.")
         if sum(sizes) > most:
             shares = fair_shares(sizes, most)
             shown = [s.select(sample=max(n, 1), seed=seed) for s, n in zip(whole, shares, strict=True)]
-            notes.append(f"Sampled {sum(map(len, shown)):,} of {sum(sizes):,} rows. For more, raise --max-points.")
+            notes.append(
+                f"Sampled {sum(map(len, shown)):,} of {sum(sizes):,} rows. For more, raise {flag('max_points')}."
+            )
         table = pd.concat([_described(selection, color, len(shown) == 1) for selection in shown], ignore_index=True)
         if color not in (None, "dataset") and not tokens and table["color"].isna().all():
-            notes.append(f"{color!r} is empty for every point. If it is a column of tokens, add --tokens.")
+            notes.append(
+                f"{color!r} is empty for every point. If it is a column of tokens, add {flag('tokens', True)}."
+            )
         return cls(whole, shown, table, notes)
 
     def values(self, executor: Executor) -> dict[str, NDArray[Any]]:
@@ -68,12 +74,14 @@ class Points:
 
     def result(self, maps: dict[str, Floats], kind: str, more: dict[str, dict[str, float]] | None = None) -> Result:
         """`maps` has two coordinates for each point, and `more` has further columns, both by hook."""
-        notes, reader, more = list(self.notes), reader_of(self.shown[0]), more or {}
+        notes = list(self.notes)
+        selection = self.shown[0]
+        more = more or {}
         if flat := [hook for hook, xy in maps.items() if not xy.any()]:
             notes.append(f"All rows are the same at {describe_hooks(flat)}, so they lie on one point.")
         tables = [
             with_columns(
-                self.table, **reader.describe(hook), rows=len(xy), x=xy[:, 0], y=xy[:, 1], **more.get(hook, {})
+                self.table, **selection.describe(hook), rows=len(xy), x=xy[:, 0], y=xy[:, 1], **more.get(hook, {})
             )
             for hook, xy in maps.items()
         ]
@@ -89,15 +97,14 @@ def fair_shares(sizes: Sequence[int], total: int) -> list[int]:
 
 
 def _described(selection: Selection, color: str | None, is_alone: bool) -> pd.DataFrame:
-    reader = reader_of(selection)
-    columns = ["sequence", "position", "text"] if reader.per_token else ["sequence", "text"]
-    points = reader.frame(list(dict.fromkeys(columns if color in (None, "dataset") else [*columns, str(color)])))
+    columns = ["sequence", "position", "text"] if selection.per_token else ["sequence", "text"]
+    points = selection.frame(list(dict.fromkeys(columns if color in (None, "dataset") else [*columns, str(color)])))
     if color not in (None, "dataset"):
         points = with_columns(points, color=points[color])
-    if reader.per_token:
-        points["text"] = [text for piece in reader.pieces(["token", "text"]) for text in piece.in_context()]
+    if selection.per_token:
+        points["text"] = [text for piece in selection.pieces(["token", "text"]) for text in piece.columns.in_context()]
     name = selection.name
-    if "dataset" in selection.columns:  # the datasets of a union each number their own sequences
-        name = ("" if is_alone else f"{name}: ") + reader.frame(["dataset"])["dataset"]
+    if selection.union.has_several:  # the datasets of a union each number their own sequences
+        name = ("" if is_alone else f"{name}: ") + selection.frame(["dataset"])["dataset"]
     points.insert(0, "dataset", name)
     return points

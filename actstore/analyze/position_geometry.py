@@ -12,13 +12,13 @@ from actstore.analyze.decomposition import (
 )
 from actstore.analyze.scan import MOMENTS, scan
 from actstore.analyze.spectra import singular_values
-from actstore.analyze.subjects import PLACE, frame, only, place
+from actstore.analyze.subjects import PLACE, frame, place, single_selection
 from actstore.errors import UsageError
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats
-from actstore.store.selection import Selection
+from actstore.store import Selection
 
 RANK_BOUND = 20
 LOW_FREQUENCIES = 10
@@ -76,7 +76,7 @@ def geometry(dataset: Selection, *, workers: Workers = None, address: Address = 
         actstore extract acts web.csv --name windows --window 32 --layers 6
         actstore analyze geometry acts windows --plot spiral.png
     """
-    selection = only(dataset)
+    selection = single_selection(dataset)
     require_windows(selection, fewest_positions=4)
     (sums,) = scan([selection], [BY_POSITION, BY_SEQUENCE, MOMENTS], Executor(workers, address))
     lines, by_hook = [], {}

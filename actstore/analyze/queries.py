@@ -1,8 +1,9 @@
 """`query`: a selection's rows as a table, in their order or ranked by a score."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -10,17 +11,14 @@ from pydantic import Field
 
 from actstore.analyze import scores
 from actstore.analyze.listings import Listing
-from actstore.analyze.subjects import only
-from actstore.errors import UsageError
+from actstore.analyze.subjects import single_selection
+from actstore.errors import UsageError, flag
 from actstore.options import Address, Count, Workers, checked
 from actstore.results import Result, with_columns
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Integers
-from actstore.store.read.pieces import Piece
-from actstore.store.read.stream import Reader
-from actstore.store.rowset import View
-from actstore.store.selection import Selection, as_list, reader_of, with_view
-from actstore.vectors.vector import Vector
+from actstore.store import Piece, Selection, as_list
+from actstore.vectors import Vector
 
 _Index = Annotated[int, Field(ge=0)]
 
@@ -61,17 +59,26 @@ def query(
     """
     ways = sum(way is not None for way in (along, neuron, like))
     if ways > 1:
-        raise UsageError("Rows can be scored in only one way at a time. Give one of --along, --neuron and --like.")
+        raise UsageError(
+            f"Rows can be scored in only one way at a time. Give one of {flag('along')}, {flag('neuron')} and "
+            f"{flag('like')}."
+        )
     if lowest and (not ways or top is None):
-        raise UsageError("--lowest ranks rows by a score. Add --top K, and one of --along, --neuron and --like.")
+        raise UsageError(
+            f"{flag('lowest', True)} ranks rows by a score. Add {flag('top', 'K')}, and one of {flag('along')}, "
+            f"{flag('neuron')} and {flag('like')}."
+        )
     if cosine and not ways:
-        raise UsageError("--cosine changes how rows are scored. Add --along, --neuron or --like.")
+        raise UsageError(
+            f"{flag('cosine', True)} changes how rows are scored. Add {flag('along')}, {flag('neuron')} or "
+            f"{flag('like')}."
+        )
     if not ways:
         selection = as_list(dataset)[0]
-        reader_of(selection).require_complete()
+        selection.require_complete()
         return _all(selection) if top is None else _first(selection, top)
 
-    selection, notes, executor = only(dataset), list[str](), Executor(workers, address)
+    selection, notes, executor = single_selection(dataset), list[str](), Executor(workers, address)
     directions: scores.Directions
     if along is not None:
         (selection, notes), directions = scores.along(selection, along), along
@@ -80,109 +87,88 @@ def query(
     if top is None:
         return _all_scored(selection, directions, cosine, executor, notes)
 
-    sign, reader, tables = -1 if lowest else 1, reader_of(selection), []
+    sign = -1 if lowest else 1
     best = scores.highest_rows(selection, {h: sign * directions[h] for h in selection.hooks}, top, executor, cosine)
+    tables = []
     for hook, highest in best.items():
-        table = _table_at(selection, highest.places, numbered=along is None or cosine)
+        table = _table_at(selection, highest.rows, numbered=along is None or cosine)
         tables.append(with_columns(table, hook=hook, score=sign * highest.scores))
     return Listing.of(
         selection,
         pd.concat(tables, ignore_index=True),
         notes=notes,
-        save_values=lambda path: _save_at(reader, best[selection.hooks[0]].places, path),
+        save_values=lambda path: _save_at(selection, best[selection.hooks[0]].rows, path),
     )
 
 
 def _columns(selection: Selection) -> list[str]:
     """A token's row leaves its sequence's text out: JSON would repeat it for every token."""
-    return [name for name in selection.columns if name != "text" or not reader_of(selection).per_token]
-
-
-def _count(reader: Reader) -> int:
-    reader.require_rows()
-    if not len(reader):
-        raise reader.empty_error()
-    return len(reader)
+    return [name for name in selection.columns if name != "text" or not selection.per_token]
 
 
 def _all(selection: Selection) -> Result:
-    reader, columns = reader_of(selection), _columns(selection)
+    columns = _columns(selection)
 
     def slices() -> Iterator[pd.DataFrame]:
-        return (reader.frame(columns, [piece]) for piece in reader.pieces(columns))
+        return (selection.frame(columns, [piece]) for piece in selection.pieces(columns))
 
-    return Listing(selection, _count(reader), lambda: reader.frame(columns), slices, save_values=selection.save)
+    count = selection.require_some()
+    return Listing(selection, count, lambda: selection.frame(columns), slices, save_values=selection.save)
 
 
 def _all_scored(
     selection: Selection, directions: scores.Directions, cosine: bool, executor: Executor, notes: list[str]
 ) -> Result:
-    reader, columns = reader_of(selection), _columns(selection)
+    columns = _columns(selection)
 
     def whole() -> pd.DataFrame:
-        rows, (by_hook,) = reader.frame(columns), scores.score_rows([selection], directions, executor, cosine)
+        rows = selection.frame(columns)
+        (by_hook,) = scores.score_rows([selection], directions, executor, cosine)
         return pd.concat([with_columns(rows, hook=h, score=values) for h, values in by_hook.items()], ignore_index=True)
 
     def slices() -> Iterator[pd.DataFrame]:
         for hook in selection.hooks:
-            for piece in reader.pieces(columns):
-                values = np.concatenate(
-                    [scores.scores_of(b.rows, directions[hook], cosine) for b in reader.blocks([hook], [piece])]
-                )
-                yield with_columns(reader.frame(columns, [piece]), hook=hook, score=values)
+            for piece in selection.pieces(columns):
+                blocks = selection.blocks([hook], [piece])
+                values = np.concatenate([scores.scores_of(block.rows, directions[hook], cosine) for block in blocks])
+                yield with_columns(selection.frame(columns, [piece]), hook=hook, score=values)
 
-    count = _count(reader) * len(selection.hooks)
+    count = selection.require_some() * len(selection.hooks)
     return Listing(selection, count, whole, slices, notes=notes, save_values=selection.save)
 
 
 def _first(selection: Selection, top: int) -> Result:
-    reader, places, left = reader_of(selection), [], top
-    for piece in reader.pieces():
-        within = np.arange(min(len(piece), left))
-        places.append(np.stack([np.full_like(within, piece.part), within], axis=1))
-        if not (left := left - len(within)):
-            break
-    if not places:
-        raise reader.empty_error()
-    first = np.concatenate(places)
-    return Listing.of(selection, _table_at(selection, first), save_values=lambda path: _save_at(reader, first, path))
+    numbers = itertools.chain.from_iterable(piece.row_numbers for piece in selection.pieces())
+    first = np.fromiter(itertools.islice(numbers, top), np.int64)
+    if not len(first):
+        raise selection.empty_error()
+    return Listing.of(selection, _table_at(selection, first), save_values=lambda path: _save_at(selection, first, path))
 
 
-def _pieces_at(reader: Reader, places: Integers, columns: Sequence[str] = ()) -> Iterator[Piece]:
-    """The rows at these (part, index) places, in the order of the dataset."""
-    ordered = places[np.lexsort(places.T[::-1])]
-    parts, starts = np.unique(ordered[:, 0], return_index=True)
-    for piece, indices in zip(reader.pieces(columns, parts.tolist()), np.split(ordered[:, 1], starts[1:]), strict=True):
-        yield piece.take(indices)
+def _ranks(rows: Integers) -> Integers:
+    """Where each of these rows comes among them, in the order of the dataset."""
+    return np.argsort(np.argsort(rows))
 
 
-def _ranks(places: Integers) -> Integers:
-    """Where each place comes in the order of the dataset."""
-    return np.argsort(np.lexsort(places.T[::-1]))
-
-
-def _table_at(selection: Selection, places: Integers, numbered: bool = False) -> pd.DataFrame:
+def _table_at(selection: Selection, rows: Integers, numbered: bool = False) -> pd.DataFrame:
     """If `numbered`, a token's row has its number in the dataset, as `like` takes it."""
-    reader, columns, contexts, numbers = reader_of(selection), _columns(selection), list[Any](), list[int]()
-    numbered = numbered and reader.per_token and "row" not in columns
-    counts = reader_of(with_view(selection, View())).counts() if numbered else np.zeros(0, np.int64)
-    starts = np.cumsum(counts) - counts
+    columns = _columns(selection)
+    contexts: list[str | None] = []
 
     def pieces() -> Iterator[Piece]:
-        for piece in _pieces_at(reader, places, selection.columns):
-            contexts.extend(piece.in_context() if reader.per_token else ())
-            if numbered:
-                numbers.extend(starts[piece.part] + piece.stored - piece.sequences["first_row"][0].as_py())
+        for piece in selection.only(rows).pieces(selection.columns):
+            contexts.extend(piece.columns.in_context() if selection.per_token else ())
             yield piece
 
-    table = reader.frame(columns, pieces())
-    if numbered:
-        table.insert(0, "row", numbers)
-    table = with_columns(table, context=contexts) if reader.per_token else table
-    return table.iloc[_ranks(places)].reset_index(drop=True)
+    table = selection.frame(columns, pieces())
+    if selection.per_token:
+        table = with_columns(table, context=contexts)
+        if numbered and "row" not in columns:
+            table.insert(0, "row", np.sort(rows))
+    return table.iloc[_ranks(rows)].reset_index(drop=True)
 
 
-def _save_at(reader: Reader, places: Integers, path: Path) -> None:
-    values = reader.values(_pieces_at(reader, places), np.float32)
+def _save_at(selection: Selection, rows: Integers, path: Path) -> None:
+    values = selection.only(rows).to_numpy()
     with path.open("wb") as file:
-        np.save(file, values[_ranks(places)])
+        np.save(file, values[_ranks(rows)])

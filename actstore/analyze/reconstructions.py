@@ -11,13 +11,13 @@ from actstore.analyze.components import principal_axes
 from actstore.analyze.lengths import COARSE_LENGTHS
 from actstore.analyze.massive_rows import scan_moments, warnings
 from actstore.analyze.scan import Measure, scan
-from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, only, place
-from actstore.errors import UsageError
+from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, place, single_selection
+from actstore.errors import UsageError, flag
 from actstore.options import Address, Count, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats, Sum
-from actstore.store.selection import Selection, Selections, reader_of
+from actstore.store import Selection, Selections
 
 _Components = Annotated[Count, Field(le=1_000_000)]
 
@@ -60,11 +60,11 @@ def reconstruction(
     """
     ks = sorted({k} if isinstance(k, int) else set(k))
     if not ks:
-        raise UsageError("-k is empty. Give numbers of components, as in -k 1,10.")
+        raise UsageError(f"{flag('k')} is empty. Give numbers of components, as in {flag('k', '1,10')}.")
     selections = analysed(datasets)
-    *selections, fitted = at_hooks_of(selections[0], [*selections, only(fit)])
+    *selections, fitted = at_hooks_of(selections[0], [*selections, single_selection(fit)])
     for selection in selections:
-        reader_of(selection).require_rows()
+        selection.union.require_rows()
     executor = Executor(workers, address)
     with executor.session():
         components, means = {}, {}
@@ -73,7 +73,7 @@ def reconstruction(
             axes = principal_axes(moments, subtract_mean)
             if ks[-1] > len(axes):
                 raise UsageError(
-                    f"-k {ks[-1]} is above the rank of {fitted.name} at {hook}, which is {len(axes)} "
+                    f"{flag('k', ks[-1])} is above the rank of {fitted.name} at {hook}, which is {len(axes)} "
                     f"({moments.count:,} rows of width {len(moments.mean)}). Use a smaller k, or fit on more rows."
                 )
             components[hook], means[hook] = axes[: ks[-1]].copy(), moments.mean * subtract_mean

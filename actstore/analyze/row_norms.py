@@ -8,9 +8,8 @@ from actstore.analyze.scan import scan
 from actstore.analyze.subjects import PLACE, analysed, frame, named_by_model, place
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
-from actstore.store.format.columns import SEQUENCE_KEY
-from actstore.store.selection import Selections
+from actstore.runtime import Executor
+from actstore.store import SEQUENCE_KEY, Selections
 
 _LISTED, _NAMED = 20, 3  # rows for each hook in the details, and tokens in the table
 
@@ -56,6 +55,6 @@ def norms(datasets: Selections, *, workers: Workers = None, address: Address = N
             )
     table, longest = frame(lines), pd.concat(tables, ignore_index=True).drop(columns=["shown", SEQUENCE_KEY])
     digest = named_by_model(table).drop(columns=[*PLACE, "token"])
-    if not any("+" in selection.name for selection in selections):
+    if not any(selection.union.has_several for selection in selections):
         digest = digest.drop(columns="member")
     return Result(table, notes=notes, digest=digest, details={"longest": longest}, kind="norms")

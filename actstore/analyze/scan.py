@@ -6,19 +6,17 @@ not depend on the scheduler or on the number of workers.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from dask.delayed import Delayed, delayed
 
-from actstore.runtime.executor import Executor
-from actstore.runtime.schedulers import stretches
+from actstore.runtime import Executor, stretches
 from actstore.stats import Collected, Moments, Statistic, Sum, UnitSum
-from actstore.store.read.blocks import Block as Block
-from actstore.store.read.stream import Reader
-from actstore.store.selection import Selection, reader_of
+from actstore.store import Block as Block, Selection, load_statistic, save_statistic, stored_summary
 
 _HOOKS_A_TASK = 4  # they share the work of the filter; each holds a Gram matrix
 _FEW_TASKS, _MANY_TASKS = 64, 512  # Dask-on-Ray holds the results of all tasks at once
@@ -41,6 +39,9 @@ MOMENTS = Measure(Moments, lambda block: Moments.of(block.rows), ("moments",), m
 ROWS = Measure(Collected, lambda block: Collected(block.rows.astype(np.float32)))
 
 _Wanted = Mapping[str, Sequence[Measure]]  # by hook
+_Known = dict[tuple[str, Measure], Statistic]
+S = TypeVar("S", bound=Statistic)
+T = TypeVar("T")
 _Found = dict[tuple[str, int], Statistic]  # by hook, and by the measure's place among that hook's
 
 
@@ -55,70 +56,107 @@ def scan(
     """
     asked = [{h: measures(h) if callable(measures) else measures for h in selection.hooks} for selection in selections]
     apart = [_apart(selection, wanted) for selection, wanted in zip(selections, asked, strict=True)]
-    pairs = [(reader, wanted) for readers, wanted in zip(apart, asked, strict=True) for reader in readers]
-    taken, answers = iter(_take(pairs, executor)), []
-    for readers, wanted in zip(apart, asked, strict=True):
-        if not (with_rows := [held for _ in readers if (held := next(taken))]):
-            raise readers[0].empty_error()
+    pairs = [(one, wanted) for some, wanted in zip(apart, asked, strict=True) for one in some]
+    taken = iter(_take(pairs, executor))
+    answers = []
+    for some, wanted in zip(apart, asked, strict=True):
+        with_rows = list(filter(None, itertools.islice(taken, len(some))))
+        if not with_rows:
+            raise some[0].empty_error()
         answers.append(
-            {hook: [_in_turn([held[hook, how] for held in with_rows]) for how in some] for hook, some in wanted.items()}
+            {hook: [_in_turn([held[hook, how] for held in with_rows]) for how in wanted[hook]] for hook in wanted}
         )
     return answers
+
+
+def scan_rows(
+    selections: Sequence[Selection],
+    folds: Sequence[Callable[[range], S]],
+    finish: Callable[[S], T],
+    spans: Sequence[range],
+    executor: Executor,
+) -> list[T]:
+    """A scan for statistics of several hooks or selections at once, whose tasks are spans of rows and not parts.
+
+    Each fold takes its statistic of each span. These are merged and given to `finish` before they leave the workers.
+    """
+    leaves = [[delayed(functools.partial(fold, rows))() for rows in spans] for fold in folds]
+    results = [delayed(finish)(_merged(tasks, _merge_one)) for tasks in leaves]
+    if len(spans) == 1:  # so that no worker hands a large statistic on
+        results = [delayed(functools.partial(_finished, fold, finish, spans[0]))() for fold in folds]
+        leaves = [results]
+    check = functools.partial(_require_visible, selections)
+    return executor.compute(results, list(itertools.chain(*leaves)), label="Scanning", check=check)
+
+
+def _finished(fold: Callable[[range], S], finish: Callable[[S], T], rows: range) -> T:
+    return finish(fold(rows))
+
+
+def _require_visible(selections: Sequence[Selection]) -> None:
+    for selection in selections:
+        selection.union.require_visible()
 
 
 def is_cached(selection: Selection, measures: Sequence[Measure]) -> bool:
     """Whether `scan` would read no activations."""
     wanted = dict.fromkeys(selection.hooks, measures)
-    return all(len(_known(reader, wanted)) == len(wanted) * len(measures) for reader in _apart(selection, wanted))
+    return all(len(_known(one, wanted)) == len(wanted) * len(measures) for one in _apart(selection, wanted))
 
 
-def _apart(selection: Selection, wanted: _Wanted) -> list[Reader]:
+def _apart(selection: Selection, wanted: _Wanted) -> list[Selection]:
     merges = all(measure.merges for measures in wanted.values() for measure in measures)
-    return reader_of(selection).apart() if merges else [reader_of(selection)]
+    return selection.apart() if merges else [selection]
 
 
 def _in_turn(statistics: Sequence[Statistic]) -> Statistic:
-    return functools.reduce(lambda one, other: one.merge(other), statistics)
+    return functools.reduce(_merge_one, statistics)
 
 
-def _take(pairs: Sequence[tuple[Reader, _Wanted]], executor: Executor) -> list[dict[tuple[str, Measure], Statistic]]:
-    """Each reader's statistics. One without rows has none."""
-    known = [_known(reader, wanted) for reader, wanted in pairs]
+def _take(pairs: Sequence[tuple[Selection, _Wanted]], executor: Executor) -> list[_Known]:
+    """Each selection's statistics. One without rows has none."""
+    known = [_known(selection, wanted) for selection, wanted in pairs]
     jobs = [
-        (reader, held, group)
-        for (reader, wanted), held in zip(pairs, known, strict=True)
-        for group in _groups(_missing(reader, wanted, held) if reader.record.has_rows else {})
+        (selection, held, group)
+        for (selection, wanted), held in zip(pairs, known, strict=True)
+        for group in _groups(_missing(selection, wanted, held) if selection.record.has_rows else {})
     ]
-    leaves = [_leaves(reader, group, len(jobs)) for reader, _, group in jobs]
+    leaves = [_leaves(selection, group, len(jobs)) for selection, _, group in jobs]
     folded = executor.compute(
-        [_merged(tasks) for tasks in leaves],
+        [_merged(tasks, _merge_all) for tasks in leaves],
         [task for tasks in leaves for task in tasks],
         label="Scanning",
-        check=pairs[0][0].require_visible,
+        check=pairs[0][0].union.require_visible,
     )
-    for (reader, held, group), statistics in zip(jobs, folded, strict=True):
+    for (selection, held, group), statistics in zip(jobs, folded, strict=True):
         taken = {(hook, group[hook][index]): statistic for (hook, index), statistic in statistics.items()}
         held |= taken
-        reader.remember([(hook, how.facts, value) for (hook, how), value in taken.items() if how.facts is not None])
+        _remember(selection, taken)
     return known
 
 
-def _known(reader: Reader, wanted: _Wanted) -> dict[tuple[str, Measure], Statistic]:
-    if not reader.record.has_rows and all(set(measures) <= {SUM, UNIT_SUM, MOMENTS} for measures in wanted.values()):
-        known: dict[tuple[str, Measure], Statistic] = {}
-        for hook, measures in wanted.items():
-            if not (summary := reader.summary(hook)).moments.count:
-                return {}
-            kept = summary.statistics(reader.view.center_rows)
-            known |= {(hook, measure): kept[measure.kind] for measure in measures}
-        return known
-    reader.require_rows()
-    asked = [(hook, measure) for hook, measures in wanted.items() for measure in measures if measure.facts is not None]
-    cached = reader.cached([(hook, measure.facts or (), measure.kind) for hook, measure in asked])
-    return {key: statistic for key, statistic in zip(asked, cached, strict=True) if statistic is not None}
+def _remember(selection: Selection, taken: _Known) -> None:
+    named = [(hook, how.facts, statistic) for (hook, how), statistic in taken.items() if how.facts is not None]
+    list(selection.union.storage.map(lambda one: save_statistic(selection, *one), named))
 
 
-def _missing(reader: Reader, wanted: _Wanted, known: Mapping[tuple[str, Measure], Statistic]) -> _Wanted:
+def _known(selection: Selection, wanted: _Wanted) -> _Known:
+    """From the cache or, for a dataset without rows, from its summaries."""
+    asked = [(hook, measure) for hook, measures in wanted.items() for measure in measures]
+    if not selection.record.has_rows and all(measure in (SUM, UNIT_SUM, MOMENTS) for _, measure in asked):
+        summaries = {hook: stored_summary(selection.union.first, hook, selection.view.keep_first) for hook in wanted}
+        if not all(summary.moments.count for summary in summaries.values()):
+            return {}
+        kept = {hook: summary.statistics(selection.view.center_rows) for hook, summary in summaries.items()}
+        return {(hook, measure): kept[hook][measure.kind] for hook, measure in asked}
+    selection.union.require_rows()
+    named = [(hook, measure) for hook, measure in asked if measure.facts is not None]
+    arguments = [(hook, measure.facts or (), measure.kind) for hook, measure in named]
+    cached = selection.union.storage.map(lambda one: load_statistic(selection, *one), arguments)
+    return {key: statistic for key, statistic in zip(named, cached, strict=True) if statistic is not None}
+
+
+def _missing(selection: Selection, wanted: _Wanted, known: _Known) -> _Wanted:
     """What is left to take. The cheap sums come along, so that a later cosine or vector need not read again."""
     left = {hook: [m for m in measures if (hook, m) not in known] for hook, measures in wanted.items()}
     cheap = {
@@ -126,7 +164,7 @@ def _missing(reader: Reader, wanted: _Wanted, known: Mapping[tuple[str, Measure]
         for hook, measures in left.items()
         if any(measure.facts for measure in measures)
     }
-    cached = _known(reader, cheap)
+    cached = _known(selection, cheap)
     return {
         hook: measures + [measure for measure in cheap.get(hook, ()) if (hook, measure) not in cached]
         for hook, measures in left.items()
@@ -140,16 +178,16 @@ def _groups(wanted: _Wanted) -> Iterator[_Wanted]:
         yield {hook: wanted[hook] for hook in hooks[first : first + _HOOKS_A_TASK]}
 
 
-def _leaves(reader: Reader, wanted: _Wanted, jobs: int) -> list[Delayed]:
-    parts = reader.parts()
+def _leaves(selection: Selection, wanted: _Wanted, jobs: int) -> list[Delayed]:
+    parts = selection.parts()
     most = min(max(len(parts) // _PARTS_A_TASK, _FEW_TASKS // jobs, 1), max(_MANY_TASKS // jobs, 1))
     # Dask would search a task's arguments for more tasks, so they are bound first.
-    return [delayed(functools.partial(_fold, reader, wanted, some))() for some in stretches(parts, most) or [[]]]
+    return [delayed(functools.partial(_fold, selection, wanted, some))() for some in stretches(parts, most) or [[]]]
 
 
-def _fold(reader: Reader, wanted: _Wanted, parts: Sequence[int]) -> _Found:
+def _fold(selection: Selection, wanted: _Wanted, parts: Sequence[int]) -> _Found:
     stacks: dict[tuple[str, int], list[Statistic]] = {}
-    for block in reader.blocks(list(wanted), reader.pieces(parts=parts)):
+    for block in selection.blocks(list(wanted), selection.pieces(["position"], parts)):
         for index, measure in enumerate(wanted[block.hook]):
             _push(stacks.setdefault((block.hook, index), []), measure.take(block))
     return {key: _in_turn(stack) for key, stack in stacks.items()}
@@ -166,12 +204,17 @@ def _size(statistic: Statistic) -> int:
     return sum(np.size(getattr(statistic, field.name)) for field in dataclasses.fields(statistic))
 
 
-def _merged(tasks: Sequence[Delayed]) -> Delayed:
+def _merged(tasks: Sequence[Delayed], merge: Callable[[Any, Any], Any]) -> Delayed:
     if len(tasks) == 1:
         return tasks[0]
-    merged: Delayed = delayed(_merge)(_merged(tasks[: len(tasks) // 2]), _merged(tasks[len(tasks) // 2 :]))
+    half = len(tasks) // 2
+    merged: Delayed = delayed(merge)(_merged(tasks[:half], merge), _merged(tasks[half:], merge))
     return merged
 
 
-def _merge(one: _Found, other: _Found) -> _Found:
+def _merge_one(one: S, other: S) -> S:
+    return one.merge(other)
+
+
+def _merge_all(one: _Found, other: _Found) -> _Found:
     return {key: one[key].merge(other[key]) for key in one} if one and other else one or other

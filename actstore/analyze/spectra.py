@@ -7,12 +7,12 @@ import pandas as pd
 
 from actstore.analyze.massive_rows import scan_moments
 from actstore.analyze.subjects import PLACE, analysed, frame, named_by_model, place, side_by_side
-from actstore.errors import listing
+from actstore.errors import flag, listing
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats, Moments
-from actstore.store.selection import Selection, Selections
+from actstore.store import Selection, Selections
 
 _SHOWN = 5
 
@@ -60,13 +60,16 @@ def spectrum_result(
     table = frame(tables)
     notes = []
     if table["index"].max() >= _SHOWN:
-        notes.append(f"Only the {_SHOWN} largest values are printed. For all of them, use -o, --json or --plot.")
+        notes.append(
+            f"Only the {_SHOWN} largest values are printed. For all of them, use {flag('output')}, {flag('json')} or "
+            f"{flag('plot')}."
+        )
     if table["rows"].nunique() > 1:
         counts = named_by_model(table).drop_duplicates("dataset")
         each = listing(f"{name} {rows:,}" for name, rows in zip(counts["dataset"], counts["rows"], strict=True))
         notes.append(
-            f"The row counts differ ({each}), so the spectra are not comparable. Make them equal with --sample "
-            f"{counts['rows'].min()}."
+            f"The row counts differ ({each}), so the spectra are not comparable. Make them equal with "
+            f"{flag('sample', int(counts['rows'].min()))}."
         )
     largest = named_by_model(table)[table["index"] < _SHOWN].assign(
         index=lambda top: "σ" + (top["index"] + 1).astype(str)

@@ -7,10 +7,10 @@ from typing import Any, cast, get_args
 
 import pandas as pd
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks
-from actstore.store.rowset import Pool
-from actstore.store.selection import Selection, Selections, as_analysed, as_list, reader_of
+from actstore.store import Selection, Selections, as_list
+from actstore.vectors import Pool
 
 PLACE = ("model", "site", "layer", "depth")  # in every result; people read them off the hook's name
 
@@ -22,11 +22,11 @@ def analysed(selections: Selections) -> list[Selection]:
     for selection in as_list(selections):
         seen[selection.name] += 1
         suffix = f" ({seen[selection.name]})" if seen[selection.name] > 1 else ""
-        named.append(dataclasses.replace(as_analysed(selection), name=selection.name + suffix))
+        named.append(dataclasses.replace(selection.as_analysed(), name=selection.name + suffix))
     return named
 
 
-def only(selection: Selection) -> Selection:
+def single_selection(selection: Selection) -> Selection:
     selections = analysed(selection)
     if len(selections) > 1:
         raise UsageError(f"This takes one selection, but it was given {len(selections)}. Call it once for each.")
@@ -35,23 +35,22 @@ def only(selection: Selection) -> Selection:
 
 def pooled(selections: Sequence[Selection], default: Pool) -> list[Selection]:
     """With a row a sequence. One that has no pooling of its own takes that of the others, or else the default."""
-    own = (reader_of(selection).pooling for selection in selections)
+    own = (selection.pooling for selection in selections)
     pool = next((cast(Pool, how) for how in own if how in get_args(Pool)), default)
-    return [s.select(pool=pool) if reader_of(s).per_token else s for s in selections]
+    return [s.select(pool=pool) if s.per_token else s for s in selections]
 
 
 def unlike_rows(selections: Sequence[Selection]) -> list[str]:
     """A note if their rows are taken in different ways, which sets them apart whatever their texts say."""
 
     def way(selection: Selection) -> str:
-        reader = reader_of(selection)
-        if reader.pooling == "last":
+        if selection.pooling == "last":
             rows = "last tokens"
         else:
-            rows = f"all tokens, {'with' if reader.includes_first else 'without'} position 0"
-        return f"{rows}, centred" if reader.view.center_rows else rows
+            rows = f"all tokens, {'with' if selection.includes_first else 'without'} position 0"
+        return f"{rows}, centred" if selection.view.center_rows else rows
 
-    ways = {way(s): s.name for s in selections if reader_of(s).record.pooling != "pooled"}
+    ways = {way(s): s.name for s in selections if s.record.pooling != "pooled"}
     if len(ways) < 2:
         return []
     each = "; ".join(f"{name}: {how}" for how, name in ways.items())
@@ -65,7 +64,7 @@ def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selectio
     """The others at the leader's hooks, and by its names for them. Each must have them all, of the same model."""
     aligned = []
     for other in others:
-        ours, theirs = reader_of(leader).model, reader_of(other).model
+        ours, theirs = leader.model, other.model
         if not ours.is_same(theirs):
             raise UsageError(
                 f"{leader.name} was extracted with {ours.name}, and {other.name} with {theirs.name}. Use datasets of "
@@ -75,25 +74,21 @@ def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selectio
         if lacking := [hook for hook in leader.hooks if canonical(hook) not in offered]:
             raise UsageError(
                 f"{other.name} lacks {describe_hooks(lacking)}, which {leader.name} has. Pick hooks that both have "
-                "with --hooks and --layers, or add the missing ones with `actstore extract`."
+                f"with {flag('hooks')} and {flag('layers')}, or add the missing ones with `actstore extract`."
             )
         for hook in leader.hooks:
-            if width(leader, hook) != width(other, hook):
+            if leader.width(hook) != other.width(hook):
                 raise UsageError(
-                    f"{hook} is {width(leader, hook)} wide in {leader.name} and {width(other, hook)} in {other.name}. "
+                    f"{hook} is {leader.width(hook)} wide in {leader.name} and {other.width(hook)} in {other.name}. "
                     "Check the arrays that were imported."
                 )
-        aligned.append(dataclasses.replace(other, hooks=leader.hooks))
+        aligned.append(other.at(leader.hooks))
     return aligned
-
-
-def width(selection: Selection, hook: str) -> int:
-    return reader_of(selection).width(hook)
 
 
 def place(selection: Selection, hook: str, rows: int) -> dict[str, Any]:
     """The columns that every result starts with."""
-    return {"dataset": selection.name, **reader_of(selection).describe(hook), "rows": rows}
+    return {"dataset": selection.name, **selection.describe(hook), "rows": rows}
 
 
 def frame(lines: Sequence[dict[str, Any]] | Sequence[pd.DataFrame]) -> pd.DataFrame:

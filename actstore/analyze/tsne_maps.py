@@ -12,9 +12,9 @@ from threadpoolctl import threadpool_limits
 from actstore.analyze.points import FEWEST_POINTS, Color, MaxPoints, Points, Tokens
 from actstore.options import Address, Number, Seed, Workers, checked, small_seed
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats
-from actstore.store.selection import Selections
+from actstore.store import Selections
 
 
 def embed(rows: NDArray[Any], perplexity: float, seed: int) -> Floats:

@@ -8,22 +8,28 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from actstore.analyze.feature_vectors import MovedModel, model_of
-from actstore.analyze.provenance import identities, selection_of
-from actstore.analyze.scores import along, score_rows
-from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled
+from actstore.analyze import (
+    PLACE,
+    MovedModel,
+    along,
+    analysed,
+    at_hooks_of,
+    frame,
+    identities,
+    model_of,
+    pooled,
+    score_rows,
+    selection_of,
+)
 from actstore.classifiers.new_texts import temporary_dataset
 from actstore.classifiers.thresholds import Saved, Threshold, best_threshold, scoring_of
-from actstore.errors import UsageError, listing, spelled
+from actstore.errors import UsageError, flag, listing, worded
 from actstore.options import Address, Device, Inputs, Layers, Names, Workers, checked
 from actstore.results import Result, with_columns
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats
-from actstore.store.format.columns import SEQUENCE_KEY
-from actstore.store.rowset import Pool, View
-from actstore.store.selection import Selection, Selections, as_list, reader_of, with_view
-from actstore.store.store import store_of
-from actstore.vectors.vector import Vector, as_vectors, pooling_of
+from actstore.store import SEQUENCE_KEY, Selection, Selections, as_list, store_of
+from actstore.vectors import Pool, Vector, as_vectors, pooling_of
 
 Mask = NDArray[np.bool_]
 
@@ -75,10 +81,10 @@ def classify(
     (vector,) = as_vectors(vector)
     stored = [] if datasets is None else as_list(datasets)
     if sum((bool(stored), text is not None, inputs is not None)) != 1:
-        raise UsageError("Give one thing to score: stored datasets, --text or --inputs.")
+        raise UsageError(f"Give one thing to score: stored datasets, {flag('text')} or {flag('inputs')}.")
     saved = Saved.read(threshold, vector)
     view = saved.completed({"pool": pool, "keep_first": keep_first, "center_rows": center_rows})
-    if hooks is None and layers is None and saved.hooks and all(reader_of(s).has_all_hooks for s in stored):
+    if hooks is None and layers is None and saved.hooks and all(s.has_all_hooks for s in stored):
         hooks = saved.hooks
     if stored:
         selections = [selection.select(hooks=hooks, layers=layers, **view, name=selection.name) for selection in stored]
@@ -88,7 +94,7 @@ def classify(
     picked = vector._menu().pick(hooks, layers)
     with temporary_dataset(new, vector, picked, view, running, has_columns=text is None) as (selection, notes):
         result = _classify(vector, [selection], positive, saved, Executor(), check_seen=False)
-    result.notes += map(spelled, notes)
+    result.notes += map(worded, notes)
     return result
 
 
@@ -104,10 +110,12 @@ def _classify(
     leader, notes = along(selections[0], vector)
     selections = at_hooks_of(leader, selections)
     for selection in selections:
-        reader_of(selection).require_rows()
+        selection.union.require_rows()
     scoring = {hook: scoring_of(selections, vector, hook) for hook in leader.hooks}
     if set(map(pooling_of, vector.terms)) == {"last"} != {scoring[leader.hooks[0]]["pool"]}:
-        notes.append("The vector was made from last tokens, but these scores use means. To match, add --pool last.")
+        notes.append(
+            f"The vector was made from last tokens, but these scores use means. To match, add {flag('pool', 'last')}."
+        )
     thresholds = {hook: saved.at(hook, how) for hook, how in scoring.items()}
     if _scores_other_turns(vector, selections):
         notes.append(
@@ -125,7 +133,7 @@ def _classify(
 
     scored = score_rows(selections, vector, executor)
     scores = {hook: np.concatenate([by_hook[hook] for by_hook in scored]) for hook in leader.hooks}
-    places = {hook: {**reader_of(leader).describe(hook), "rows": len(rows)} for hook in leader.hooks}
+    places = {hook: {**leader.describe(hook), "rows": len(rows)} for hook in leader.hooks}
     if labels is None:
         lines = [with_columns(rows, **places[hook], score=scores[hook]) for hook in leader.hooks]
         for line, hook in zip(lines, leader.hooks, strict=True):
@@ -138,7 +146,10 @@ def _classify(
     counts = {"positives": int(labels.sum()), **({"seen": int(rows["seen"].sum())} if check_seen else {})}
     measured = {hook: separation(scores[hook], labels, thresholds[hook]) for hook in leader.hooks}
     if None in thresholds.values():
-        notes.append("Each threshold was chosen on these texts. Save it with -o, and test it with --threshold FILE.")
+        notes.append(
+            f"Each threshold was chosen on these texts. Save it with {flag('output')}, and test it with "
+            f"{flag('threshold', 'FILE')}."
+        )
     return Result(
         frame([{**places[hook], **counts, **measured[hook][0], **scoring[hook]} for hook in leader.hooks]),
         notes=notes,
@@ -150,8 +161,8 @@ def _classify(
 
 def _texts(selection: Selection) -> pd.DataFrame:
     """The datasets of a union each number their own sequences, so its rows name their own."""
-    table = reader_of(selection).frame(["dataset", "sequence", "document", "text", SEQUENCE_KEY])
-    return table if "dataset" in selection.columns else table.assign(dataset=selection.name)
+    table = selection.frame(["dataset", "sequence", "document", "text", SEQUENCE_KEY])
+    return table if selection.union.has_several else table.assign(dataset=selection.name)
 
 
 def _scores_other_turns(vector: Vector, selections: Sequence[Selection]) -> bool:
@@ -160,8 +171,8 @@ def _scores_other_turns(vector: Vector, selections: Sequence[Selection]) -> bool
 
     if not any(t["settings"].get("chat") and picks_turns(t["settings"], t["view"]["filters"]) for t in vector.terms):
         return False
-    readers = [reader for selection in selections for reader in reader_of(selection).apart()]
-    return any(r.record.settings.get("chat") and not picks_turns(r.record.settings, r.view.filters) for r in readers)
+    apart = [one for selection in selections for one in selection.apart()]
+    return any(s.record.settings.get("chat") and not picks_turns(s.record.settings, s.view.filters) for s in apart)
 
 
 def separation(scores: Floats, labels: Mask, threshold: float | None) -> tuple[dict[str, float], Floats]:
@@ -180,14 +191,14 @@ def _labels(selections: Sequence[Selection], tables: Sequence[pd.DataFrame], pos
     """A sequence is positive if any of its rows meets the filter."""
     masks = []
     for selection, table in zip(selections, tables, strict=True):
-        meeting = reader_of(with_view(selection, View(filters=(positive,))))
-        numbers = [np.unique(piece.sequence_numbers) for piece in meeting.pieces()]
+        meeting = selection.whole(positive)
+        numbers = [np.unique(piece.sequence_numbers) for piece in meeting.pieces(["sequence"])]
         masks.append(np.isin(table[SEQUENCE_KEY], np.concatenate([[], *numbers])))
     labels: Mask = np.concatenate(masks)
     if labels.all() or not labels.any():
         raise UsageError(
             f"{'All' if labels.any() else 'None'} of the {len(labels):,} texts meet {positive!r:.200}, and an AUC "
-            "needs both classes. Change --positive, or add a dataset."
+            f"needs both classes. Change {flag('positive')}, or add a dataset."
         )
     return labels
 
@@ -200,7 +211,7 @@ def _seen(vector: Vector, selections: Sequence[Selection], tables: Sequence[pd.D
         if (source := selection_of(term, store)) is None:
             absent.append(term["dataset"])
             continue
-        known = np.concatenate([identities(source, table) for table in reader_of(source).texts()])
+        known = np.concatenate([identities(source, table) for table in source.texts()])
         seen |= np.isin(scored, known)
     if seen.any():
         notes.append(

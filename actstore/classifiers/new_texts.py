@@ -6,11 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from actstore.errors import UsageError, message_of
-from actstore.store.format.layout import Keep
-from actstore.store.selection import Selection
-from actstore.store.store import open_store
-from actstore.vectors.vector import Vector, preparation_of
+from actstore.errors import UsageError, flag, message_of
+from actstore.store import Keep, Selection, open_store
+from actstore.vectors import Vector, preparation_of
 
 _SHAPING = ("template", "no_bos", "strip", "max_tokens", "chat", "system", "chat_template", "where")
 
@@ -20,10 +18,10 @@ def temporary_dataset(
     inputs: Any, vector: Vector, hooks: list[str], view: dict[str, Any], running: dict[str, Any], *, has_columns: bool
 ) -> Iterator[tuple[Selection, list[str]]]:
     """A selection with one row for each text, in a temporary store, and notes on how the texts were prepared."""
-    from actstore.extract.extraction import extract_activations
+    from actstore.extract import extract_activations
 
     if running["address"] is not None:
-        raise UsageError("New texts are scored on this machine. Leave out --address, or extract them first.")
+        raise UsageError(f"New texts are scored on this machine. Leave out {flag('address')}, or extract them first.")
     keep, options = view["pool"] or "mean", _options(preparation_of(vector), has_columns)
     flags = " ".join(_as_flag(name, value) for name, value in options.items())
     notes = [f"The texts were prepared as the vector's were, with {flags}."] if flags else []
@@ -48,8 +46,8 @@ def temporary_dataset(
             if options.keys() <= set(_SHAPING) - {"where"}:
                 raise
             raise UsageError(
-                f"{message_of(error)} (New texts are prepared as the vector's were, with {flags}. Give --inputs a "
-                "file like the vector's, or extract the texts yourself and score that dataset.)"
+                f"{message_of(error)} (New texts are prepared as the vector's were, with {flags}. Give "
+                f"{flag('inputs')} a file like the vector's, or extract the texts yourself and score that dataset.)"
             ) from None
         notes += summary.notes if has_columns else summary.details["counted"]
         yield open_store(store)["new"].select(**view), notes
@@ -64,5 +62,4 @@ def _options(settings: Mapping[str, Any], has_columns: bool) -> dict[str, Any]:
 
 
 def _as_flag(name: str, value: object) -> str:
-    flag = f"--{name.replace('_', '-')}"
-    return flag if value is True else f"{flag} FILE" if name == "chat_template" else f"{flag} {value!r:.200}"
+    return flag(name, "FILE" if name == "chat_template" else value[:200] if isinstance(value, str) else value)

@@ -8,23 +8,26 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import Field
 
-from actstore.analyze.provenance import identities
+from actstore.analyze import PLACE, analysed, at_hooks_of, frame, identities, pooled, unlike_rows
 from actstore.analyze.scan import ROWS, scan
-from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, pooled, unlike_rows, width
 from actstore.classifiers.folds import assign_folds
 from actstore.classifiers.intervals import accuracy_interval, auc_with_interval
 from actstore.classifiers.saved_probes import as_vector, quoted
-from actstore.errors import UsageError, listing
+from actstore.errors import UsageError, flag, listing
 from actstore.options import Address, Number, Seed, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
-from actstore.runtime.progress import progress
+from actstore.runtime import Executor, progress
 from actstore.stats import Floats, Integers
-from actstore.store.format.columns import DOCUMENT_KEY, SEQUENCE_KEY, for_grouping
-from actstore.store.format.layout import check_name
-from actstore.store.read.frames import free_memory
-from actstore.store.selection import Selection, Selections, reader_of
-from actstore.store.store import store_of
+from actstore.store import (
+    DOCUMENT_KEY,
+    SEQUENCE_KEY,
+    Selection,
+    Selections,
+    check_name,
+    for_grouping,
+    free_memory,
+    store_of,
+)
 
 _MOST_CLASSES = 1000
 _BYTES_PER_VALUE = 24  # the rows, a fold's copy of them, and that copy standardised
@@ -89,8 +92,8 @@ def probe(
     classes = _classes(labels, is_test, label)
     if save is not None and len(classes) > 2:
         raise UsageError(
-            f"--save needs two classes, and {label!r} has {len(classes):,} ({listing(classes, 5)}). "
-            "Pick two with --where."
+            f"{flag('save')} needs two classes, and {label!r} has {len(classes):,} ({listing(classes, 5)}). "
+            f"Pick two with {flag('where')}."
         )
     codes = pd.Index(classes).get_indexer(labels)
 
@@ -109,13 +112,15 @@ def probe(
             "optimistic (data leakage)."
         )
     notes += unlike_rows(selections)
-    if not tokens and (pool := reader_of(selections[0]).view.pool):
-        notes.append(f"Texts are pooled as with --pool {pool}.")
+    if not tokens and (pool := selections[0].view.pool):
+        notes.append(f"Texts are pooled as with {flag('pool', pool)}.")
     majority = np.mean(codes[scored] == np.bincount(codes[~is_test]).argmax())
 
     leader, lines, probes, lengths = selections[0], [], {}, {}
-    if (need := len(rows) * max(width(leader, hook) for hook in leader.hooks) * _BYTES_PER_VALUE) > free_memory():
-        raise UsageError(f"A probe on {len(rows):,} rows needs {need / 1e9:.1f} GB. Use fewer rows with --sample.")
+    if (need := len(rows) * max(leader.width(hook) for hook in leader.hooks) * _BYTES_PER_VALUE) > free_memory():
+        raise UsageError(
+            f"A probe on {len(rows):,} rows needs {need / 1e9:.1f} GB. Use fewer rows with {flag('sample')}."
+        )
     executor = Executor(workers, address)
     with executor.session(), progress("Probing", len(leader.hooks), "hooks") as advance:
         for hook in leader.hooks:
@@ -128,7 +133,7 @@ def probe(
                 lengths[hook] = np.linalg.norm(values, axis=1)[~is_test]
             measures, intervals = _scores(codes[scored], chances, groups[scored])
             counts = {"rows": len(scored), "classes": len(classes), "seen": seen}
-            lines.append({**reader_of(leader).describe(hook), **counts, **measures, "majority": majority, **intervals})
+            lines.append({**leader.describe(hook), **counts, **measures, "majority": majority, **intervals})
             advance(1)
     if save is not None:
         owners = np.asarray(rows.index.get_level_values(0))[~is_test]
@@ -153,32 +158,30 @@ def _scores(codes: Integers, chances: Floats, groups: Integers) -> tuple[dict[st
 
 def _labelled(selection: Selection, label: str, notes: list[str]) -> Selection:
     """Without the tokens that have no label, such as those outside every span or a chat template's own."""
-    reader = reader_of(selection)
-    if not (reader.per_token and reader.is_token_column(label) and label in selection.columns):
+    if not (selection.per_token and selection.union.is_token_column(label) and label in selection.columns):
         return selection
     labelled = selection.select(where=f"{quoted(label)} IS NOT NULL", name=selection.name)
-    if not (missing := reader.frame([label])[label].isna().sum()):
+    if not (missing := selection.frame([label])[label].isna().sum()):
         return selection
     notes.append(f"Left out the tokens of {selection.name} that have no {label!r} ({missing:,} of {len(selection):,}).")
     return labelled
 
 
 def _rows(selection: Selection, label: str, group: str | None, is_alone: bool) -> pd.DataFrame:
-    reader = reader_of(selection)
-    reader.require_rows()
+    selection.union.require_rows()
     named = [name for name in (label, group) if name is not None]
-    table = reader.frame(list(dict.fromkeys([SEQUENCE_KEY, DOCUMENT_KEY, "text", *named])))
+    table = selection.frame(list(dict.fromkeys([SEQUENCE_KEY, DOCUMENT_KEY, "text", *named])))
     if table.empty:
-        raise reader.empty_error()
-    if not (is_alone and "dataset" in selection.columns):  # in a lone union, it tells that union's datasets apart
+        raise selection.empty_error()
+    if not (is_alone and selection.union.has_several):  # in a lone union, it tells that union's datasets apart
         table["dataset"] = selection.name
     for name in named:
-        if reader.is_token_column(name) and not reader.per_token and table[name].isna().all():
-            raise UsageError(f"A mean of tokens has no {name!r}. Add --tokens to probe each token.")
+        if selection.union.is_token_column(name) and not selection.per_token and table[name].isna().all():
+            raise UsageError(f"A mean of tokens has no {name!r}. Add {flag('tokens', True)} to probe each token.")
         if missing := table[name].isna().sum():
             raise UsageError(
                 f"{name!r} is empty in {missing:,} rows of {selection.name}. Leave them out with "
-                f"--where '{quoted(name)} IS NOT NULL'."
+                f"{flag('where', quoted(name) + ' IS NOT NULL')}."
             )
     texts = pd.Series(identities(selection, table))
     groups = (
@@ -196,10 +199,11 @@ def _classes(labels: NDArray[Any], is_test: NDArray[np.bool_], label: str) -> li
         )
     if new := set(labels[is_test]) - set(classes):
         raise UsageError(
-            f"--test has classes that the training rows do not have: {listing(map(repr, new), 5)}. Filter them out."
+            f"{flag('test')} has classes that the training rows do not have: {listing(map(repr, new), 5)}. Filter them "
+            "out."
         )
     if len(set(labels[is_test])) == 1:
-        raise UsageError(f"--test has one class of {label!r}, and an AUC needs two. Test on more rows.")
+        raise UsageError(f"{flag('test')} has one class of {label!r}, and an AUC needs two. Test on more rows.")
     return classes
 
 
@@ -212,7 +216,7 @@ def _folds(codes: Integers, groups: Integers, classes: Sequence[Any], folds: int
     if not splits or any(len(np.unique(codes[train])) < len(classes) for train, _ in splits):
         raise UsageError(
             f"The class {classes[spread.idxmin()]!r} is in too few groups ({spread.min()}) to be both trained on and "
-            "held out. Filter it out, or choose another --label or --group."
+            f"held out. Filter it out, or choose another {flag('label')} or {flag('group')}."
         )
     return splits
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from actstore.analyze.feature_vectors import term_of
+from actstore.analyze import term_of
 from actstore.classifiers.thresholds import view_of
 from actstore.stats import Floats, Integers
-from actstore.store.selection import Selection, reader_of
-from actstore.vectors.vector import Vector
+from actstore.store import Selection
+from actstore.vectors import Vector
 
 
 def in_raw_space(probe: Any, center_rows: bool) -> tuple[Floats, float]:
@@ -48,21 +48,22 @@ def as_vector(
             if rows is not None:
                 terms.append(term(rows, 2.0 * code - 1, (owners == owner) & (codes == code)))
     terms.sort(key=lambda one: -one["weight"])
-    reader = reader_of(training[0])
-    raw = {hook: in_raw_space(probe, reader.view.center_rows) for hook, probe in probes.items()}
+    selection = training[0]
+    raw = {hook: in_raw_space(probe, selection.view.center_rows) for hook, probe in probes.items()}
     decision = {"thresholds": {hook: threshold for hook, (_, threshold) in raw.items()}, "positive": str(classes[1])}
-    if not reader.per_token:
+    if not selection.per_token:
         decision["view"] = view_of(training[0])
     return Vector(
-        {hook: direction for hook, (direction, _) in raw.items()}, reader.model, tuple(terms), "probe", decision
+        {hook: direction for hook, (direction, _) in raw.items()}, selection.model, tuple(terms), "probe", decision
     )
 
 
 def _narrowed(selection: Selection, label: str, value: Any) -> Selection | None:
     """The selection's rows of one class, if a filter can give just those."""
-    reader = reader_of(selection)
-    is_of_a_token = not reader.per_token and reader.is_token_column(label)  # filtering would change what is pooled
-    if reader.view.sample or is_of_a_token or not isinstance(value, str | int | np.integer | np.bool_):
+    is_of_a_token = not selection.per_token and selection.union.is_token_column(
+        label
+    )  # filtering would change what is pooled
+    if selection.view.sample or is_of_a_token or not isinstance(value, str | int | np.integer | np.bool_):
         return None
     literal = "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value).lower()
     return selection.select(where=f"{quoted(label)} = {literal}")

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks
 from actstore.options import Location, Number
 from actstore.results import Result
 from actstore.stats import Floats
-from actstore.store.selection import Selection, reader_of
-from actstore.vectors.vector import Vector
+from actstore.store import Selection
+from actstore.vectors import Vector
 
 Threshold = Annotated[
     Number | Location | Result | None,
@@ -36,8 +36,7 @@ def best_threshold(scores: Floats, labels: NDArray[np.bool_]) -> float:
 
 def view_of(selection: Selection) -> dict[str, Any]:
     """How a sequence becomes the row that is scored."""
-    reader = reader_of(selection)
-    way = str(reader.pooling), reader.pooling == "mean" and reader.includes_first, reader.view.center_rows
+    way = str(selection.pooling), selection.pooling == "mean" and selection.includes_first, selection.view.center_rows
     return dict(zip(_VIEW, way, strict=True))
 
 
@@ -46,7 +45,7 @@ def scoring_of(selections: Sequence[Selection], vector: Vector, hook: str) -> di
     ways = list({tuple(view_of(selection).items()) for selection in selections})
     if len(ways) > 1:
         raise UsageError(
-            "The datasets are pooled or centred differently, so their scores are not comparable. Use --pool."
+            f"The datasets are pooled or centred differently, so their scores are not comparable. Use {flag('pool')}."
         )
     checksum = vector[hook] @ np.cos(np.arange(len(vector[hook])))
     sizes = {"vector_norm": float(np.linalg.norm(vector[hook])), "vector_mark": float(checksum)}
@@ -71,11 +70,12 @@ class Saved:
             table = (threshold if isinstance(threshold, Result) else Result.load(threshold)).table
             if table.empty or not {"hook", "threshold", "vector_norm", "vector_mark", *_VIEW} <= set(table.columns):
                 raise UsageError(
-                    "That result has no thresholds. Run classify with --positive, and save its result with -o."
+                    f"That result has no thresholds. Run classify with {flag('positive')}, and save its result with "
+                    f"{flag('output')}."
                 ) from None
             return cls(None, {canonical(line["hook"]): line for line in table.to_dict("records")})
         if not np.isfinite(number):
-            raise UsageError(f"--threshold {threshold} is not finite. Give a number, or a saved result.")
+            raise UsageError(f"{flag('threshold', threshold)} is not finite. Give a number, or a saved result.")
         return cls(number, own)
 
     @property
@@ -101,10 +101,12 @@ class Saved:
             if name in _VIEW and value != line[name]:
                 raise UsageError(
                     f"The thresholds were chosen with {name} {line[name]}, not {value}. Use the same setting here, "
-                    "or give a number with --threshold."
+                    f"or give a number with {flag('threshold')}."
                 )
             if name not in _VIEW and name in line and abs(value - line[name]) > 1e-6 * line["vector_norm"]:
-                raise UsageError("The thresholds were chosen for another vector. Choose new ones with --positive.")
+                raise UsageError(
+                    f"The thresholds were chosen for another vector. Choose new ones with {flag('positive')}."
+                )
         return float(line["threshold"])
 
 

@@ -12,9 +12,9 @@ from typing import NoReturn
 import click
 
 from actstore.cli.parsing import program
-from actstore.errors import ActstoreError
+from actstore.errors import ActstoreError, flag
 from actstore.printing import harmless
-from actstore.runtime.signals import sigterm_interrupts
+from actstore.runtime import sigterm_interrupts
 
 _INTERRUPTED, _TERMINATED = 130, 143  # as a shell reports SIGINT and SIGTERM
 
@@ -51,7 +51,9 @@ def _run(arguments: Sequence[str] | None, terminated: Sequence[float]) -> int | 
     except ActstoreError as error:
         return _fail(str(error), 1)
     except MemoryError:
-        return _fail("Memory ran out. Use fewer hooks or rows, with --layers, --where or --sample.", 1)
+        return _fail(
+            f"Memory ran out. Use fewer hooks or rows, with {flag('layers')}, {flag('where')} or {flag('sample')}.", 1
+        )
     except (click.Abort, KeyboardInterrupt):
         cause, status = ("Stopped by SIGTERM", _TERMINATED) if terminated else ("Interrupted", _INTERRUPTED)
         return _fail(f"{cause}. What was finished is kept: run the same command again to resume.", status)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import click
 from click.core import ParameterSource
 
-from actstore.commands.table import COMMANDS, GROUPS, Command
+from actstore.commands import COMMANDS, GROUPS, Command
 from actstore.errors import suggestion
 from actstore.options import Option, description_of, examples_of
 from actstore.printing import show

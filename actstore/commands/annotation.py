@@ -5,17 +5,12 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from actstore.errors import UsageError, listing, suggestion
+from actstore.errors import UsageError, flag, listing, suggestion
 from actstore.inputs import read_table
 from actstore.options import Inputs, Location, Names, checked, split_names
 from actstore.results import Result
-from actstore.runtime.progress import progress
-from actstore.store.edit.annotations import write_annotation
-from actstore.store.edit.matching import matches
-from actstore.store.format.columns import BUILT_IN
-from actstore.store.format.dataset import SEQUENCE_FIELDS, Dataset
-from actstore.store.format.layout import token_field
-from actstore.store.store import Store, open_store
+from actstore.runtime import progress
+from actstore.store import BUILT_IN, SEQUENCE_FIELDS, Dataset, Store, matches, open_store, token_field, write_annotation
 
 _FIXED = {*BUILT_IN, *SEQUENCE_FIELDS.names, "row", "dataset"}
 
@@ -89,8 +84,8 @@ def _annotatable(store: Store, name: str) -> Dataset:
     dataset = store._dataset(name)
     if not dataset.record.has_rows:
         raise UsageError(
-            f"{name!r} was extracted with --keep stats, so it has no rows for a column to describe. Extract it "
-            "under another name with --keep all."
+            f"{name!r} was extracted with {flag('keep', 'stats')}, so it has no rows for a column to describe. Extract "
+            f"it under another name with {flag('keep', 'all')}."
         )
     return dataset
 
@@ -118,11 +113,13 @@ def _keys(dataset: Dataset, on: Sequence[str], given: Sequence[str]) -> list[str
     own = [name for name in dict.fromkeys(keys) if name != "position"]
     if not own or any(map(dataset.columns.is_of_tokens, own)):
         raise UsageError(
-            f"The keys {listing(keys)} do not say which text a row is about. Use --on with one of your own columns, "
-            "document or sequence or, for tokens, --on sequence,position."
+            f"The keys {listing(keys)} do not say which text a row is about. Use {flag('on')} with one of your own "
+            f"columns, document or sequence or, for tokens, {flag('on', 'sequence,position')}."
         )
     if "position" in keys and dataset.record.pooling not in (None, "last"):
-        raise UsageError(f"{dataset.name!r} has one row for each sequence, and no tokens. Leave position out of --on.")
+        raise UsageError(
+            f"{dataset.name!r} has one row for each sequence, and no tokens. Leave position out of {flag('on')}."
+        )
     return [*own, "position"] if "position" in keys else own
 
 
@@ -137,10 +134,10 @@ def _check_values(
         has, gives = ("sequence", "token") if of_tokens else ("token", "sequence")
         raise UsageError(
             f"In {dataset.name!r}, {listing(clashing)} has a value for each {has}, and the table gives one for each "
-            f"{gives}. Rename it in the table, or choose the other columns with --columns."
+            f"{gives}. Rename it in the table, or choose the other columns with {flag('columns')}."
         )
     if not overwrite and (existing := [name for name in values if name in dataset.columns.names]):
         raise UsageError(
-            f"{dataset.name!r} already has {listing(existing)}. Pass --overwrite to replace the values, or choose "
-            "the other columns with --columns."
+            f"{dataset.name!r} already has {listing(existing)}. Pass {flag('overwrite', True)} to replace the values, "
+            f"or choose the other columns with {flag('columns')}."
         )

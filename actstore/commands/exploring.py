@@ -8,9 +8,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from actstore.notes import note
 from actstore.options import checked
-from actstore.runtime.progress import note
-from actstore.store.store import Store, open_store
+from actstore.store import Store, open_store
 
 
 @checked
@@ -28,10 +28,10 @@ def explore(store: Store, *, port: Annotated[int, Field(ge=0, le=65535)] = 0, no
         actstore explore acts
         actstore explore acts --port 8765 --no-browser
     """
-    from actstore.pages.explorer.server import serve
+    from actstore.pages import serve
 
     worker = [sys.executable, "-P", "-m", "actstore.commands.exploring", open_store(store).location]
-    note("Starting the explorer. Ctrl-C stops it.")
+    note("Starting the explorer. Ctrl-C stops it.", at_once=True)
     loop = asyncio.new_event_loop()
     serving = loop.create_task(serve(worker, port, not no_browser))
     # In a thread, because a notebook already runs an event loop in this one.
@@ -46,6 +46,6 @@ def explore(store: Store, *, port: Annotated[int, Field(ge=0, le=65535)] = 0, no
 
 if __name__ == "__main__":
     from actstore.commands.table import COMMANDS
-    from actstore.pages.explorer.answering import answer_requests
+    from actstore.pages import answer_requests
 
     answer_requests(sys.argv[1], COMMANDS)

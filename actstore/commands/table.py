@@ -18,14 +18,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from actstore.errors import UsageError, keeping_flags, listing, suggestion
+from actstore.errors import UsageError, flag, listing, speaking_to, suggestion
 from actstore.hooks import parse_layers
 from actstore.options import Location, Number, Option, options_of, split_names
 from actstore.results import FIGURE_SUFFIXES, TABLE_SUFFIXES, Result, check_suffix
-from actstore.store.selection import Selection
-from actstore.store.store import Store, open_store
-from actstore.vectors.files import SUFFIXES as VECTOR_SUFFIXES
-from actstore.vectors.vector import Vector
+from actstore.store import Selection, Store, open_store
+from actstore.vectors import SUFFIXES as VECTOR_SUFFIXES, Vector
 
 _STORE = Option("store", Location, inspect.Parameter.empty, True, "A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.")
 _OUTPUT = Option("output", Location | None, None, False, "Save the table to this .csv, .parquet or .json file.")
@@ -101,7 +99,7 @@ class Command:
             return parameter
         return dataclasses.replace(parameter, annotation=kind if parameter.required else kind | None)
 
-    @keeping_flags()
+    @speaking_to("terminal")
     def check(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The given values as their declared types. It refuses all that can be refused without opening a store."""
         for name in values:
@@ -112,11 +110,25 @@ class Command:
             if option.required and values.get(name) in (None, []):
                 raise UsageError(f"{self.name} needs {name!r}. {option.help}")
         checked = {name: self.check_value(name, value) for name, value in values.items()}
+        self._refuse_unused(checked)
         if "figure" in checked and "output" not in self._parameters and checked.get("plot") is None:
-            raise UsageError("--figure only chooses what --plot draws. Add --plot FILE.")
+            raise UsageError(f"{flag('figure')} only chooses what {flag('plot')} draws. Add {flag('plot', 'FILE')}.")
         return checked
 
-    @keeping_flags()
+    def _refuse_unused(self, values: Mapping[str, Any]) -> None:
+        """An option of a selection that the function does not take itself needs a dataset to work on."""
+        given = {name for name, value in values.items() if value is not None and value is not False and value != []}
+        unused = [name for name in self._selecting if name in given and name not in self._parameters]
+        datasets = [name for name, parameter in self._parameters.items() if Selection in parameter.types]
+        if unused and not given.intersection(datasets):
+            raise UsageError(
+                f"{flag(unused[0])} picks among the rows of a stored dataset, and none is named. Name one, or leave "
+                "the option out."
+            )
+        if "seed" in unused and "sample" not in given:
+            raise UsageError(f"{flag('seed')} only decides which rows {flag('sample')} draws. Give both, or neither.")
+
+    @speaking_to("terminal")
     def check_value(self, name: str, value: Any) -> Any:
         value = self.options[name].check(value)
         if value is not None and name == "layers":
@@ -125,7 +137,7 @@ class Command:
             check_suffix(value, self.suffixes if name == "output" else FIGURE_SUFFIXES)
         return value
 
-    @keeping_flags()
+    @speaking_to("terminal")
     def run(self, values: Mapping[str, Any]) -> Result:
         """Run it, and write the files that `output` and `plot` name."""
         values = self.check(values)
@@ -141,10 +153,11 @@ class Command:
         if "output" in self._parameters:
             return Result([{"output": str(values["output"])}])
         assert isinstance(result, Result)
+        result.made_by["command"] = self.name
         if values.get("output") is not None:
             result.save(values["output"])
         if values.get("plot") is not None:
-            from actstore.plots.figures import plot
+            from actstore.plots import plot
 
             plot(result, output=values["plot"], figure=values.get("figure", self.figures[0] if self.figures else None))
         return result
@@ -189,90 +202,84 @@ _GEOMETRY_FIGURES = ("spiral", "gram", "spectrum", "dct", "measures")
 COMMANDS = {
     command.name: command
     for command in (
-        Command("demo", "commands.demo:demo", "Try actstore with GPT-2 on a small corpus."),
-        Command("extract", "extract.extraction:extract_activations", "Run a model over texts and store activations."),
-        Command("import", "extract.importing:import_activations", "Store activations that were computed elsewhere."),
-        Command("annotate", "commands.annotation:annotate", "Add or correct a dataset's columns from a table."),
-        Command("copy", "extract.copying:copy", "Copy a dataset, or some of its sequences, into another store."),
-        Command("info", "commands.upkeep:info", "List a store's datasets, or a dataset's hooks."),
-        Command("remove", "commands.upkeep:remove", "Delete a dataset."),
-        Command("verify", "commands.upkeep:verify", "Check every file of a store, and repair damage."),
+        Command("demo", "commands:demo", "Try actstore with GPT-2 on a small corpus."),
+        Command("extract", "extract:extract_activations", "Run a model over texts and store activations."),
+        Command("import", "extract:import_activations", "Store activations that were computed elsewhere."),
+        Command("annotate", "commands:annotate", "Add or correct a dataset's columns from a table."),
+        Command("copy", "extract:copy", "Copy a dataset, or some of its sequences, into another store."),
+        Command("info", "commands:info", "List a store's datasets, or a dataset's hooks."),
+        Command("remove", "commands:remove", "Delete a dataset."),
+        Command("verify", "commands:verify", "Check every file of a store, and repair damage."),
         Command(
             "query",
-            "analyze.queries:query",
+            "analyze:query",
             "List rows, or rank them by a vector, a neuron or a row.",
             suffixes=(*TABLE_SUFFIXES, ".npy"),
         ),
-        Command("analyze cosine", "analyze.cosine_bias:cosine", "Measure the mean cosine between rows.", plots=True),
-        Command("analyze spectrum", "analyze.spectra:spectrum", "Compute singular values.", plots=True),
+        Command("analyze cosine", "analyze:cosine", "Measure the mean cosine between rows.", plots=True),
+        Command("analyze spectrum", "analyze:spectrum", "Compute singular values.", plots=True),
         Command(
             "analyze reconstruction",
-            "analyze.reconstructions:reconstruction",
+            "analyze:reconstruction",
             "Measure how much the top k principal components explain.",
             plots=True,
             figures=("auto", "layers", "k"),
         ),
-        Command("analyze norms", "analyze.row_norms:norms", "Measure row lengths, and find massive rows.", plots=True),
-        Command("analyze similarity", "analyze.cka:similarity", "Compare hooks or models by linear CKA.", plots=True),
-        Command("analyze pca", "analyze.components:pca", "Map rows to their top two principal components.", plots=True),
-        Command("analyze tsne", "analyze.tsne_maps:tsne", "Make a t-SNE map for each hook.", plots=True),
+        Command("analyze norms", "analyze:norms", "Measure row lengths, and find massive rows.", plots=True),
+        Command("analyze similarity", "analyze:similarity", "Compare hooks or models by linear CKA.", plots=True),
+        Command("analyze pca", "analyze:pca", "Map rows to their top two principal components.", plots=True),
+        Command("analyze tsne", "analyze:tsne", "Make a t-SNE map for each hook.", plots=True),
         Command(
             "analyze geometry",
-            "analyze.position_geometry:geometry",
+            "analyze:geometry",
             "Measure how the model represents position.",
             plots=True,
             figures=_GEOMETRY_FIGURES,
         ),
         Command(
             "analyze contexts",
-            "analyze.context_clusters:contexts",
+            "analyze:contexts",
             "Measure how windows cluster by a column.",
             plots=True,
             figures=("gram", "measures"),
         ),
         Command(
             "analyze heads",
-            "analyze.head_scores:heads",
+            "analyze:heads",
             "Find induction, previous-token and duplicate-token heads.",
             plots=True,
         ),
         Command(
             "analyze attention",
-            "analyze.attention_maps:attention",
+            "analyze:attention",
             "Show attention weights for one text.",
             plots=True,
             figures=("heatmap", "lines"),
         ),
-        Command("plot", "plots.figures:plot", "Draw saved results in one figure.", suffixes=FIGURE_SUFFIXES),
-        Command("vector make", "commands.vectors:make_vector", "Make a vector from a dataset and its baselines."),
-        Command("vector tokens", "analyze.nearest:nearest_tokens", "List the tokens nearest to a vector."),
-        Command("vector list", "commands.vectors:list_vectors", "List a store's vectors."),
+        Command("plot", "plots:plot", "Draw saved results in one figure.", suffixes=FIGURE_SUFFIXES),
+        Command("vector make", "commands:make_vector", "Make a vector from a dataset and its baselines."),
+        Command("vector tokens", "analyze:nearest_tokens", "List the tokens nearest to a vector."),
+        Command("vector list", "commands:list_vectors", "List a store's vectors."),
         Command(
             "vector export",
-            "commands.vectors:export_vector",
+            "commands:export_vector",
             "Write a vector to a file.",
             suffixes=VECTOR_SUFFIXES,
         ),
-        Command("vector import", "commands.vectors:import_vector", "Add a vector from a file to a store."),
-        Command("vector remove", "commands.vectors:remove_vector", "Delete a vector."),
-        Command("steer", "interventions.steered_text:steer", "Generate plain and steered text side by side."),
-        Command(
-            "sweep", "interventions.sweeps:sweep", "Compare steering at several layers and coefficients.", plots=True
-        ),
-        Command(
-            "classify", "classifiers.classification:classify", "Score or classify texts with a vector.", plots=True
-        ),
-        Command("probe", "classifiers.probes:probe", "Train a linear probe at each hook.", plots=True),
-        Command(
-            "report", "pages.reports:report", "Write an overview of a store as one HTML file.", suffixes=(".html",)
-        ),
-        Command("explore", "commands.exploring:explore", "Look through a store in your browser.", serves=True),
-        Command("job run", "jobs.files:run_job", "Run a job file on this machine."),
-        Command("job submit", "jobs.submission:submit_job", "Run a job file on a Ray cluster."),
-        Command("job list", "jobs.submission:list_jobs", "List a cluster's jobs."),
-        Command("job status", "jobs.submission:job_status", "Show a job's step, progress and time left."),
-        Command("job logs", "jobs.submission:job_logs", "Print a job's log."),
-        Command("job stop", "jobs.submission:stop_job", "Stop a job. Submit it again to resume it."),
+        Command("vector import", "commands:import_vector", "Add a vector from a file to a store."),
+        Command("vector remove", "commands:remove_vector", "Delete a vector."),
+        Command("steer", "interventions:steer", "Generate plain and steered text side by side."),
+        Command("sweep", "interventions:sweep", "Compare steering at several layers and coefficients.", plots=True),
+        Command("classify", "classifiers:classify", "Score or classify texts with a vector.", plots=True),
+        Command("probe", "classifiers:probe", "Train a linear probe at each hook.", plots=True),
+        Command("report", "pages:report", "Write an overview of a store as one HTML file.", suffixes=(".html",)),
+        Command("explore", "commands:explore", "Look through a store in your browser.", serves=True),
+        Command("job run", "jobs:run_job", "Run a job file on this machine."),
+        Command("job submit", "jobs:submit_job", "Run a job file on a Ray cluster."),
+        Command("job list", "jobs:list_jobs", "List a cluster's jobs."),
+        Command("job status", "jobs:job_status", "Show a job's step, progress and time left."),
+        Command("job logs", "jobs:job_logs", "Print a job's log."),
+        Command("job stop", "jobs:stop_job", "Stop a job. Submit it again to resume it."),
     )
 }
 

@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from actstore.errors import DamagedError, NotFoundError, message_of
+from actstore.errors import DamagedError, NotFoundError, flag, message_of
 from actstore.options import Address, Device, Location, Workers, checked
+from actstore.records import ModelRecord
 from actstore.results import Result
-from actstore.store.format.layout import DATASET_FOLDERS, VOCABULARY_KEY, ModelRecord, is_name
-from actstore.store.store import Store, dataset_line, open_store
+from actstore.store import DATASET_FOLDERS, VOCABULARY_KEY, Store, dataset_line, is_name, open_store
 
 if TYPE_CHECKING:
-    from actstore.extract.run.runner import Runner
-    from actstore.runtime.executor import Executor
-    from actstore.store.verify import Problem
+    from actstore.extract import Runner
+    from actstore.runtime import Executor
+    from actstore.store import Problem
 
 
 @checked
@@ -46,7 +46,7 @@ def remove(store: Location, name: str) -> Result:
     Examples:
         actstore remove acts web
     """
-    from actstore.store.writing import remove_dataset
+    from actstore.store import remove_dataset
 
     opened = open_store(store)
     try:
@@ -83,7 +83,7 @@ def verify(
     """
     import pandas as pd
 
-    from actstore.runtime.executor import Executor
+    from actstore.runtime import Executor
 
     opened, executor = open_store(store), Executor(workers, address)
     with executor.session():
@@ -94,7 +94,7 @@ def verify(
             found, problems = len(problems), _problems(opened, executor)
             notes.append(f"Problems found: {found}. Left after the repair: {len(problems)}.")
         elif any(problem.key for problem in problems):
-            notes.append("Run it again with --repair to mend what the stored tokens can restore.")
+            notes.append(f"Run it again with {flag('repair', True)} to mend what the stored tokens can restore.")
     types = {"dataset": "str", "part": "Int64", "problem": "str"}
     table = pd.DataFrame({name: pd.array([getattr(p, name) for p in problems], kind) for name, kind in types.items()})
     return Result(table, notes=notes if problems else [*notes, "The store is whole."], failed=bool(problems))
@@ -103,8 +103,8 @@ def verify(
 def _problems(store: Store, executor: Executor) -> list[Problem]:
     from dask.delayed import delayed
 
-    from actstore.runtime.schedulers import stretches
-    from actstore.store.verify import Problem, check_parts, check_records, check_store, second_bos_problem
+    from actstore.runtime import stretches
+    from actstore.store import Problem, check_parts, check_records, check_store
 
     problems: list[Problem] = []
     datasets = []
@@ -117,16 +117,14 @@ def _problems(store: Store, executor: Executor) -> list[Problem]:
         check = delayed(functools.partial(check_parts, dataset))
         tasks = [check(parts) for parts in stretches(range(dataset.record.parts), 256)]
         checked = executor.compute(tasks, tasks, label=f"Verifying {dataset.name}", check=dataset.require_visible)
-        problems += [*check_records(dataset), *(problem for some, _ in checked for problem in some)]
-        if doubled := sum(count for _, count in checked):
-            problems.append(second_bos_problem(dataset, doubled))
+        problems += [*check_records(dataset), *(problem for some in checked for problem in some)]
     return [*problems, *check_store(store, datasets)]
 
 
 def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner]) -> None:
-    from actstore.extract.run.repair import repair
-    from actstore.models.spelling import exact_vocabulary
-    from actstore.store.format.vocabulary import write_vocabulary
+    from actstore.extract import repair
+    from actstore.models import exact_vocabulary
+    from actstore.store import write_vocabulary
 
     for name in dict.fromkeys(problem.dataset for problem in problems if problem.dataset and problem.key):
         repair(store._dataset(name), [problem for problem in problems if problem.dataset == name], runner)
@@ -135,9 +133,9 @@ def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner])
 
 
 def _runner(store: Store, model: Location | None, device: Device, executor: Executor) -> Runner:
-    from actstore.extract.run.runner import Runner
-    from actstore.models.model import find_model
-    from actstore.store.writing import check_model
+    from actstore.extract import Runner
+    from actstore.models import find_model
+    from actstore.store import check_model
 
     found = find_model(str(model or store.model.name))
     check_model(store._storage, store.model, ModelRecord(**found.identity))

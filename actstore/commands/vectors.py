@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from actstore.analyze.feature_vectors import Component, Method, feature_vector
+from actstore.analyze import Component, Method, feature_vector
 from actstore.errors import UsageError
 from actstore.hooks import SITES, canonical, describe_hooks, site_of
-from actstore.interventions.steering import Relative, scaled
+from actstore.interventions import Relative, scaled
 from actstore.options import Address, Layers, Location, Names, Number, Workers, checked
 from actstore.results import Result
-from actstore.store.format.layout import check_name
-from actstore.store.selection import Selection, Selections, reader_of
-from actstore.store.store import Store
-from actstore.vectors.vector import Vector
+from actstore.store import Selection, Selections, Store, check_name
+from actstore.vectors import Vector
 
 
 @checked
@@ -88,7 +86,7 @@ def import_vector(
 def _check_widths(store: Store, vector: Vector) -> None:
     """Of the hooks whose widths the model's record does not give."""
     if unchecked := [hook for hook in vector if not (store.model.weights and site_of(hook) in SITES)]:
-        widths = {canonical(hook): reader_of(one).width(hook) for one in store.values() for hook in one.hooks}
+        widths = {canonical(hook): one.width(hook) for one in store.values() for hook in one.hooks}
         for hook in unchecked:
             if (width := widths.get(canonical(hook))) is None:
                 raise UsageError(

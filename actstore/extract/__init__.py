@@ -1,1 +1,5 @@
 """From inputs to a dataset: documents, tokens, a plan, and its parts."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # __init__.pyi lists the names

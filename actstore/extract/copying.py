@@ -2,19 +2,28 @@
 
 import functools
 
+from actstore.background import map_ahead
 from actstore.extract.plan.plans import make_plan
 from actstore.extract.register import Work, describe
 from actstore.options import Layers, Location, Names, checked
 from actstore.results import Result, free_name
-from actstore.runtime.progress import progress
-from actstore.storage.objects import map_ahead
-from actstore.storage.opening import open_storage
-from actstore.store import writing
-from actstore.store.copies import Rows, Source, read_rows
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import ExtractionRecord, check_name
-from actstore.store.selection import Selection, as_list, reader_of
-from actstore.store.store import stored_model
+from actstore.runtime import progress
+from actstore.storage import open_storage
+from actstore.store import (
+    Dataset,
+    ExtractionRecord,
+    Original,
+    Selection,
+    StoredRows,
+    as_list,
+    check_model,
+    check_name,
+    read_rows,
+    stored_model,
+    write_mark,
+    write_part,
+    write_store,
+)
 
 _PARTS_AT_ONCE = 2
 
@@ -46,19 +55,21 @@ def copy(
         actstore copy acts "stories[genre = 'fantasy']" shared --name fantasy --layers 6
     """
     selection = as_list(dataset)[0].select(hooks=hooks, layers=layers)
-    source, reader, storage = Source.of(selection), reader_of(selection), open_storage(destination)
-    original, model = source.record, stored_model(storage)
+    source = Original.of(selection)
+    storage = open_storage(destination)
+    original = source.record
+    model = stored_model(storage)
     name = check_name(name or original.name.replace("+", "-"), "dataset")
     if model:
-        writing.check_model(storage, model, reader.model)
-    column = free_name("source", selection.columns) if "+" in original.name else None
+        check_model(storage, model, selection.model)
+    column = free_name("source", selection.columns) if selection.union.has_several else None
     with make_plan(source.sequences(column), original.per_token) as plan:
         if not plan.sequences:
-            raise reader.empty_error()
+            raise selection.empty_error()
         last_document = max(batch["document"][-1].as_py() for batch in plan.batches())
         record = describe(
             plan,
-            reader.model,
+            selection.model,
             **original.model_dump(
                 include={"keep", "mean_has_first", "precision", "products", "shard_rows", "settings"}
             ),
@@ -69,10 +80,10 @@ def copy(
         for dtype, widths in source.groups():
             stored = Dataset.load(storage, model, name) if model else None
             digest = source.digest(next(iter(widths)))
-            work = Work.find(storage, reader.model, plan, record, stored, widths, digest, dtype)
+            work = Work.find(storage, selection.model, plan, record, stored, widths, digest, dtype)
             work = work.with_standards(source.standards)
             work.require_room()
-            model = writing.write_store(storage, reader.model, [])
+            model = write_store(storage, selection.model, [])
             source.copy_vocabulary(storage)
             target = work.enter([])
             for extraction in work.extractions:
@@ -80,16 +91,16 @@ def copy(
     return Result([{"dataset": name, "sequences": record.sequences, "rows": record.rows}])
 
 
-def _fill(source: Source, target: Dataset, extraction: ExtractionRecord) -> None:
+def _fill(source: Original, target: Dataset, extraction: ExtractionRecord) -> None:
     record, done = target.record, target.finished_parts(extraction)
     todo = ((part, rows) for part, rows in enumerate(source.parts(record.shard_rows)) if part not in done)
     with progress(f"Copying {target.name}", record.parts, "parts", len(done)) as advance:
         for _ in map_ahead(functools.partial(_copy_part, target, extraction), todo, _PARTS_AT_ONCE):
             advance(1)
-    writing.write_mark(target, extraction)
+    write_mark(target, extraction)
 
 
-def _copy_part(target: Dataset, extraction: ExtractionRecord, numbered: tuple[int, Rows]) -> None:
+def _copy_part(target: Dataset, extraction: ExtractionRecord, numbered: tuple[int, StoredRows]) -> None:
     part, rows = numbered
     values = {array: read_rows(rows, array, target.record.dtype_of(extraction, array)) for array in extraction.hooks}
-    writing.write_part(target, extraction, part, values)
+    write_part(target, extraction, part, values)

@@ -10,18 +10,16 @@ from actstore.errors import DamagedError
 from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.rendering import Form
 from actstore.extract.register import Work
-from actstore.extract.requests import Default, Request, Task
+from actstore.extract.requests import Default, ExtractionRequest, Task
 from actstore.extract.run.runner import Runner
 from actstore.extract.summary import preview, summary
 from actstore.inputs import Format
-from actstore.models.chat import read_template
-from actstore.models.precision import PrecisionOption, Products, products_for, settled_precision
-from actstore.models.spelling import exact_vocabulary
+from actstore.models import PrecisionOption, Products, exact_vocabulary, products_for, read_template, settled_precision
 from actstore.options import Address, Count, Device, Inputs, Layers, Location, Names, Workers, checked, split_names
 from actstore.results import Result
-from actstore.runtime.executor import Executor
-from actstore.storage.opening import open_storage
-from actstore.store.format.layout import Keep, Precision, check_name
+from actstore.runtime import Executor
+from actstore.storage import open_storage
+from actstore.store import Keep, Precision, check_name
 
 _RESID, _ALL, _UTF_8 = Default("resid"), cast(Keep, Default("all")), Default("utf-8")
 
@@ -143,7 +141,7 @@ def extract_activations(
             return settled_precision(precision, on_gpu), products_for(precision, on_gpu)
 
         how = (keep, keep_first, where, dtype, precision, shard_rows)
-        request = Request(storage, name, model, hooks, layers, loss, form, cutting, *how, arithmetic)
+        request = ExtractionRequest(storage, name, model, hooks, layers, loss, form, cutting, *how, arithmetic)
         task = stack.enter_context(
             request.from_store(reading) if inputs is None else request.from_inputs(inputs, reading)
         )

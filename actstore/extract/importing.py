@@ -8,30 +8,40 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.extract.limits import FirstPosition, check_shard_rows
 from actstore.extract.plan.plans import make_plan
 from actstore.extract.register import Work, describe, refuse_other_origin
 from actstore.hooks import layer_of
 from actstore.inputs import read_table
-from actstore.models.model import find_model
+from actstore.models import find_model
 from actstore.options import Count, Inputs, Location, checked
+from actstore.records import ModelRecord
 from actstore.results import Result
-from actstore.runtime.progress import progress
+from actstore.runtime import progress
 from actstore.stats import Integers
-from actstore.storage.opening import open_storage
-from actstore.store import writing
-from actstore.store.format.arrays import Stored, Values
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import Dtype, ExtractionRecord, ModelRecord, Standard, check_name
-from actstore.store.store import stored_model
-from actstore.store.verify import damaged_parts
+from actstore.storage import open_storage
+from actstore.store import (
+    Dataset,
+    Dtype,
+    ExtractionRecord,
+    Standard,
+    Stored,
+    Values,
+    check_model,
+    check_name,
+    damaged_parts,
+    is_intact,
+    stored_model,
+    write_mark,
+    write_part,
+)
 
 _BATCH = 16_384
 _SAMPLE_ROWS = 1024
 _FIRST_ROWS = (
     "Each sequence's first row counts as position 0, which analyses leave out because it usually is the BOS token. "
-    "If the rows were saved without it, import them under another --name with --first-position 1."
+    f"If the rows were saved without it, import them under another {flag('name')} with {flag('first_position', 1)}."
 )
 
 
@@ -81,15 +91,17 @@ def import_activations(
     stores_model = stored_model(storage)
     identity = _identify(str(model), hook)
     if stores_model:
-        writing.check_model(storage, stores_model, identity)
+        check_model(storage, stores_model, identity)
     stored = Dataset.load(storage, stores_model, name) if stores_model else None
     if stored:
         refuse_other_origin(stored.record, is_import=True)
     else:
         check_shard_rows(shard_rows)
-    rows = _Rows(array, lengths, dtype)
+    rows = _Arrays(array, lengths, dtype)
     if first_position and rows.counts is None:
-        raise UsageError("--first-position needs several rows per sequence. Give --lengths, or leave it out.")
+        raise UsageError(
+            f"{flag('first_position')} needs several rows per sequence. Give {flag('lengths')}, or leave it out."
+        )
     with make_plan(_sequences(rows, metadata, encoding), rows.counts is not None) as plan:
         keep = "pooled" if rows.counts is None else "all"
         record = describe(
@@ -110,7 +122,7 @@ def import_activations(
         dataset = work.enter([])
     for extraction in work.extractions:
         _write(dataset, extraction, rows, sorted(set(range(record.parts)) - dataset.finished_parts(extraction)))
-        writing.write_mark(dataset, extraction)
+        write_mark(dataset, extraction)
     notes = [_FIRST_ROWS] if record.per_token and not first_position else []
     if not work.extractions:
         extraction, _ = dataset.source(hook)
@@ -119,21 +131,19 @@ def import_activations(
     return Result([{"dataset": name, "sequences": record.sequences, "rows": record.rows, "hook": hook}], notes=notes)
 
 
-def _write(dataset: Dataset, extraction: ExtractionRecord, rows: "_Rows", parts: list[int]) -> None:
+def _write(dataset: Dataset, extraction: ExtractionRecord, rows: "_Arrays", parts: list[int]) -> None:
     (hook,) = extraction.hooks
     with progress(f"Importing {dataset.name}", len(parts), "parts") as advance:
         for part in parts:
             values = rows.stored(dataset.record.rows_of(part), extraction.standards.get(hook))
-            writing.write_part(dataset, extraction, part, {hook: values})
+            write_part(dataset, extraction, part, {hook: values})
             advance(1)
 
 
-def _mend(dataset: Dataset, extraction: ExtractionRecord, rows: "_Rows") -> int:
+def _mend(dataset: Dataset, extraction: ExtractionRecord, rows: "_Arrays") -> int:
     """Write the damaged parts of a complete import again, and return their number."""
     record = dataset.record
-    tables = (
-        part for part in range(record.parts) if not writing.is_intact(dataset.storage, record.table_key("rows", part))
-    )
+    tables = (part for part in range(record.parts) if not is_intact(dataset.storage, record.table_key("rows", part)))
     damaged = sorted({*damaged_parts(dataset, extraction), *tables})
     _write(dataset, extraction, rows, damaged)
     return len(damaged)
@@ -146,7 +156,9 @@ def _identify(name: str, hook: str) -> ModelRecord:
     except UsageError:
         return ModelRecord(name=name)
     if (layer_of(hook) or 0) >= model.layers:
-        raise UsageError(f"{name} has layers 0-{model.layers - 1}, so it has no {hook}. Check --hook and --model.")
+        raise UsageError(
+            f"{name} has layers 0-{model.layers - 1}, so it has no {hook}. Check {flag('hook')} and {flag('model')}."
+        )
     return ModelRecord(**model.identity)
 
 
@@ -170,7 +182,7 @@ def _as_numpy(values: Any) -> np.ndarray[Any, Any]:
     return np.asarray(values)
 
 
-class _Rows:
+class _Arrays:
     """The rows of a 2-D array, or of a 3-D one without its padding."""
 
     def __init__(self, source: Any, lengths: Any, dtype: Dtype | None) -> None:
@@ -196,7 +208,9 @@ class _Rows:
             return np.full(self._shape[0], self._shape[1]) if len(self._shape) == 3 else None
         counts = _as_numpy(_open(lengths))
         if counts.ndim != 1 or counts.dtype.kind not in "iu" or not len(counts) or counts.min() < 1:
-            raise UsageError("--lengths must be a list of whole numbers of 1 or more. Give one for each sequence.")
+            raise UsageError(
+                f"{flag('lengths')} must be a list of whole numbers of 1 or more. Give one for each sequence."
+            )
         fits = counts.max() <= self._shape[0] and counts.sum() == self._shape[0]  # a sum of huge ones wraps around
         if len(self._shape) == 3:
             fits = len(counts) == self._shape[0] and counts.max() <= self._shape[1]
@@ -248,14 +262,15 @@ class _Rows:
                 if not (finite := np.isfinite(values).all(axis=1)).all():
                     raise UsageError(
                         f"Row {start + finite.argmin():,} has a value that {self.dtype} cannot hold: it is too large, "
-                        "or not a number. Correct the array or, if the value is only large, use --dtype float32."
+                        "or not a number. Correct the array or, if the value is only large, use "
+                        f"{flag('dtype', 'float32')}."
                     )
                 digest.update(values.data)
                 advance(len(values))
         return digest.hexdigest()[:32]
 
 
-def _sequences(rows: _Rows, metadata: Any, encoding: str) -> Iterator[tuple[pa.Table, dict[str, Any]]]:
+def _sequences(rows: _Arrays, metadata: Any, encoding: str) -> Iterator[tuple[pa.Table, dict[str, Any]]]:
     blank = (pa.table({"text": pa.nulls(min(_BATCH, rows.sequences - n))}) for n in range(0, rows.sequences, _BATCH))
     done = 0
     for table in blank if metadata is None else read_table(metadata, encoding=encoding):
@@ -275,5 +290,5 @@ def _sequences(rows: _Rows, metadata: Any, encoding: str) -> Iterator[tuple[pa.T
     if done != rows.sequences:
         raise UsageError(
             f"The metadata has {done:,} rows, and the array has {rows.sequences:,} sequences. Give one row of "
-            "metadata per sequence. If a sequence has several rows in the array, pass --lengths."
+            f"metadata per sequence. If a sequence has several rows in the array, pass {flag('lengths')}."
         )

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from actstore.errors import UsageError
-from actstore.store.writing import CHUNK_ROWS
+from actstore.errors import UsageError, flag
+from actstore.store import CHUNK_ROWS
 
 MOST_CHUNKS = 1 << 23  # in a shard. Its writer needs about 200 bytes for each, even for those past the last row
 
@@ -16,6 +16,6 @@ FirstPosition = Annotated[int, Field(ge=0, le=1_000_000)]
 def check_shard_rows(shard_rows: int | None) -> None:
     if shard_rows and shard_rows // math.gcd(shard_rows, CHUNK_ROWS) > MOST_CHUNKS:
         raise UsageError(
-            f"--shard-rows {shard_rows} is too large. The limit is {MOST_CHUNKS * CHUNK_ROWS:,} for a multiple of "
-            f"{CHUNK_ROWS}, and down to {MOST_CHUNKS:,} for other numbers. Give a smaller number, or leave it out."
+            f"{flag('shard_rows', shard_rows)} is too large. The limit is {MOST_CHUNKS * CHUNK_ROWS:,} for a multiple "
+            f"of {CHUNK_ROWS}, and down to {MOST_CHUNKS:,} for other numbers. Give a smaller number, or leave it out."
         )

@@ -1,33 +1,37 @@
 """Entering a plan into a store: as a new dataset, to resume one, or to add hooks to one. Anything else is refused."""
 
 import dataclasses
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import UsageError, listing
+from actstore.background import map_ahead
+from actstore.errors import UsageError, flag, listing
 from actstore.extract.plan.plans import Plan
 from actstore.hooks import canonical
-from actstore.runtime.progress import progress
+from actstore.records import ModelRecord, fingerprint
+from actstore.runtime import progress
 from actstore.stats import Integers
-from actstore.storage.opening import Storage
-from actstore.store import writing
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.index import IndexBuilder
-from actstore.store.format.layout import (
+from actstore.storage import Storage
+from actstore.store import (
+    Dataset,
     DatasetRecord,
     Dtype,
     ExtractionRecord,
-    ModelRecord,
+    IndexBuilder,
     Standard,
+    claim_hooks,
     dataset_key,
-    fingerprint,
+    has_sequences,
+    new_extraction,
+    require_room,
     token_field,
+    write_extraction,
+    write_sequences,
+    write_store,
 )
 
 _TOKEN_COLUMNS = ("token_ids", "token_count", "text", "document", "token_offset")
@@ -66,7 +70,7 @@ def options_of_record(record: DatasetRecord) -> dict[str, Any]:
 
 def changed_options(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [
-        f"--{name.replace('_', '-')} was {_shown(old.get(name))} and is now {_shown(value)}"
+        f"{flag(name)} was {_shown(old.get(name))} and is now {_shown(value)}"
         for name, value in new.items()
         if old.get(name) != value
     ]
@@ -77,12 +81,13 @@ def refuse_other_origin(stored: DatasetRecord, *, is_import: bool) -> None:
     if is_import and not stored.is_imported:
         raise UsageError(
             f"{stored.name!r} was made by extract, and import can add arrays only to a dataset that import made. "
-            "Import under another --name, with --lengths and --metadata to keep the sequences and their columns."
+            f"Import under another {flag('name')}, with {flag('lengths')} and {flag('metadata')} to keep the sequences "
+            "and their columns."
         )
     if stored.is_imported and not is_import:
         raise UsageError(
             f"{stored.name!r} was imported, so it holds no tokens to run a model on. To finish it or to add a hook, "
-            "run `actstore import` again. To extract texts, choose another --name."
+            f"run `actstore import` again. To extract texts, choose another {flag('name')}."
         )
 
 
@@ -91,7 +96,7 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
     refuse_other_origin(stored, is_import=asked.is_imported)
     differences = changed_options(options_of_record(stored), options_of_record(asked))
     if asked.is_imported and stored.keep != asked.keep:  # import has no --keep
-        differences[0] = f"it has one row per {'token' if stored.per_token else 'sequence'} (see --lengths)"
+        differences[0] = f"it has one row per {'token' if stored.per_token else 'sequence'} (see {flag('lengths')})"
     if stored.digests != asked.digests:
         columns = [n for n in {**stored.digests, **asked.digests} if stored.digests.get(n) != asked.digests.get(n)]
         if not asked.is_imported and (
@@ -111,17 +116,17 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
         ]:  # that one follows from --keep
             differences.append(f"the texts are the same, but the columns differ: {listing(own)}")
     if not differences and stored.shard_rows != asked.shard_rows:
-        differences.append(f"--shard-rows was {stored.shard_rows} and is now {asked.shard_rows}")
+        differences.append(f"{flag('shard_rows')} was {stored.shard_rows} and is now {asked.shard_rows}")
     if differences:
         raise UsageError(
             f"{stored.name!r} exists, and was made with different settings: {'; '.join(differences)}. "
-            f"Choose another --name, or delete it first with `actstore remove STORE {stored.name}`."
+            f"Choose another {flag('name')}, or delete it first with `actstore remove STORE {stored.name}`."
         )
 
 
 def _other_values(record: DatasetRecord, hooks: Iterable[str]) -> UsageError:
     return UsageError(
-        f"{record.name!r} has other values at {listing(hooks)}. Choose another --name or --hook, "
+        f"{record.name!r} has other values at {listing(hooks)}. Choose another {flag('name')} or {flag('hook')}, "
         f"or delete it first with `actstore remove STORE {record.name}`."
     )
 
@@ -163,7 +168,7 @@ class Work:
                 raise _other_values(record, hooks)
             extractions = [holders[key] for key in sorted(holders) if key not in stored.marked]
         if missing:
-            extractions.append(writing.new_extraction(record, missing, source, dtype))
+            extractions.append(new_extraction(record, missing, source, dtype))
         return cls(storage, model, plan, record, stored, extractions)
 
     def with_standards(self, standards_for: Callable[[ExtractionRecord], Mapping[str, Standard]]) -> "Work":
@@ -173,7 +178,7 @@ class Work:
             if extraction.dtype != "int8" or extraction.standards or all(map(self.record.is_column, extraction.hooks)):
                 return extraction
             standards = standards_for(extraction)
-            return writing.new_extraction(self.record, extraction.hooks, extraction.source, "int8", standards)
+            return new_extraction(self.record, extraction.hooks, extraction.source, "int8", standards)
 
         return dataclasses.replace(self, extractions=list(map(completed, self.extractions)))
 
@@ -207,24 +212,22 @@ class Work:
         return round(total)
 
     def require_room(self) -> None:
-        for extraction in self.extractions:
-            writing.require_shards_fit(self.storage, self.record, extraction)
-        writing.require_room(self.storage, self.record, self.bytes_needed())
+        require_room(self.storage, self.record, self.bytes_needed())
 
     def enter(self, vocabulary: Sequence[str | bytes]) -> Dataset:
         """Write the tables and the records. The dataset's own comes last, and is what makes it exist."""
         storage, record = self.storage, self.record
-        model = writing.write_store(storage, self.model, vocabulary)
+        model = write_store(storage, self.model, vocabulary)
         if self.stored is None:
             self._save_tables(lambda part: True)
         elif not self.extractions:  # with nothing to run, the command may have been repeated to mend a table
             self.restore_tables()
         for extraction in self.extractions:
-            if not writing.claim_hooks(storage, extraction):
+            if not claim_hooks(storage, extraction):
                 raise _other_values(record, extraction.hooks)
-            writing.write_extraction(storage, record, extraction)
+            write_extraction(storage, record, extraction)
         key = dataset_key(record.name)
-        first = DatasetRecord.decode(storage, key, storage.create(key, record.encode()))
+        first = DatasetRecord.decode(storage.url(key), storage.create(key, record.encode()))
         if first.fingerprint != record.fingerprint:  # another run took the name while this one was planning
             storage.delete(f"catalog/{record.folder}/")
             storage.delete(f"data/{record.folder}/")
@@ -237,7 +240,7 @@ class Work:
 
     def restore_tables(self) -> bool:
         """Write again each table of sequences that is missing or damaged, if there is a plan. True if any was."""
-        return self._save_tables(lambda part: not writing.has_sequences(self._planned, part)) > 0
+        return self._save_tables(lambda part: not has_sequences(self._planned, part)) > 0
 
     def _save_tables(self, is_needed: Callable[[int], bool]) -> int:
         """Returns how many were written. A new dataset gets its index too."""
@@ -246,20 +249,22 @@ class Work:
 
         def save(part: int, sequences: pa.Table) -> bool:
             if needed := is_needed(part):
-                writing.write_sequences(self._planned, part, sequences)
+                write_sequences(self._planned, part, sequences)
             return needed
 
-        saving: deque[Future[bool]] = deque()
-        saved, index = 0, IndexBuilder(self.record) if self.stored is None else None
+        index = IndexBuilder(self.record) if self.stored is None else None
+
+        def tables(plan: Plan) -> Iterator[tuple[int, pa.Table]]:
+            for part, sequences in enumerate(plan.parts(self.record.shard_rows)):
+                if index:
+                    index.add(sequences)
+                yield part, sequences
+
+        saved = 0
         with progress("Saving the plan", self.record.parts, "parts") as advance:
-            with ThreadPoolExecutor(_TABLES_AT_ONCE) as pool:
-                for part, sequences in enumerate(self.plan.parts(self.record.shard_rows)):
-                    if len(saving) == _TABLES_AT_ONCE:
-                        saved += saving.popleft().result()
-                    saving.append(pool.submit(save, part, sequences))
-                    if index:
-                        index.add(sequences)
-                    advance(1)
-            if index:
-                index.save(self.storage)
-            return saved + sum(future.result() for future in saving)
+            for was_needed in map_ahead(lambda pair: save(*pair), tables(self.plan), _TABLES_AT_ONCE):
+                saved += was_needed
+                advance(1)
+        if index:
+            index.save(self.storage)
+        return saved

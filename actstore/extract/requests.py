@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.extract.limits import check_shard_rows
 from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.planning import plan_corpus
 from actstore.extract.plan.plans import Plan
-from actstore.extract.plan.pooling import Pooling
+from actstore.extract.plan.pooling import PoolingFilter
 from actstore.extract.plan.rendering import Form
 from actstore.extract.plan.sequences import Sequencer
 from actstore.extract.plan.templates import Template
@@ -21,16 +21,12 @@ from actstore.extract.resuming import OPTIONAL_SETTINGS, check_given, own_sites,
 from actstore.extract.summary import column_notes, opening_notes, sequence_notes
 from actstore.hooks import LOSS
 from actstore.inputs import Corpus
-from actstore.models.engines import choose_hooks, require_loss
-from actstore.models.model import DEFAULT_MODEL, Model, find_model
-from actstore.models.precision import Products
+from actstore.models import DEFAULT_MODEL, Model, Products, choose_hooks, find_model, require_loss
 from actstore.options import Layers, Location, Names
-from actstore.runtime.progress import progress
-from actstore.storage.opening import Storage
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import DatasetRecord, Dtype, Keep, ModelRecord, Precision
-from actstore.store.store import stored_model
-from actstore.store.writing import check_model
+from actstore.records import ModelRecord
+from actstore.runtime import progress
+from actstore.storage import Storage
+from actstore.store import Dataset, DatasetRecord, Dtype, Keep, Precision, check_model, stored_model
 
 _BATCHES_BEFORE_THE_MODEL = 8  # so that most mistakes in an input show before a model is fetched
 
@@ -52,7 +48,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Request:
+class ExtractionRequest:
     storage: Storage
     name: str
     model: Location | None
@@ -84,7 +80,7 @@ class Request:
         else:
             widths = {hook: width for extraction in stored.extractions for hook, width in extraction.hooks.items()}
         if not widths:
-            raise UsageError(f"{self.name!r} has no hooks. Name the ones to extract with --hooks.")
+            raise UsageError(f"{self.name!r} has no hooks. Name the ones to extract with {flag('hooks')}.")
         work = Work.find(
             self.storage, identity, None, stored.record, stored, widths | self._loss(model, stored.record.keep)
         )
@@ -95,16 +91,18 @@ class Request:
     def from_inputs(self, inputs: Any, reading: Mapping[str, Any]) -> Iterator[Task]:
         if self.keep_first and self.keep != "mean":
             raise UsageError(
-                "In extract, --keep-first works only with --keep mean. Otherwise give it when you analyse."
+                f"In extract, {flag('keep_first', True)} works only with {flag('keep', 'mean')}. Otherwise give it "
+                "when you analyse."
             )
         if self.where is not None and self.keep not in ("last", "mean"):
             raise UsageError(
-                "In extract, --where chooses the tokens to pool, so it needs --keep last or --keep mean. "
-                "Otherwise filter when you analyse."
+                f"In extract, {flag('where')} chooses the tokens to pool, so it needs {flag('keep', 'last')} or "
+                f"{flag('keep', 'mean')}. Otherwise filter when you analyse."
             )
         if self.dtype == "int8" and self.keep == "stats":
             raise UsageError(
-                "--dtype int8 is a way to store rows, and --keep stats stores none. Leave out one of them."
+                f"{flag('dtype', 'int8')} is a way to store rows, and {flag('keep', 'stats')} stores none. Leave out "
+                "one of them."
             )
         stores_model = stored_model(self.storage)
         stored = Dataset.load(self.storage, stores_model, self.name) if stores_model else None
@@ -124,26 +122,23 @@ class Request:
                 *opening_notes(model, form, self.cutting, corpus.kind, counts),
                 *sequence_notes(model, self.cutting, counts),
             ]
-            warnings = []
-            if stored and counts["own_bos"] and stored.record.digests != plan.digests:
-                as_begun = plans.enter_context(self._plan(corpus, model, form, always_add_bos=True))
-                if stored.record.digests == as_begun[0].digests:
-                    notes = warnings = [self._two_start_tokens(counts["own_bos"])]
-                    plan, counts = as_begun
             self._require_sequences(plan, counts)
             stored = stored or self._made_meanwhile()
             record = self._describe(plan, model, identity, stored, counts["documents"], self._settings(form, reading))
             work = Work.find(self.storage, identity, plan, record, stored, widths | loss)
             used = Template(form.template).columns if form.template else []
             notes = [*corpus.notes(used), *column_notes(plan, form), *notes, *self._loss_notes(record)]
-            yield Task(work, model, list(widths), notes, counts, warnings)
+            yield Task(work, model, list(widths), notes, counts)
 
     def _loss(self, model: Model, keep: str) -> dict[str, int]:
         """The loss is computed and stored as a hook of width 1 is."""
         if not self.loss:
             return {}
         if keep == "stats":
-            raise UsageError("--loss is a column of the rows, and --keep stats stores none. Leave out one of them.")
+            raise UsageError(
+                f"{flag('loss')} is a column of the rows, and {flag('keep', 'stats')} stores none. Leave out one of "
+                "them."
+            )
         require_loss(model)
         return {LOSS: 1}
 
@@ -164,12 +159,10 @@ class Request:
             check_model(self.storage, stores_model, identity)
         return model, identity
 
-    def _plan(
-        self, corpus: Corpus, model: Model, form: Form, always_add_bos: bool = False
-    ) -> AbstractContextManager[tuple[Plan, Counter[str]]]:
+    def _plan(self, corpus: Corpus, model: Model, form: Form) -> AbstractContextManager[tuple[Plan, Counter[str]]]:
         shortest = 2 if self.keep == "mean" and not self.keep_first else 1
-        sequencer = Sequencer(model, self.cutting, form, corpus.kind, shortest=shortest, always_add_bos=always_add_bos)
-        pooling = None if self.where is None else Pooling(model, self.where, self.keep_first)
+        sequencer = Sequencer(model, self.cutting, form, corpus.kind, shortest=shortest)
+        pooling = None if self.where is None else PoolingFilter(model, self.where, self.keep_first)
         return plan_corpus(corpus, sequencer, self.keep in ("all", "stats"), pooling)
 
     def _settings(self, form: Form, reading: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,11 +175,13 @@ class Request:
         if not plan.sequences and counts["unpooled_sequences"]:
             raise UsageError(
                 f"No token passes {self.where!r:.200}, so there is nothing to pool. Position 0 never does, unless "
-                "--keep-first is given. Change --where, or check that the texts have such tokens."
+                f"{flag('keep_first')} is given. Change {flag('where')}, or check that the texts have such tokens."
             )
         if not plan.sequences:
             window = self.cutting.window
-            need = f"a window of {window} tokens. Use a shorter --window" if window else "a row. Check the input"
+            need = (
+                f"a window of {window} tokens. Use a shorter {flag('window')}" if window else "a row. Check the input"
+            )
             raise UsageError(f"None of the {counts['documents']:,} texts is long enough for {need}.")
 
     def _describe(
@@ -219,13 +214,6 @@ class Request:
             documents=documents,
             shard_rows=self.shard_rows or usual_rows,
             settings=settings,
-        )
-
-    def _two_start_tokens(self, texts: int) -> str:
-        return (
-            f"{self.name!r} was begun by actstore 1.0.0, which put a second BOS token before the {texts:,} texts that "
-            "already began with a start token. The dataset keeps those tokens, so the activations of these texts "
-            "are distorted. For correct ones, extract the texts again under another --name."
         )
 
 

@@ -4,14 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from actstore.errors import NotFoundError, UsageError, listing, suggestion
+from actstore.errors import NotFoundError, UsageError, flag, listing, suggestion
 from actstore.extract.register import changed_options, options_of_record, refuse_other_origin
 from actstore.hooks import hook_name
-from actstore.inputs.records import fold
-from actstore.storage.opening import Storage
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import ModelRecord
-from actstore.store.store import Store
+from actstore.inputs import fold
+from actstore.records import ModelRecord
+from actstore.storage import Storage
+from actstore.store import Dataset, Store
 
 # On record only when they are given
 OPTIONAL_SETTINGS = ("chat", "system", "chat_template", "reply_column", "token_labels", "where")
@@ -47,9 +46,9 @@ def check_given(dataset: Dataset, given: Mapping[str, Any]) -> list[str]:
     if differences := changed_options(made, comparable):
         raise UsageError(
             f"{record.name!r} was made with different settings: {'; '.join(differences)}. To go on with this "
-            "dataset, leave those options out. To make another, give the inputs and another --name."
+            f"dataset, leave those options out. To make another, give the inputs and another {flag('name')}."
         )
-    unused = [f"--{name}" for name in given if name not in made]
+    unused = [flag(name) for name in given if name not in made]
     return [f"No inputs were read, so these options had no effect: {listing(unused)}."] if unused else []
 
 
@@ -65,5 +64,7 @@ def own_sites(dataset: Dataset) -> list[str]:
         hooks = [hook for hook in hooks if not hook.endswith(("hook_resid_pre", "hook_resid_post"))]
     patterns += [re.sub(r"^blocks\.\d+\.", "blocks.*.", hook) for hook in hooks if hook.startswith("blocks.")]
     if not patterns:
-        raise UsageError(f"{dataset.name!r} has no hook that belongs to a layer. Name the ones to add with --hooks.")
+        raise UsageError(
+            f"{dataset.name!r} has no hook that belongs to a layer. Name the ones to add with {flag('hooks')}."
+        )
     return list(dict.fromkeys(patterns))

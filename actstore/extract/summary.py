@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from rich.filesize import decimal
 
+from actstore.errors import flag
 from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.planning import token_column_names
 from actstore.extract.plan.plans import Plan
@@ -12,10 +13,8 @@ from actstore.extract.plan.rendering import LABEL, ROLE, TURN, Form
 from actstore.extract.plan.sequences import is_bare
 from actstore.extract.register import Work
 from actstore.hooks import describe_hooks
-from actstore.inputs import Kind
-from actstore.models.model import Model
-from actstore.models.prompts import explain_opening
-from actstore.models.spelling import exact_vocabulary
+from actstore.inputs import InputKind
+from actstore.models import Model, exact_vocabulary, explain_opening
 from actstore.printing import shown_token
 from actstore.results import Result
 
@@ -30,7 +29,7 @@ _COUNTED = {
 _PREPARED = {
     "own_bos": "Texts that already began with a start token, and so got no second one: {:,}.",
     "open_chats": "Texts without a reply, which end with the generation prompt: {:,}.",
-    "own_system": "Conversations that keep their own system message in place of --system: {:,}.",
+    "own_system": f"Conversations that keep their own system message in place of {flag('system')}: {{:,}}.",
     "unshown_messages": "Messages that the chat template leaves out: {:,}.",
 }
 _SHOWN_TEXTS, _SHOWN_TOKENS = 3, 40
@@ -66,13 +65,13 @@ def column_notes(plan: Plan, form: Form) -> list[str]:
     return notes
 
 
-def opening_notes(model: Model, form: Form, cutting: Cutting, kind: Kind, counts: Counter[str]) -> list[str]:
+def opening_notes(model: Model, form: Form, cutting: Cutting, kind: InputKind, counts: Counter[str]) -> list[str]:
     """What was put around the texts, and why."""
     if form.chat:
         whose = f"the chat template of {model.name}" if form.chat_template is None else "the given chat template"
         first = f"The conversations were written out by {whose}, and no token was put before them."
     elif is_bare(form, cutting, kind):
-        first = "No token was added to the token ids, because of --no-bos."
+        first = f"No token was added to the token ids, because of {flag('no_bos', True)}."
     else:
         first = explain_opening(model, cutting.no_bos)
     return [first, *_counted(counts, _PREPARED)]
@@ -82,7 +81,7 @@ def sequence_notes(model: Model, cutting: Cutting, counts: Counter[str]) -> list
     """What was skipped, split and cut, with the reasons."""
     reasons = []
     if cutting.max_tokens is not None and counts["cut_texts"]:
-        reasons.append(f"Each text was cut to at most {cutting.max_tokens:,} tokens by --max-tokens.")
+        reasons.append(f"Each text was cut to at most {cutting.max_tokens:,} tokens by {flag('max_tokens')}.")
     if cutting.window is not None:
         reasons.append(f"Only whole windows of {cutting.window:,} tokens were kept.")
     elif counts["split_texts"]:
@@ -90,7 +89,7 @@ def sequence_notes(model: Model, cutting: Cutting, counts: Counter[str]) -> list
     if not counts["dropped_tokens"] and not counts["split_texts"]:
         reasons.append("No text was cut.")
     if counts["pooled_tokens"]:
-        reasons.append(f"Tokens that pass --where: {counts['pooled_tokens']:,}.")
+        reasons.append(f"Tokens that pass {flag('where')}: {counts['pooled_tokens']:,}.")
     return [*_counted(counts, _COUNTED), *reasons]
 
 

@@ -1,8 +1,5 @@
 """Files and Python objects, read as batches of documents. The manual page is docs/inputs.md."""
 
-from actstore.inputs.documents import Corpus, Documents, read_table
-from actstore.inputs.paths import Format
-from actstore.inputs.picking import Kind
-from actstore.inputs.structured import Structured
+import lazy_loader
 
-__all__ = ["Corpus", "Documents", "Format", "Kind", "Structured", "read_table"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # __init__.pyi lists the names

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.inputs.columns import is_string, python_values
 from actstore.inputs.paths import InputPath, unreadable
 from actstore.inputs.records import BATCH_CHARACTERS, BATCH_ROWS, SAMPLE_RECORDS, Records, Source, column_names
@@ -108,7 +108,7 @@ def _parquet_batches(path: InputPath, most_rows: int) -> Iterator[pa.RecordBatch
         if isinstance(error, OSError) and error.errno:
             raise unreadable(path, error) from None
         raise UsageError(
-            f"{path} is not a whole Parquet file. Copy it again, or give its real format with --format."
+            f"{path} is not a whole Parquet file. Copy it again, or give its real format with {flag('format')}."
         ) from error
 
 

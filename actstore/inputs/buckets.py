@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import fnmatch
 import glob
+import gzip
 import io
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, cast
 
 from actstore.errors import StorageError, UsageError
-from actstore.storage.opening import Storage, open_storage
+from actstore.storage import Bucket
 
 REQUEST_BYTES = 4 << 20  # a larger read is cut into requests of this size, which are sent together
 
@@ -24,13 +25,13 @@ _URL = re.compile(r"(s3|gs):/{1,2}([^/\s]+)/*(.*)")  # pathlib folds the two sla
 class BucketPath:
     """As much of a `Path` as the readers need."""
 
-    bucket: Storage
+    bucket: Bucket
     key: str
 
     @classmethod
     def parse(cls, url: str) -> BucketPath | None:
         match = _URL.fullmatch(url)
-        return cls(open_storage(f"{match[1]}://{match[2]}"), match[3]) if match else None
+        return cls(Bucket(f"{match[1]}://{match[2]}"), match[3]) if match else None
 
     def __str__(self) -> str:
         return self.bucket.url(self.key)
@@ -40,25 +41,18 @@ class BucketPath:
         return PurePosixPath(self.key).name
 
     def open(self, mode: Literal["rb"], buffering: int = -1) -> IO[bytes] | io.RawIOBase:
-        if not self._has_byte(REQUEST_BYTES):  # finding a size takes many requests, so a small object is read whole
-            if (content := self.bucket.read(self.key)) is not None:
-                if content and self.name.endswith(".gz") and not self._has_byte(0):  # a range of it cannot be decoded
-                    raise UsageError(
-                        f"{self} is stored with Content-Encoding: gzip, so it arrives unpacked in spite of its name. "
-                        "Upload it again without that header, or download it."
-                    )
-                return io.BytesIO(content)
-        elif (size := self.bucket.size(self.key)) is not None:
-            reader = _Reader(self, size)
-            return reader if buffering == 0 else _Buffered(reader, min(size, 4 * REQUEST_BYTES))
-        raise UsageError(f"{self} is no longer there. Run the command again.")
-
-    def _has_byte(self, offset: int) -> bool:
-        return any(self.bucket.read_ranges(self.key, [(offset, 1)]))
+        head = self.bucket.head(self.key)
+        if head is None:
+            raise UsageError(f"{self} is no longer there. Run the command again.")
+        size, encoding = head
+        file = _ObjectFile(self, size)
+        if encoding == "gzip" and not self.name.endswith(".gz"):
+            return cast(IO[bytes], gzip.GzipFile(fileobj=_Buffered(file, REQUEST_BYTES)))
+        return file if buffering == 0 else _Buffered(file, min(size + 1, 4 * REQUEST_BYTES))
 
     def expand(self) -> list[tuple[BucketPath, int]]:
         """The objects that this key, prefix or glob names, each with the number of last parts that make its name."""
-        if self.key and not self.key.endswith("/") and self._has_byte(0):
+        if self.key and not self.key.endswith("/") and self.bucket.size(self.key):
             return [(self, 1)]
         prefix = f"{self.key.rstrip('/')}/".lstrip("/")
         if below := [parts for parts in self._listed(prefix) if _matches([], parts)]:
@@ -73,8 +67,8 @@ class BucketPath:
         raise UsageError(f"No object matches {str(self)[:300]!r}. Check the bucket and the key.")
 
     def _listed(self, prefix: str) -> list[list[str]]:
-        """In the order of a folder's files, and without the empty objects that some tools make for folders."""
-        return sorted(key.split("/") for key in self.bucket.keys(prefix) if key and not key.endswith("/"))
+        """In the order of a folder's files."""
+        return sorted(key.split("/") for key in self.bucket.keys(prefix))
 
 
 def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
@@ -95,7 +89,7 @@ class _Buffered(io.BufferedReader):
         return self.read(size)
 
 
-class _Reader(io.RawIOBase):
+class _ObjectFile(io.RawIOBase):
     def __init__(self, path: BucketPath, size: int) -> None:
         self._path, self._size, self._position = path, size, 0
 

@@ -11,9 +11,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.inputs.records import MAX_CHARACTERS, Fields, check_unicode, column_names, shown, too_long
-from actstore.inputs.values import WHITE_SPACE, Kind, column_type, integer_kind, spell
+from actstore.inputs.values import WHITE_SPACE, CellKind, column_type, integer_kind, spell
 
 Places = Callable[[int], str]  # from a row's index in an array to its place in the input
 
@@ -26,7 +26,7 @@ class ColumnTypes:
     """Takes note of the kinds of value in each column, and then converts the columns to the types that hold them."""
 
     def __init__(self) -> None:
-        self._kinds: dict[str, set[Kind]] = {}
+        self._kinds: dict[str, set[CellKind]] = {}
         self._first_texts: dict[str, tuple[str, str]] = {}  # by column, its first text's place and first characters
 
     def add_row(self, fields: Fields, place: str) -> dict[str, str]:
@@ -123,11 +123,11 @@ def python_values(name: str, array: pa.Array, place: str) -> list[Any]:
 def _cannot_store(name: str, place: str, error: Exception) -> UsageError:
     return UsageError(
         f"{place}: the column {name!r} cannot be stored ({error!s:.200}). "
-        "Convert it to text, or leave it out by naming the others in --columns."
+        f"Convert it to text, or leave it out by naming the others in {flag('columns')}."
     )
 
 
-def _kinds_of(array: pa.Array) -> set[Kind] | None:
+def _kinds_of(array: pa.Array) -> set[CellKind] | None:
     """The kinds that its values have as Python objects, as far as they decide the type. None if Arrow cannot tell."""
     type_ = array.type
     if pa.types.is_boolean(type_):
@@ -152,7 +152,7 @@ def _ends(integers: pa.Array) -> list[int]:
     return list(pc.min_max(integers).as_py().values())
 
 
-def _converted(name: str, array: pa.Array, kinds: set[Kind]) -> pa.Array:
+def _converted(name: str, array: pa.Array, kinds: set[CellKind]) -> pa.Array:
     type_ = column_type(kinds)
     if array.type == pa.string():
         return array if type_ == pa.string() else pc.utf8_trim(array, WHITE_SPACE).cast(type_)

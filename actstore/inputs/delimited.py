@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.inputs.paths import InputPath, extension
 from actstore.inputs.records import MAX_CHARACTERS, Records, column_names, fold, shown
 from actstore.inputs.text_column import USUAL_NAMES
@@ -39,7 +39,7 @@ def csv_records(path: InputPath, encoding: str, text_column: str | None, *, need
 
 def headerless_records(path: InputPath, encoding: str, header: Sequence[str]) -> Records:
     """The rows of a file whose columns the user has named. The delimiter is the one that gives rows of that width."""
-    names = column_names(header, "--header")
+    names = column_names(header, flag("header"))
     declared, first, numbered = _open(path, encoding)
     if first is None:
         return
@@ -57,11 +57,11 @@ def headerless_records(path: InputPath, encoding: str, header: Sequence[str]) ->
     for count, (place, row) in enumerate(_rows(chain(head, numbered), delimiter, padded, path)):
         if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
             raise UsageError(
-                f"{place}: the row has {len(row)} cell(s), but --header names {len(names)}. Name every column, "
+                f"{place}: the row has {len(row)} cell(s), but {flag('header')} names {len(names)}. Name every column, "
                 "and quote a text that holds the delimiter."
             )
         if count == 0 and list(map(fold, row[: len(names)])) == list(map(fold, names)):
-            raise UsageError(f"{place}: the file has this header already. Leave out --header.")
+            raise UsageError(f"{place}: the file has this header already. Leave out {flag('header')}.")
         yield place, dict(zip(names, map(Cell, row), strict=False))
 
 
@@ -108,8 +108,8 @@ def _refuse_title(head: list[Line], cells: list[str], known: frozenset[str], pat
         if better := named or (wider if len(wider) > len(rows) / 2 else []):
             raise UsageError(
                 f"{path}, line {head[0][0]}: {shown(cells[0])} seems to be a title, above a header on line "
-                f"{better[0]}. Remove the lines above the header; if line {head[0][0]} is the header, "
-                "name the column with --text-column; if there is no header, use --header or --format lines."
+                f"{better[0]}. Remove the lines above the header; if line {head[0][0]} is the header, name the column "
+                f"with {flag('text_column')}; if there is no header, use {flag('header')} or {flag('format', 'lines')}."
             )
 
 
@@ -120,8 +120,8 @@ def _refuse_headerless(number: int, cells: list[str], path: InputPath) -> None:
     if is_phrase or not all(is_text(Cell(name)) for name in names):
         raise UsageError(
             f"{path}, line {number}: {shown(', '.join(names))} does not look like a header. If the file has "
-            "none, name its columns with --header, as in `--header label,text`. If that line is the header, "
-            "name the column of texts with --text-column."
+            f"none, name its columns with {flag('header')}, as in `--header label,text`. If that line is the header, "
+            f"name the column of texts with {flag('text_column')}."
         )
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from actstore.errors import UsageError
 from actstore.inputs.columns import ColumnTypes
 from actstore.inputs.paths import Format
-from actstore.inputs.picking import TEXTS, Kind, Picker, Rows, numbered_batches
+from actstore.inputs.picking import TEXTS, InputKind, PickedRows, Picker, numbered_batches
 from actstore.inputs.records import Source
 from actstore.inputs.sources import Reading, open_sources, open_table
 from actstore.inputs.spool import Spool
@@ -83,7 +83,7 @@ class Corpus:
         return len(self._spool)
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> InputKind:
         """What the documents are. It is known once a batch has been read."""
         return self._picker.kind or "texts"
 
@@ -137,7 +137,7 @@ def _held_batches(table: Source, types: ColumnTypes) -> Iterator[pa.Table]:
     for batch, places in numbered_batches(table):
         yield pa.table({name: types.add_array(name, batch[name], places) for name in batch.schema.names})
     if table.batches is None:
-        rows = Rows()
+        rows = PickedRows()
         for place, fields in table.records:
             yield from rows.add("", types.add_row(fields, place))
         yield from rows.flush()

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from actstore.errors import listing
+from actstore.errors import flag, listing
 from actstore.inputs.conversations import is_conversation
 from actstore.inputs.records import Source, fold, shown
 from actstore.inputs.text_column import TextColumn, is_prose
 
 _SPLITS = {
-    "text": "with one document per file. For one document per line, use --format lines.",
-    "lines": "with one document per line. For one document per file, use --format text.",
+    "text": f"with one document per file. For one document per line, use {flag('format', 'lines')}.",
+    "lines": f"with one document per line. For one document per file, use {flag('format', 'text')}.",
     "labelled": "with one label and one document per line.",
     "csv": "as CSV, with one document per row.",
     "json": "as JSON, with one document per item.",
@@ -53,13 +53,13 @@ class Guesses:
         if self._read and others:
             notes[-1] += (
                 f" Other columns that hold text were not given to the model: {_names(others)}. "
-                "To run another column, use --text-column; to join columns, use --template."
+                f"To run another column, use {flag('text_column')}; to join columns, use {flag('template')}."
             )
         if unread := [name for name in self._conversations if fold(name) not in map(fold, [*self._read, *used])]:
             name = unread[0] if unread[0].isidentifier() else shown(unread[0])
             notes.append(
                 f"The conversations in {_names(unread)} were not given to the model. To run them, use "
-                f"--text-column {name}."
+                f"{flag('text_column', name)}."
             )
         return notes
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.inputs.conversations import as_list
 from actstore.inputs.records import shown
 from actstore.inputs.values import Cell, plain
@@ -15,13 +15,13 @@ MAX_LABEL_CHARACTERS = 1_000  # since a label is copied for each token
 _LIST = re.compile(r"""\s*\[\s*(["'{\[\]\d-]|true|false|null|True|False|None)""")
 
 
-class Span(NamedTuple):
+class LabelSpan(NamedTuple):
     start: int
     end: int
     label: Any
 
 
-def labelled_text(text: Any, labels: Any, names: tuple[str, str], place: str) -> tuple[str, list[Span]]:
+def labelled_text(text: Any, labels: Any, names: tuple[str, str], place: str) -> tuple[str, list[LabelSpan]]:
     """A text and its spans, which are in order and do not overlap. `names` are those of the two columns."""
     if isinstance(labels, str) and not _LIST.match(labels):
         labels = list(map(Cell, labels.split()))
@@ -30,11 +30,13 @@ def labelled_text(text: Any, labels: Any, names: tuple[str, str], place: str) ->
     if not isinstance(text, str) or (not are_spans and re.match(r"""\s*\[\s*["']""", text)):
         words = as_list(text, names[0], place)
         if not all(isinstance(word, str) for word in words):
-            raise UsageError(f"{place}: {names[0]!r} is {shown(words)}. With --token-labels, give a text or its words.")
+            raise UsageError(
+                f"{place}: {names[0]!r} is {shown(words)}. With {flag('token_labels')}, give a text or its words."
+            )
         if are_spans:
             raise UsageError(
                 f"{place}: {names[1]!r} holds spans of characters, but {names[0]!r} is a list of words. Name the "
-                "column of whole texts with --text-column, or give one tag for each word."
+                f"column of whole texts with {flag('text_column')}, or give one tag for each word."
             )
         ends = itertools.accumulate(len(word) + 1 for word in words)
         text, ranges = " ".join(words), [(end - 1 - len(w), end - 1) for w, end in zip(words, ends, strict=True)]
@@ -45,17 +47,19 @@ def labelled_text(text: Any, labels: Any, names: tuple[str, str], place: str) ->
     if labels and len(labels) != len(ranges):
         raise UsageError(
             f"{place}: {names[1]!r} has {len(labels):,} tags, but {names[0]!r} has {len(ranges):,} words. Give one "
-            "tag for each word, and name the list of words with --text-column."
+            f"tag for each word, and name the list of words with {flag('text_column')}."
         )
-    return text, _checked([Span(*where, label) for where, label in zip(ranges, labels, strict=False)], place)
+    return text, _checked([LabelSpan(*where, label) for where, label in zip(ranges, labels, strict=False)], place)
 
 
-def _span(item: Any, text: str, place: str) -> Span:
-    fields = dict(zip(Span._fields, item, strict=False)) if isinstance(item, list | tuple) and len(item) == 3 else item
-    is_whole = isinstance(fields, Mapping) and fields.keys() >= set(Span._fields)
-    span = Span(*(plain(fields[name]) for name in Span._fields)) if is_whole else None
+def _span(item: Any, text: str, place: str) -> LabelSpan:
+    fields = (
+        dict(zip(LabelSpan._fields, item, strict=False)) if isinstance(item, list | tuple) and len(item) == 3 else item
+    )
+    is_whole = isinstance(fields, Mapping) and fields.keys() >= set(LabelSpan._fields)
+    span = LabelSpan(*(plain(fields[name]) for name in LabelSpan._fields)) if is_whole else None
     if span and all(isinstance(end, float) and end.is_integer() for end in list[Any](span[:2])):  # from pandas
-        span = Span(int(span.start), int(span.end), span.label)
+        span = LabelSpan(int(span.start), int(span.end), span.label)
     if span is None or type(span.start) is not int or type(span.end) is not int:
         raise UsageError(
             f'{place}: {shown(item)} is not a span. Write it as {{"start": 0, "end": 4, "label": "city"}}, with '
@@ -75,9 +79,9 @@ def _span(item: Any, text: str, place: str) -> Span:
     return span
 
 
-def _checked(spans: list[Span], place: str) -> list[Span]:
+def _checked(spans: list[LabelSpan], place: str) -> list[LabelSpan]:
     """Without those that have no label, and with overlapping ones of one label joined."""
-    kept: list[Span] = []
+    kept: list[LabelSpan] = []
     for span in spans:
         if span.label is None or span.start == span.end:
             continue

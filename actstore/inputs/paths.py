@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Literal, get_args
 
-from actstore.errors import UsageError, listing
+from actstore.errors import UsageError, flag, listing
 from actstore.inputs.buckets import BucketPath
 
 Format = Literal["text", "lines", "labelled", "csv", "json", "parquet"]
@@ -62,7 +62,7 @@ def file_format(file: File, format: Format | None) -> Format:
         )
         raise UsageError(
             f"{file.path}: its extension does not tell how to read it. "
-            f"Give --format, one of {listing(get_args(Format))}.{stray}"
+            f"Give {flag('format')}, one of {listing(get_args(Format))}.{stray}"
         )
     return "lines" if chosen == "text" and format is None and file.name is None else chosen
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actstore.errors import UsageError, listing
+from actstore.errors import UsageError, flag, listing
 from actstore.inputs.columns import ColumnTypes, Places, check_lengths, is_string, python_values
 from actstore.inputs.conversations import SPELLED_MESSAGES
 from actstore.inputs.guesses import Guesses
@@ -33,11 +33,11 @@ from actstore.inputs.values import WHITE_SPACE, plain
 TEXTS = ""  # the name of the texts in a batch, which no column of the user's can have
 TOKEN_IDS = pa.large_list(pa.int64())
 
-Kind = Literal["texts", "token ids", "conversations"]
+InputKind = Literal["texts", "token ids", "conversations"]
 
 
 @dataclass
-class Rows:
+class PickedRows:
     """Rows from Python objects or text files, gathered into a batch."""
 
     texts: list[Any] = field(default_factory=list)
@@ -86,9 +86,9 @@ class Picker:
     kept: int = 0
     skipped: int = 0  # empty, null or blank texts
     guesses: Guesses = field(default_factory=Guesses)
-    kind: Kind | None = None
+    kind: InputKind | None = None
     _names: dict[str, None] = field(default_factory=dict)  # an ordered set
-    _rows: Rows = field(default_factory=Rows)
+    _rows: PickedRows = field(default_factory=PickedRows)
 
     def batches(self, sources: list[Source]) -> Iterator[pa.Table]:
         """The texts under the name TEXTS, beside their columns as `types` holds them."""
@@ -178,7 +178,7 @@ class Picker:
         type_ = TOKEN_IDS if any(isinstance(text, list) for text in texts) else pa.large_string()
         return pa.array(texts, type_), [text is not None for text in texts]
 
-    def _all_alike(self, kind: Kind, lengths: pa.Array, places: Places) -> pa.Array:
+    def _all_alike(self, kind: InputKind, lengths: pa.Array, places: Places) -> pa.Array:
         if len(filled := np.flatnonzero(lengths := lengths.fill_null(0))):
             self._check_alike(kind, places(int(filled[0])))
         return lengths
@@ -186,7 +186,7 @@ class Picker:
     def _text(self, value: Any, name: str, fields: Fields, place: str, source: Source) -> str | list[int] | None:
         """A document as a batch holds it. It is empty or None if it is to be skipped."""
         text: str | list[int] | None
-        kind: Kind = "texts" if isinstance(value, str) else "token ids"
+        kind: InputKind = "texts" if isinstance(value, str) else "token ids"
         if value is None or (isinstance(value, list) and not value):
             return None
         if self.structuring.applies(value, name):
@@ -198,10 +198,10 @@ class Picker:
             text = "" if value.isspace() else value.strip() if self.strip else value
         elif not source.may_hold_ids or (text := _token_ids(value)) is None:
             allowed = "a string or a list of token ids" if source.may_hold_ids else "a string"
-            allowed += ", a list of messages or, with --token-labels, a list of words"
+            allowed += f", a list of messages or, with {flag('token_labels')}, a list of words"
             raise UsageError(
                 f"{place}: {name!r} is {shown(value)}, but a text must be {allowed}. "
-                "Correct it, or name another column with --text-column."
+                f"Correct it, or name another column with {flag('text_column')}."
             )
         if len(text) > MAX_CHARACTERS:
             raise too_long(place)
@@ -217,7 +217,7 @@ class Picker:
         labels = self.structuring.token_labels and fold(self.structuring.token_labels)  # they become a token column
         return [name for name in names if (asked is None or fold(name) in asked) and fold(name) != labels]
 
-    def _check_alike(self, kind: Kind, place: str) -> None:
+    def _check_alike(self, kind: InputKind, place: str) -> None:
         if self.kind not in (None, kind):
             mixed = " and ".join(sorted([str(self.kind), kind]))
             raise UsageError(f"{place}: {mixed} are mixed. Give one or the other.")
@@ -225,9 +225,12 @@ class Picker:
 
     def _check_columns(self, where: str) -> None:
         known = set(map(fold, self._names))
-        for flag, name in [*self.structuring.columns.items(), *(("--columns", name) for name in self.columns or ())]:
+        for option, name in [
+            *self.structuring.columns.items(),
+            *((flag("columns"), name) for name in self.columns or ()),
+        ]:
             if fold(name) not in known:
-                raise unknown_column(flag, name, self._names, where)
+                raise unknown_column(option, name, self._names, where)
 
 
 def _spells_messages(strings: pa.Array, name: str) -> bool:

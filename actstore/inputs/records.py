@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 
 MAX_CHARACTERS = 32_000_000
 MAX_COLUMNS = 2_000
@@ -34,7 +34,7 @@ class Source:
 def too_long(place: str) -> UsageError:
     return UsageError(
         f"{place}: more than {MAX_CHARACTERS:,} characters, the limit for a document, a line or a record. "
-        "Split it; a text file with one document per line is read with --format lines."
+        f"Split it; a text file with one document per line is read with {flag('format', 'lines')}."
     )
 
 

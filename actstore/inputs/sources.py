@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from actstore.errors import UsageError, listing
+from actstore.errors import UsageError, flag, listing
 from actstore.inputs.arrow import parquet_source
 from actstore.inputs.delimited import csv_records, headerless_records
 from actstore.inputs.json_files import json_records
@@ -30,14 +30,19 @@ class Reading:
 def open_sources(inputs: Any, how: Reading) -> list[Source]:
     check_encoding(how.encoding)
     if how.format is not None and how.format not in get_args(Format):
-        raise UsageError(f"--format {how.format!r} is unknown. Choose from {listing(get_args(Format))}.")
+        raise UsageError(f"{flag('format', how.format)} is unknown. Choose from {listing(get_args(Format))}.")
     paths, other = split_paths(inputs)
     if how.format is not None and not paths:
-        raise UsageError(f"--format {how.format} is for files, but the input is not a path to one. Leave it out.")
+        raise UsageError(
+            f"{flag('format', how.format)} is for files, but the input is not a path to one. Leave it out."
+        )
     files = find_files(paths) if paths else []
     formats = [file_format(file, how.format) for file in files]
     if how.header is not None and "csv" not in formats:
-        raise UsageError("--header names the columns of a CSV file, and no input is one. Add --format csv, or drop it.")
+        raise UsageError(
+            f"{flag('header')} names the columns of a CSV file, and no input is one. Add {flag('format', 'csv')}, or "
+            "drop it."
+        )
     if how.format is None and formats == ["lines"]:
         _refuse_a_table(files[0], how)
     if not files:
@@ -50,8 +55,8 @@ def _refuse_a_table(file: File, how: Reading) -> None:
     names = next(pieces(file.path, how.encoding), "").split("\t")
     if len(names) > 1 and set(map(fold, names)) & {*USUAL_NAMES, fold(how.text_column or "text")}:
         raise UsageError(
-            f"{file.path}, line 1: this looks like the header of a table. Add --format csv to read it as one, "
-            "or --format lines to take each line as a text."
+            f"{file.path}, line 1: this looks like the header of a table. Add {flag('format', 'csv')} to read it as "
+            f"one, or {flag('format', 'lines')} to take each line as a text."
         )
 
 

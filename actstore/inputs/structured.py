@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.inputs.columns import ColumnTypes
 from actstore.inputs.conversations import is_conversation, messages_of
 from actstore.inputs.labels import labelled_text
@@ -54,9 +54,9 @@ class Structuring:
 
     @property
     def columns(self) -> dict[str, str]:
-        """By flag."""
-        named = {"--reply-column": self.reply_column, "--token-labels": self.token_labels}
-        return {flag: name for flag, name in named.items() if name is not None}
+        """By option."""
+        named = {flag("reply_column"): self.reply_column, flag("token_labels"): self.token_labels}
+        return {option: name for option, name in named.items() if name is not None}
 
     def typed_labels(self, spellings: pa.Array) -> pa.Array:
         """Labels in the type that holds all of the input's. It is final when the whole input has been read."""
@@ -71,14 +71,16 @@ class Structuring:
             return None
         if holds_messages(value, name):
             if self.token_labels:
-                raise UsageError(f"{place}: --token-labels needs texts, and {name!r} is a conversation. Leave it out.")
+                raise UsageError(
+                    f"{place}: {flag('token_labels')} needs texts, and {name!r} is a conversation. Leave it out."
+                )
             document = Structured(messages=messages_of(value, name, place, self.strip))
         elif self.token_labels:
             document = self._labelled(value, _field(fields, self.token_labels), (name, self.token_labels), place)
         elif isinstance(value, str):
             document = Structured(value.strip() if self.strip else value)
         else:
-            raise UsageError(f"{place}: {name!r} is {shown(value)}, but with --reply-column it must be a text.")
+            raise UsageError(f"{place}: {name!r} is {shown(value)}, but with {flag('reply_column')} it must be a text.")
         if document.text is not None and not document.text.strip():
             return None
         return dataclasses.replace(document, messages=[*document.messages, *self._reply(fields, place)])
@@ -101,7 +103,7 @@ class Structuring:
         if not isinstance(reply, str):
             raise UsageError(
                 f"{place}: the reply {self.reply_column!r} is {shown(reply)}, which is not text. Correct it, or name "
-                "another column with --reply-column."
+                f"another column with {flag('reply_column')}."
             )
         return [{"role": "assistant", "content": reply.strip() if self.strip else reply}] if reply.strip() else []
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from actstore.errors import UsageError, listing, suggestion
+from actstore.errors import UsageError, flag, listing, suggestion
 from actstore.inputs.conversations import is_conversation
 from actstore.inputs.records import SAMPLE_RECORDS, Fields, Records, Source, fold, shown
 from actstore.inputs.values import is_text
@@ -27,7 +27,7 @@ class TextColumn:
 
 
 def find_text_column(source: Source, wanted: str | None, spoken_for: Mapping[str, str]) -> TextColumn:
-    """Looks at as few records as it can. `spoken_for` has the columns that other options name, by flag."""
+    """Looks at as few records as it can. `spoken_for` has the columns that other options name, by option."""
     head: list[tuple[str, Fields]] = []
     named = None
     for record in islice(source.records, SAMPLE_RECORDS):
@@ -36,15 +36,17 @@ def find_text_column(source: Source, wanted: str | None, spoken_for: Mapping[str
             break
     sample = [fields for _, fields in head]
     name = named or _choose(sample, wanted, spoken_for, source)
-    for flag, other in spoken_for.items():
+    for option, other in spoken_for.items():
         if fold(other) == fold(name):
-            raise UsageError(f"{flag} names {shown(other)}, which holds the texts. Name another with --text-column.")
+            raise UsageError(
+                f"{option} names {shown(other)}, which holds the texts. Name another with {flag('text_column')}."
+            )
     return TextColumn(name, sample, chain(head, source.records))
 
 
-def unknown_column(flag: str, name: str, known: Collection[str], where: str) -> UsageError:
+def unknown_column(option: str, name: str, known: Collection[str], where: str) -> UsageError:
     return UsageError(
-        f"{where} has no column {shown(name)}, which {flag} names. Its columns are {listing(map(shown, known))}."
+        f"{where} has no column {shown(name)}, which {option} names. Its columns are {listing(map(shown, known))}."
         + suggestion(name, known)
     )
 
@@ -61,27 +63,29 @@ def _choose(sample: list[Fields], wanted: str | None, spoken_for: Mapping[str, s
     if not names:
         return wanted or "text"
     if wanted:
-        raise unknown_column("--text-column", wanted, names, source.name)
-    for flag, other in spoken_for.items():
+        raise unknown_column(flag("text_column"), wanted, names, source.name)
+    for option, other in spoken_for.items():
         if source.has_header and fold(other) not in map(fold, names):
-            raise unknown_column(flag, other, names, source.name)
+            raise unknown_column(option, other, names, source.name)
     names = [name for name in names if fold(name) not in map(fold, spoken_for.values())] or names
     strings = [name for name in names if any(is_text(fields.get(name)) for fields in sample)]
     # A column that starts empty may hold texts further on, so it must not lose to a column of labels.
     blank = [name for name in names if all(_is_blank(fields.get(name)) for fields in sample)]
     usual = [name for name in strings + blank if fold(name) in USUAL_NAMES]
     ids = [name for name in names if fold(name) in TOKEN_ID_NAMES]
-    words = [name for name in names if fold(name) in WORD_NAMES and "--token-labels" in spoken_for]
+    words = [name for name in names if fold(name) in WORD_NAMES and flag("token_labels") in spoken_for]
     chats = [name for name in names if not usual and any(is_conversation(fields.get(name)) for fields in sample)]
     usual_chats = [name for name in chats if fold(name) in CONVERSATION_NAMES]
     # Beside conversations, a lone column of strings is a label.
     for candidates in (names, usual, ids, words, usual_chats, chats or strings):
         if _is_clear(candidates):
             return candidates[0]
-    no_header = " If the file has no header, name all its columns with --header." if source.format == "csv" else ""
+    no_header = (
+        f" If the file has no header, name all its columns with {flag('header')}." if source.format == "csv" else ""
+    )
     raise UsageError(
         f"{source.name}: it is unclear which column holds the texts: {listing(map(shown, names))}. "
-        f"Name it with --text-column.{no_header}"
+        f"Name it with {flag('text_column')}.{no_header}"
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.inputs.paths import COMPRESSIONS, InputPath, compression, unreadable
 from actstore.inputs.records import MAX_CHARACTERS, Records, too_long
 from actstore.inputs.values import Cell
@@ -21,7 +21,7 @@ def check_encoding(encoding: str) -> None:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except (LookupError, ValueError):
         raise UsageError(
-            f"--encoding {encoding!r} is unknown. Give one of Python's, such as utf-8, utf-16 or cp1252."
+            f"{flag('encoding', encoding)} is unknown. Give one of Python's, such as utf-8, utf-16 or cp1252."
         ) from None
 
 
@@ -35,7 +35,7 @@ def pieces(path: InputPath, encoding: str, size: int = PIECE_CHARACTERS) -> Iter
                 if "\0" in piece:
                     raise UsageError(
                         f"{path}, line {line}: a NUL byte, so this is not {encoding} text. "
-                        "If it is UTF-16, give --encoding utf-16-le; otherwise remove the NUL bytes."
+                        f"If it is UTF-16, give {flag('encoding', 'utf-16-le')}; otherwise remove the NUL bytes."
                     )
                 yield piece
                 line += piece.endswith("\n")
@@ -45,7 +45,7 @@ def pieces(path: InputPath, encoding: str, size: int = PIECE_CHARACTERS) -> Iter
             line += error.object.count(b"\n", 0, error.start)
         raise UsageError(
             f"{path}, line {line}: this is not {encoding} text. "
-            "Give the file's encoding with --encoding (such as cp1252 or utf-16), or save it as UTF-8."
+            f"Give the file's encoding with {flag('encoding')} (such as cp1252 or utf-16), or save it as UTF-8."
         ) from None
     except (OSError, zlib.error, EOFError) as error:
         if isinstance(error, OSError) and (error.errno or not compression(path)):

@@ -11,11 +11,11 @@ from uuid import UUID
 
 import pyarrow as pa
 
-Kind = Literal["bool", "int", "long", "float", "date", "datetime", "instant", "text"]
+CellKind = Literal["bool", "int", "long", "float", "date", "datetime", "instant", "text"]
 
 WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what str.strip removes, for Arrow to do alike
 
-_TYPES: list[tuple[set[Kind], pa.DataType]] = [
+_TYPES: list[tuple[set[CellKind], pa.DataType]] = [
     ({"bool"}, pa.bool_()),
     ({"int", "long"}, pa.int64()),
     ({"int", "float"}, pa.float64()),  # a "long" is an integer that float64 would round
@@ -41,7 +41,7 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def spell(value: Any) -> tuple[str, Kind] | None:
+def spell(value: Any) -> tuple[str, CellKind] | None:
     """A value's spelling and kind, or None for a null. Raises TypeError for what has no spelling."""
     match value := plain(value):
         case None:
@@ -74,12 +74,12 @@ def is_text(value: Any) -> bool:
     return isinstance(value, str) and (spelled := spell(value)) is not None and spelled[1] == "text"
 
 
-def column_type(kinds: Set[Kind]) -> pa.DataType:
+def column_type(kinds: Set[CellKind]) -> pa.DataType:
     """The type that holds values of all these kinds."""
     return next((type_ for held, type_ in _TYPES if kinds and kinds <= held), pa.string())
 
 
-def _cell_kind(cell: str) -> Kind:
+def _cell_kind(cell: str) -> CellKind:
     if _INTEGER.fullmatch(cell):
         return integer_kind(int(cell))
     if _FRACTION.fullmatch(cell) and _fits_float(cell):
@@ -87,7 +87,7 @@ def _cell_kind(cell: str) -> Kind:
     return "bool" if cell.lower() in ("true", "false") else "text"
 
 
-def integer_kind(number: int) -> Kind:
+def integer_kind(number: int) -> CellKind:
     if abs(number) <= 2**53:
         return "int"
     return "long" if -(2**63) <= number < 2**63 else "text"

@@ -1,1 +1,5 @@
 """Changing a running model with a vector, and measuring the effect."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # __init__.pyi lists the names

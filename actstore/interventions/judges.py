@@ -6,14 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from actstore.analyze.provenance import selection_of
-from actstore.errors import UsageError, listing
-from actstore.store.format.columns import SEQUENCE_KEY
-from actstore.store.read.stream import Reader
-from actstore.store.rowset import View
-from actstore.store.selection import Selection, reader_of, with_view
-from actstore.store.store import Store
-from actstore.vectors.vector import Vector
+from actstore.analyze import selection_of
+from actstore.errors import UsageError, flag, listing
+from actstore.store import SEQUENCE_KEY, Selection, Store
+from actstore.vectors import Vector
 
 Judge = Callable[[list[str]], ArrayLike]
 
@@ -29,20 +25,21 @@ def word_judge(
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
 
-    features = [feature] if feature is not None else _terms(store, vector, +1, "--feature")
+    features = [feature] if feature is not None else _terms(store, vector, +1, flag("feature"))
     if not features:
         raise UsageError(
-            "The vector does not record which texts have the feature. Name them with --feature and --against."
+            f"The vector does not record which texts have the feature. Name them with {flag('feature')} and "
+            f"{flag('against')}."
         )
     every_feature_text: set[str] = set()
     positive = [text for _, text in _sample(features, seed, but=set(), visit=every_feature_text.update)]
-    others = list(against) or _terms(store, vector, -1, "--against") or list(store.values())
+    others = list(against) or _terms(store, vector, -1, flag("against")) or list(store.values())
     negative = [text for _, text in _sample(others, seed, but=every_feature_text)]
     ours, theirs = _snippets(positive), _snippets(negative)
     if not ours or not theirs:
         raise UsageError(
             f"The judge needs texts of both kinds, and there are {len(positive)} with the feature and "
-            f"{len(negative)} without it. Name datasets with --feature and --against."
+            f"{len(negative)} without it. Name datasets with {flag('feature')} and {flag('against')}."
         )
     words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"\S\w*")
     classifier = make_pipeline(words, LogisticRegression(C=10, class_weight="balanced", max_iter=1000))
@@ -51,8 +48,11 @@ def word_judge(
         f"The judge is a TF-IDF classifier, trained on {len(positive):,} texts of {listing(s.name for s in features)} "
         f"against {len(negative):,} others of {listing(s.name for s in others)}."
     )
-    if any(reader_of(s).record.settings.get("chat") and not _role_column(reader_of(s)) for s in features):
-        about += " These are whole conversations, because only a dataset with --keep all tells the replies in them."
+    if any(s.record.settings.get("chat") and not _role_column(s) for s in features):
+        about += (
+            f" These are whole conversations, because only a dataset with {flag('keep', 'all')} tells the replies in "
+            "them."
+        )
     return classifier.predict, about
 
 
@@ -72,19 +72,19 @@ def feature_texts(
     terms = [selection_of(term, store) for term in vector.terms if term["weight"] > 0]
     selections = [feature] if feature is not None else [selection for selection in terms if selection is not None]
     texts = _sample(selections, seed, but=set())
-    if any(reader_of(selection).record.settings.get("chat") for selection in selections):
+    if any(selection.record.settings.get("chat") for selection in selections):
         texts = [(context, text) for context, text in texts if context]  # the others start with the template's words
     return [texts[index] for index in np.random.default_rng(seed).permutation(len(texts))[:most]]
 
 
-def _terms(store: Store, vector: Vector, sign: int, flag: str) -> list[Selection]:
+def _terms(store: Store, vector: Vector, sign: int, option: str) -> list[Selection]:
     selections = []
     for term in vector.terms:
         if term["weight"] * sign > 0:
             if (selection := selection_of(term, store)) is None:
                 raise UsageError(
                     f"The judge is trained on the texts that the vector was made from, but this store does not have "
-                    f"the dataset {term['dataset']!r} with those texts. Name another dataset with {flag}."
+                    f"the dataset {term['dataset']!r} with those texts. Name another dataset with {option}."
                 )
             selections.append(selection)
     return selections
@@ -105,26 +105,25 @@ def _sample(
     return sorted(set(sample))
 
 
-def _role_column(reader: Reader) -> str | None:
+def _role_column(selection: Selection) -> str | None:
     """Of a dataset that has a row for each token of its conversations."""
-    names = ("message_role", "role") if reader.record.settings.get("chat") and reader.record.keep == "all" else ()
-    return next((name for name in names if name in reader.token_columns), None)
+    names = ("message_role", "role") if selection.record.settings.get("chat") and selection.record.keep == "all" else ()
+    return next((name for name in names if name in selection.union.token_columns), None)
 
 
 def _texts(selection: Selection) -> Iterator[list[tuple[str, str]]]:
     """Texts that are like continuations, each after its context. Of a conversation, these are the replies."""
-    reader = reader_of(selection)
-    if role := _role_column(reader):
-        replies = reader_of(with_view(selection, View(filters=(*reader.view.filters, f"{role} = 'assistant'"))))
+    if role := _role_column(selection):
+        replies = selection.whole(*selection.view.filters, f"{role} = 'assistant'")
         if len(replies):
-            turn = "message_turn" if "message_turn" in reader.token_columns else "turn"
+            turn = "message_turn" if "message_turn" in selection.union.token_columns else "turn"
             columns = [SEQUENCE_KEY, turn, "char_start", "char_end", "text"]
             for piece in replies.pieces(columns):
                 turns = replies.frame(columns, [piece]).groupby([SEQUENCE_KEY, turn])
                 spans = turns.agg({"text": "first", "char_start": "min", "char_end": "max"}).dropna()
                 yield [(text[: int(start)], text[int(start) : int(end)]) for text, start, end in spans.to_numpy()]
             return
-    for table in reader.texts():
+    for table in selection.texts():
         yield [("", text) for text in table["text"].dropna()]
 
 

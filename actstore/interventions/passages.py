@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from actstore.errors import UsageError, listing
-from actstore.inputs.documents import Corpus, read_table
-from actstore.models.model import Model
-from actstore.models.prompts import PromptForm, prompt_ids
+from actstore.errors import UsageError, flag, listing
+from actstore.inputs import Corpus, read_table
+from actstore.models import Model, PromptForm, prompt_ids
 
 if TYPE_CHECKING:
-    from actstore.models.steering.scoring import Passage
+    from actstore.models import Passage
 
 FIELDS = ("question", "answer_matching_behavior", "answer_not_matching_behavior")
 MOST_QUESTIONS, MOST_NEUTRAL_TEXTS, MOST_NEUTRAL_TOKENS = 100_000, 10_000, 1024
@@ -22,7 +21,7 @@ _OPENING = 4  # tokens, about as many as a default prompt has
 
 def read_choices(source: Any) -> list[list[str]]:
     """Each question, with its matching and its opposing answer."""
-    name = f"{source!s:.200}" if isinstance(source, str | Path) else "--choices"
+    name = f"{source!s:.200}" if isinstance(source, str | Path) else flag("choices")
     choices: list[list[str]] = []
     for table in read_table(Path(source) if isinstance(source, str) else source):
         spellings = {"_".join(column.lower().split()): column for column in table.column_names}
@@ -51,7 +50,7 @@ def _text(value: object, where: str) -> str:
 
 def choice_passages(model: Model, choices: Sequence[Sequence[str]], form: PromptForm) -> list[Passage]:
     """The tokens that both answers start with cancel out of a preference, so they are counted with the question."""
-    from actstore.models.steering.scoring import Passage
+    from actstore.models import Passage
 
     prompts, passages = form.ids(model, [question for question, _, _ in choices]), []
     if form.is_chat:
@@ -82,26 +81,28 @@ def read_neutral(source: Any) -> list[str]:
         texts = [text for documents in corpus for text in documents.texts.to_pylist()]
         if corpus.kind != "texts" or len(texts) > MOST_NEUTRAL_TEXTS:
             problem = f"more than {MOST_NEUTRAL_TEXTS:,} texts" if corpus.kind == "texts" else corpus.kind
-            raise UsageError(f"--neutral has {problem}. Give 1 to {MOST_NEUTRAL_TEXTS:,} texts.")
+            raise UsageError(f"{flag('neutral')} has {problem}. Give 1 to {MOST_NEUTRAL_TEXTS:,} texts.")
     return texts
 
 
 def neutral_passages(model: Model, texts: Sequence[str], no_bos: bool, note: Callable[[str], None]) -> list[Passage]:
     """Every token but the first is scored."""
-    from actstore.models.steering.scoring import Passage
+    from actstore.models import Passage
 
     most = min(MOST_NEUTRAL_TOKENS, model.context)
     encoded = prompt_ids(model, [text[: 64 * most] for text in texts], no_bos)
     if cut := sum(len(ids) > most for ids in encoded):
         note(f"{cut:,} of the neutral texts were cut to their first {most:,} tokens.")
     if not (passages := [Passage(ids[:1], [ids[1:most]], 1) for ids in encoded if len(ids) > 1]):
-        raise UsageError("No text of --neutral has two tokens, so there is nothing to predict. Give longer texts.")
+        raise UsageError(
+            f"No text of {flag('neutral')} has two tokens, so there is nothing to predict. Give longer texts."
+        )
     return passages
 
 
 def feature_passages(model: Model, texts: Sequence[tuple[str, str]], no_bos: bool, new_tokens: int) -> list[Passage]:
     """As many tokens of each text as a continuation has, after its context or, if it has none, after a few words."""
-    from actstore.models.steering.scoring import Passage
+    from actstore.models import Passage
 
     contexts = prompt_ids(model, [context for context, _ in texts], no_bos)
     wholes = prompt_ids(model, [context + text[: 64 * (new_tokens + _OPENING)] for context, text in texts], no_bos)

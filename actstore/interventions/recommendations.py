@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from actstore.errors import flag
 from actstore.hooks import layer_of, site_of
 from actstore.interventions.measures import Figures
 from actstore.interventions.trials import PLAIN, Setting
@@ -51,10 +52,10 @@ class Goal:
             return f"{before} No setting {change}{within}. Try other coefficients."
         sentences = [before, f"Recommended: {self._flags(best)}."]
         if not self._is_clear(measured[best], plain):
-            more = "use more questions" if self.effect == "preference" else "raise --samples"
+            more = "use more questions" if self.effect == "preference" else f"raise {flag('samples')}"
             sentences.append(f"The change may be due to chance, so {more} to check it.")
         if not has_cost:
-            sentences.append("Nothing here shows what the model lost. To measure that, add --neutral FILE.")
+            sentences.append(f"Nothing here shows what the model lost. To measure that, add {flag('neutral', 'FILE')}.")
         return " ".join(sentences)
 
     def held_out_report(self, chosen: Setting | None, held_out: Measured) -> str:
@@ -88,10 +89,10 @@ class Goal:
 
     def _flags(self, setting: Setting) -> str:
         hook = setting.hook
-        flags = [f"--layers {layer_of(hook)}" if site_of(hook) == "resid_post" else f"--hooks {hook}"]
-        flags.append(f"--coefficient {setting.coefficient:g}")
+        flags = [flag("layers", layer_of(hook)) if site_of(hook) == "resid_post" else flag("hooks", hook)]
+        flags.append(flag("coefficient", float(f"{setting.coefficient:g}")))
         if self.mode == "ablate":
-            flags.append("--mode ablate")
+            flags.append(flag("mode", "ablate"))
         if self.relative:
-            flags.append("--relative")
+            flags.append(flag("relative", True))
         return " ".join(flags)

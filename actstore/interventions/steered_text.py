@@ -5,15 +5,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from actstore.analyze.feature_vectors import MovedModel, model_of
-from actstore.errors import UsageError
-from actstore.interventions.steering import At, Coefficient, Mode, Relative, SteeredHooks, edits_of
-from actstore.models.model import Model
-from actstore.models.precision import PrecisionOption
-from actstore.models.prompts import PromptForm
+from actstore.analyze import MovedModel, model_of
+from actstore.errors import UsageError, flag
+from actstore.interventions.applying import At, Coefficient, Mode, Relative, SteeredHooks, edits_of
+from actstore.models import Model, PrecisionOption, PromptForm
 from actstore.options import Count, Device, Layers, Number, Seed, checked
 from actstore.results import Result
-from actstore.vectors.vector import Vector, as_vectors, preparation_of
+from actstore.vectors import Vector, as_vectors, preparation_of
 
 NewTokens = Annotated[
     Count,
@@ -89,18 +87,17 @@ def steer(
     vectors, texts = as_vectors(vector), [prompts] if isinstance(prompts, str) else list(prompts)
     if len(texts) * samples > _MOST_PAIRS:
         raise UsageError(
-            f"{len(texts):,} prompts with --samples {samples} make more than {_MOST_PAIRS:,} pairs of continuations. "
-            "Ask for fewer at a time."
+            f"{len(texts):,} prompts with {flag('samples', samples)} make more than {_MOST_PAIRS:,} pairs of "
+            "continuations. Ask for fewer at a time."
         )
     edits, checkpoint = edits_of(vectors, hooks, layers, coefficient, mode, relative), decoder_of(vectors[0], model)
     form = PromptForm.of(preparation_of(vectors[0]), no_bos=no_bos, chat=chat, system=system)
     encoded = encode_prompts(checkpoint, texts, form, max_new_tokens)
 
-    from actstore.models.steering.generation import Generator, Request
-    from actstore.models.steering.sampling import Sampling
+    from actstore.models import Generator, Prompt, Sampling
 
     requests = [
-        Request(ids, (seed, sample, *ids), steered)
+        Prompt(ids, (seed, sample, *ids), steered)
         for ids in encoded
         for sample in range(samples)
         for steered in (False, True)
@@ -134,7 +131,7 @@ def encode_prompts(model: Model, prompts: Sequence[str], form: PromptForm, new_t
             raise UsageError("Without a BOS token, the model cannot continue an empty prompt. Give some words.")
         if len(ids) + new_tokens > model.context:
             room = model.context - len(ids)
-            step = f"Shorten it, or use --max-new-tokens {room}." if room > 0 else "Shorten it."
+            step = f"Shorten it, or use {flag('max_new_tokens', room)}." if room > 0 else "Shorten it."
             raise UsageError(
                 f"The prompt {prompt[:30]!r} has {len(ids):,} tokens. With {new_tokens:,} new ones, that is more "
                 f"than the {model.context:,} that fit in the context of {model.name}. {step}"

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from actstore.analyze.feature_vectors import MovedModel
-from actstore.analyze.subjects import frame
-from actstore.errors import UsageError
+from actstore.analyze import MovedModel, frame
+from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, depth_of, layer_of, site_of
 from actstore.interventions import passages
+from actstore.interventions.applying import At, Mode, Relative, SteeredHooks, edit_of, scaled
 from actstore.interventions.judges import feature_texts, verdicts, word_judge
 from actstore.interventions.measures import Figures, Split, figures, perplexity
 from actstore.interventions.recommendations import Goal
@@ -28,22 +28,17 @@ from actstore.interventions.steered_text import (
     decoder_of,
     encode_prompts,
 )
-from actstore.interventions.steering import At, Mode, Relative, SteeredHooks, edit_of, scaled
-from actstore.interventions.trials import PLAIN, Kind, Outcome, Setting, Trial
-from actstore.models.model import Model
-from actstore.models.precision import PrecisionOption
-from actstore.models.prompts import PromptForm
-from actstore.models.steering.edits import Edits
+from actstore.interventions.trials import PLAIN, Outcome, Setting, Trial, TrialKind
+from actstore.models import Edits, Model, PrecisionOption, PromptForm
 from actstore.options import Address, Count, Device, Inputs, Layers, Names, Number, Seed, Workers, checked
 from actstore.results import Result
-from actstore.runtime.executor import Executor
+from actstore.runtime import Executor
 from actstore.stats import Floats
-from actstore.store.selection import Selection, Selections, as_list
-from actstore.store.store import Store, open_store
-from actstore.vectors.vector import Vector, as_vectors, preparation_of
+from actstore.store import Selection, Selections, Store, as_list, open_store
+from actstore.vectors import Vector, as_vectors, preparation_of
 
 if TYPE_CHECKING:
-    from actstore.models.steering.scoring import Passage
+    from actstore.models import Passage
 
 PROMPTS = (
     "Yesterday I",
@@ -177,7 +172,7 @@ def sweep(
             judge, about = word_judge(store, vector, feature, as_list(against) if against is not None else [], seed)
             notes.append(about)
 
-    scored: dict[Kind, list[Passage]] = {}
+    scored: dict[TrialKind, list[Passage]] = {}
     if questions:
         scored["choices"] = passages.choice_passages(checkpoint, questions, form)
     if neutral_texts:
@@ -186,10 +181,9 @@ def sweep(
         own = feature_texts(store, vector, feature, samples, seed)
         scored["feature"] = passages.feature_passages(checkpoint, own, no_bos, max_new_tokens)
 
-    from actstore.models.steering.generation import Request
-    from actstore.models.steering.sampling import Sampling
+    from actstore.models import Prompt, Sampling
 
-    requests = [Request(encoded[sample % len(encoded)], (seed, sample), True) for sample in range(len(asked))]
+    requests = [Prompt(encoded[sample % len(encoded)], (seed, sample), True) for sample in range(len(asked))]
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
     trial = Trial(vector, checkpoint.name, device, precision, edits, at, requests, sampling, picked)
     outcomes, own_losses = trial.run(scored, Executor(workers, address))
@@ -210,7 +204,7 @@ def sweep(
     elif controls:
         notes.append(
             "The perplexity of the feature's own texts is left out, because this store does not have them, or cannot "
-            "tell the replies in them. Name a dataset with --feature."
+            f"tell the replies in them. Name a dataset with {flag('feature')}."
         )
     shown = _PRINTED if table["site"].nunique() == 1 else ("hook", *_PRINTED)
     hidden = [name for name in table if name not in shown]
@@ -226,7 +220,7 @@ def _grid(
         picked = [picked[len(picked) * quarter // 4] for quarter in (1, 2, 3)]
     factors = list(dict.fromkeys(map(float, coefficients if isinstance(coefficients, Sequence) else [coefficients])))
     if not factors:
-        raise UsageError("--coefficients is empty. Give some numbers, as in 0,1,2,3.")
+        raise UsageError(f"{flag('coefficients')} is empty. Give some numbers, as in 0,1,2,3.")
     if len(picked) * len(factors) > _MOST_SETTINGS:
         raise UsageError(
             f"{len(picked):,} hooks and {len(factors):,} coefficients make more than {_MOST_SETTINGS:,} settings. "

@@ -10,20 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from actstore.analyze.feature_vectors import model_of
-from actstore.models.model import Model
-from actstore.models.steering.edits import Edits
-from actstore.runtime.executor import Executor
-from actstore.runtime.progress import progress
+from actstore.analyze import model_of
+from actstore.models import Edits, Model
+from actstore.runtime import Executor, progress
 from actstore.stats import Floats
-from actstore.vectors.vector import Vector
+from actstore.vectors import Vector
 
 if TYPE_CHECKING:
-    from actstore.models.steering.generation import Generator, Request
-    from actstore.models.steering.sampling import Sampling
-    from actstore.models.steering.scoring import Passage
+    from actstore.models import Generator, Passage, Prompt, Sampling
 
-Kind = Literal["generate", "choices", "neutral", "feature"]
+TrialKind = Literal["generate", "choices", "neutral", "feature"]
 _BATCH_TOKENS, _BATCH_SCORED = 2048, 512  # the logits of the scored tokens take most of the memory
 
 
@@ -45,8 +41,8 @@ class Outcome:
     neutral: pd.DataFrame | None = None  # a row for each text: its tokens, and their summed loss and divergence
 
 
-class _Task(NamedTuple):
-    kind: Kind
+class _Errand(NamedTuple):
+    kind: TrialKind
     setting: Setting = PLAIN  # to generate with
     indices: Sequence[int] = ()  # of the passages to score under every setting
     passages: Sequence[Passage] = ()
@@ -60,16 +56,16 @@ class Trial:
     precision: str
     edits: Mapping[Setting, Edits]  # of every setting but the plain one
     at: str
-    requests: Sequence[Request]
+    requests: Sequence[Prompt]
     sampling: Sampling
     hooks: Sequence[str]  # that are edited; they decide how the model is loaded
 
     def run(
-        self, passages: Mapping[Kind, Sequence[Passage]], executor: Executor
+        self, passages: Mapping[TrialKind, Sequence[Passage]], executor: Executor
     ) -> tuple[dict[Setting, Outcome], Floats | None]:
         """The outcome of each setting, and the loss of each of the feature's own passages if there are any."""
         outcomes = {setting: Outcome() for setting in (PLAIN, *self.edits)}
-        tasks = [_Task("generate", setting) for setting in outcomes if self.requests]
+        tasks = [_Errand("generate", setting) for setting in outcomes if self.requests]
         tasks += [task for kind, some in passages.items() for task in _batched(kind, some)]
         scored: dict[str, list[tuple[Sequence[int], Floats]]] = {}
         with executor.session(), progress("Sweeping", len(tasks), "tasks") as advance:
@@ -91,14 +87,13 @@ class Trial:
     def _check(self) -> None:
         model_of(self.vector, self.model)
 
-    def __call__(self, task: _Task) -> tuple[_Task, Any]:
+    def __call__(self, task: _Errand) -> tuple[_Errand, Any]:
         return task._replace(passages=()), self._answer(task)
 
-    def _answer(self, task: _Task) -> Any:
+    def _answer(self, task: _Errand) -> Any:
         from scipy.special import expit
 
-        from actstore.models.steering.generation import Generator
-        from actstore.models.steering.scoring import Scorer
+        from actstore.models import Generator, Scorer
 
         model = model_of(self.vector, self.model)
         generator = Generator(model, self.hooks, self.device, self.precision)
@@ -114,7 +109,7 @@ class Trial:
         return np.stack(Scorer(generator, settings, at).side_effects(task.passages))
 
     def _generate(self, model: Model, generator: Generator, edits: Edits) -> pd.DataFrame:
-        from actstore.models.steering.scoring import Passage
+        from actstore.models import Passage
 
         prompts = [request.prompt for request in self.requests]
         new = generator.generate(self.requests, self.sampling, edits, self.at, model.ends)
@@ -131,7 +126,7 @@ class Trial:
 
 def _losses(generator: Generator, passages: Sequence[Passage]) -> Floats:
     """Under the plain model, summed over each passage's ending."""
-    from actstore.models.steering.scoring import Scorer
+    from actstore.models import Scorer
 
     return np.asarray(-Scorer(generator, [], "all").log_likelihoods(passages)[0])
 
@@ -142,18 +137,18 @@ def repetition(tokens: Sequence[int]) -> float:
     return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
 
 
-def _batched(kind: Kind, passages: Sequence[Passage]) -> Iterator[_Task]:
+def _batched(kind: TrialKind, passages: Sequence[Passage]) -> Iterator[_Errand]:
     """Passages of similar length together, so that little is padded."""
     indices: list[int] = []
     scored = 0
     for index in sorted(range(len(passages)), key=lambda index: passages[index].size):
         more = sum(map(len, passages[index].endings))
         if indices and (scored + more > _BATCH_SCORED or (len(indices) + 1) * passages[index].size > _BATCH_TOKENS):
-            yield _Task(kind, PLAIN, indices, [passages[number] for number in indices])
+            yield _Errand(kind, PLAIN, indices, [passages[number] for number in indices])
             indices, scored = [], 0
         indices, scored = [*indices, index], scored + more
     if indices:
-        yield _Task(kind, PLAIN, indices, [passages[number] for number in indices])
+        yield _Errand(kind, PLAIN, indices, [passages[number] for number in indices])
 
 
 def _in_order(parts: Sequence[tuple[Sequence[int], Floats]]) -> Floats:

@@ -1,1 +1,5 @@
 """Job files: reading them, running them here, and submitting them to a cluster."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # __init__.pyi lists the names

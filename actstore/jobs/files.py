@@ -6,20 +6,20 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 
-from actstore.errors import UsageError, keeping_flags
+from actstore.errors import UsageError, speaking_to
 from actstore.jobs.needs import check_needs
 from actstore.jobs.status import start_of
-from actstore.jobs.steps import Job, Step, read_job
+from actstore.jobs.steps import Job, JobStep, read_job
+from actstore.notes import note
 from actstore.options import Address, Location, Workers, checked
 from actstore.printing import show
 from actstore.results import Result
-from actstore.runtime.progress import note
-from actstore.runtime.session import ray_session
-from actstore.storage.opening import open_storage
+from actstore.runtime import ray_session
+from actstore.storage import open_storage
 
 
 @checked
-@keeping_flags()
+@speaking_to("terminal")
 def run_job(
     file: Location,
     *,
@@ -56,13 +56,13 @@ def absolute(store: str | Path | None) -> str | None:
     return None if store is None else open_storage(store).location
 
 
-@keeping_flags()
-def run_steps(job: Job, around: Callable[[Step], AbstractContextManager[object]] = nullcontext) -> Result:
+@speaking_to("terminal")
+def run_steps(job: Job, around: Callable[[JobStep], AbstractContextManager[object]] = nullcontext) -> Result:
     """Run the steps on one Ray, up to the first that fails."""
     rows, results = [], []
     with ray_session(*_ray_of(job)), redirect_stdout(sys.stderr):
         for step in job.steps:
-            note(str(start_of(step, len(job.steps))))
+            note(str(start_of(step, len(job.steps))), at_once=True)
             start = time.perf_counter()
             with step.blamed(), around(step):
                 results.append(step.command.run(step.values))
@@ -74,7 +74,7 @@ def run_steps(job: Job, around: Callable[[Step], AbstractContextManager[object]]
     return Result(rows, details={"results": results})
 
 
-def _row(step: Step) -> dict[str, object]:
+def _row(step: JobStep) -> dict[str, object]:
     return {"step": step.number, "command": step.name, "outputs": ", ".join(path for _, path in step.paths("output"))}
 
 

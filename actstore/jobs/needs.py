@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 from actstore.errors import UsageError, listing, suggestion
-from actstore.inputs.paths import find_files
-from actstore.jobs.steps import Job, Step
+from actstore.inputs import find_files
+from actstore.jobs.steps import Job, JobStep
 from actstore.jobs.written import Written
 from actstore.options import options_of, split_names
-from actstore.storage.opening import open_storage
-from actstore.store.selection import Selection
-from actstore.store.store import Store, stored_model
-from actstore.vectors.vector import Vector
+from actstore.storage import open_storage
+from actstore.store import Selection, Store, stored_model
+from actstore.vectors import Vector
 
 # By command: what kind of thing, and the option that names it
 _MAKES = {
@@ -23,7 +22,7 @@ _REMOVES = {"remove": "dataset", "vector remove": "vector"}
 _Contents = dict[str, set[str]]  # a store's names, by their kind
 
 
-def outside_inputs(job: Job) -> Iterator[tuple[Step, str, str]]:
+def outside_inputs(job: Job) -> Iterator[tuple[JobStep, str, str]]:
     """The step, key and path of each input that no earlier step may have written, where it is first read."""
     written, seen = Written(), set()
     for step in job.steps:
@@ -39,7 +38,7 @@ def outside_inputs(job: Job) -> Iterator[tuple[Step, str, str]]:
 
 
 def check_outputs(job: Job) -> None:
-    writers: dict[str, Step] = {}
+    writers: dict[str, JobStep] = {}
     for step in job.steps:
         for key, path in step.paths("output"):
             with step.blamed(key):
@@ -75,7 +74,7 @@ def _contents(location: str) -> _Contents:
     return {"dataset": set(store), "vector": set(store.vectors)}
 
 
-def _check_names(step: Step, contents: dict[str, _Contents]) -> None:
+def _check_names(step: JobStep, contents: dict[str, _Contents]) -> None:
     for key, store, kind, name in _names_used(step):
         if name not in (present := contents[store][kind]):
             advice = suggestion(name, present) or f" At this step it has {listing(sorted(present))}."
@@ -83,7 +82,7 @@ def _check_names(step: Step, contents: dict[str, _Contents]) -> None:
                 raise UsageError(f"{store} has no {kind} {name!r:.100}, and no earlier step makes one.{advice}")
 
 
-def _apply(step: Step, contents: dict[str, _Contents]) -> None:
+def _apply(step: JobStep, contents: dict[str, _Contents]) -> None:
     """Add the names that the step makes, and take away those that it removes."""
     values = step.values
     if step.name in _MAKES:
@@ -95,7 +94,7 @@ def _apply(step: Step, contents: dict[str, _Contents]) -> None:
         contents[values["destination"]]["dataset"].add(values.get("name") or "-".join(_members(values["dataset"])))
 
 
-def _names_used(step: Step) -> Iterator[tuple[str, str, str, str]]:
+def _names_used(step: JobStep) -> Iterator[tuple[str, str, str, str]]:
     """The key, the store, the kind and the name of each dataset or vector that a step reads."""
     store = step.values.get("store", "")
     if step.name in _REMOVES or step.name == "annotate":

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from actstore.errors import ClusterError, UsageError
-from actstore.inputs.paths import exists, local_files, unreadable
+from actstore.errors import ClusterError, UsageError, flag
+from actstore.inputs import exists, local_files, unreadable
 from actstore.jobs.needs import check_outputs, outside_inputs
 from actstore.jobs.steps import Job, Role
 from actstore.jobs.written import Written
@@ -60,7 +60,7 @@ class Shipment(BaseModel):
             if role == "store":
                 raise ClusterError(
                     f"the cluster does not see {self.job.folder}, so a store relative to it would be lost. "
-                    "Pass --store s3://BUCKET/PREFIX, or an absolute path that all nodes share."
+                    f"Pass {flag('store', 's3://BUCKET/PREFIX')}, or an absolute path that all nodes share."
                 )
             return mirrored(outputs, path) if written.is_named_by(path) else path
 

@@ -11,9 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from actstore.jobs.steps import Step
+from actstore.jobs.steps import JobStep
+from actstore.notes import note
 from actstore.printing import harmless
-from actstore.runtime.progress import listener, note
+from actstore.runtime import listener
 
 # The ASCII record separator, as in RFC 7464. A user's text cannot pass for a status, because `harmless` escapes it.
 _DATA = "\x1e"
@@ -50,7 +51,7 @@ class Status(BaseModel):
     failure: str | None = None
 
 
-def start_of(step: Step, steps: int) -> Progress:
+def start_of(step: JobStep, steps: int) -> Progress:
     return Progress(step=step.number, steps=steps, command=step.name)
 
 
@@ -67,7 +68,7 @@ class Reporter:
         self._report(f"{_FAILURE}{reason}", failure=reason)
 
     @contextmanager
-    def running(self, step: Step, steps: int) -> Iterator[None]:
+    def running(self, step: JobStep, steps: int) -> Iterator[None]:
         """Instead of drawing a progress bar, report when it starts, when it ends, and every few seconds between."""
         unreported: list[Progress] = []  # the newest, if there is one
         lock, ended = threading.RLock(), threading.Event()
@@ -104,7 +105,7 @@ class Reporter:
     def _report(self, for_people: str | None, **changes: object) -> None:
         self._status = self._status.model_copy(update=changes)
         data = f"{_DATA}{self._status.model_dump_json(ensure_ascii=True)}"
-        note(data if for_people is None else f"{harmless(for_people)}\n{data}")
+        note(data if for_people is None else f"{harmless(for_people)}\n{data}", at_once=True)
 
 
 def last_status(log: str) -> Status:
@@ -112,7 +113,7 @@ def last_status(log: str) -> Status:
     for data in reversed(re.findall(f"{_DATA}(.*)", log)):
         with suppress(ValidationError):  # the last line may be half written
             return Status.model_validate_json(data)
-    return _status_from_prose(log)
+    return Status()
 
 
 def without_data(log: str) -> str:
@@ -123,24 +124,3 @@ def without_data(log: str) -> str:
 def repeats_outcome(line: str) -> bool:
     """Whether a line of the log says what `job submit --wait` says again when it ends."""
     return line.startswith((_OUTPUTS, _FAILURE))
-
-
-_PROGRESS_IN_PROSE = re.compile(
-    r"^\[step (?P<step>\d+) of (?P<steps>\d+)\] (?P<command>[a-z ]+)"
-    r"(?:: (?P<activity>.*): (?P<done>\d+)(?: of (?P<total>\d+))? (?P<unit>\w+)(?:, (\d+):(\d\d):(\d\d) left)?)?$",
-    re.MULTILINE,
-)
-
-
-def _status_from_prose(log: str) -> Status:
-    """A cluster that has actstore 1.0.0 writes only the lines for people."""
-
-    def rest_of(start: str) -> str | None:
-        return next((line.removeprefix(start) for line in reversed(log.split("\n")) if line.startswith(start)), None)
-
-    progress = Progress()
-    if lines := list(_PROGRESS_IN_PROSE.finditer(log)):
-        hours, minutes, seconds = lines[-1].groups()[-3:]
-        left = None if hours is None else 3600 * int(hours) + 60 * int(minutes) + int(seconds)
-        progress = Progress.model_validate({**lines[-1].groupdict(), "seconds_left": left})
-    return Status(progress=progress, outputs=rest_of(_OUTPUTS), failure=rest_of(_FAILURE))

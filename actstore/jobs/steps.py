@@ -12,11 +12,11 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
-from actstore.commands.table import COMMANDS, STEPS, Command
-from actstore.errors import ActstoreError, UsageError, keeping_flags, listing, message_of, suggestion
+from actstore.commands import COMMANDS, STEPS, Command
+from actstore.errors import ActstoreError, UsageError, listing, message_of, speaking_to, suggestion
 from actstore.jobs.syntax import Entry, JobText, Value
 from actstore.options import Option
-from actstore.store.format.layout import check_name
+from actstore.store import check_name
 
 Role = Literal["store", "model", "input", "output"]  # of a path
 
@@ -24,7 +24,7 @@ SHARED = ("store", "workers", "address")  # at the top of a file, these go to ev
 _SHAPE = "A job has `steps:`, a list of entries such as `- extract: {inputs: [a.csv], name: a}`."
 
 
-class Step(BaseModel):
+class JobStep(BaseModel):
     number: int
     name: str
     place: str  # for messages: the file, the line and the step
@@ -54,7 +54,7 @@ class Step(BaseModel):
         self.with_paths(collect)
         return pairs
 
-    def with_paths(self, change: Callable[[str, Role, str], str]) -> "Step":
+    def with_paths(self, change: Callable[[str, Role, str], str]) -> "JobStep":
         """This step with `change(key, role, path)` in place of each path."""
         values = dict(self.values)
         for key, value in self.values.items():
@@ -76,11 +76,11 @@ class Step(BaseModel):
 class Job(BaseModel):
     name: str
     folder: str
-    steps: list[Step]
+    steps: list[JobStep]
     relative: dict[str, str]  # the paths that the file gave relative to itself: as it gave them, by what they became
 
 
-@keeping_flags()
+@speaking_to("terminal")
 def read_job(file: str | Path, given: Mapping[str, Any]) -> Job:
     """Check all of a job file that needs no other file. `given` takes the place of the settings at its top."""
     path = Path(os.path.expanduser(file))  # noqa: PTH111 (Path raises on ~unknown)
@@ -109,7 +109,7 @@ def read_job(file: str | Path, given: Mapping[str, Any]) -> Job:
     return Job(name=path.name, folder=str(folder), steps=steps, relative=paths.relative)
 
 
-def _read_step(text: JobText, node: yaml.Node, number: int, file: str, shared: Mapping[str, Value]) -> Step:
+def _read_step(text: JobText, node: yaml.Node, number: int, file: str, shared: Mapping[str, Value]) -> JobStep:
     within = f"step {number}"
     if isinstance(node, yaml.ScalarNode):
         name, options = node.value, None
@@ -134,7 +134,7 @@ def _read_step(text: JobText, node: yaml.Node, number: int, file: str, shared: M
         values[key] = [value] if option.positional and option.repeats and isinstance(value, str) else value
         _check(text, entry, command, key, values[key], within)
     place = f"{file}, line {node.start_mark.line + 1}, {within}"
-    step = Step(number=number, name=name, place=place, values={k: v for k, v in values.items() if v is not None})
+    step = JobStep(number=number, name=name, place=place, values={k: v for k, v in values.items() if v is not None})
     with step.blamed():
         command.check(step.values)
     return step
@@ -149,7 +149,7 @@ def _check(text: JobText, entry: Entry, command: Command, key: str, value: Value
     try:
         command.check_value(key, value)
         if option.is_path and "" in ([value] if isinstance(value, str) else value):
-            raise UsageError(f"{option.flag} is empty. Give a path.")
+            raise UsageError(f"{option.mention} is empty. Give a path.")
         if tuple in command.options[key].origins and "\0" in "".join(
             value
         ):  # it may name a file, and is not checked as a path
@@ -157,7 +157,7 @@ def _check(text: JobText, entry: Entry, command: Command, key: str, value: Value
         if option.name == "name":
             check_name(str(value), "dataset or a vector")
     except UsageError as error:
-        reason = re.sub(f"^{option.flag} ", "it ", str(error))
+        reason = re.sub(f"^{re.escape(option.mention)} ", "it ", message_of(error))
         raise text.error(entry, reason, ", ".join(filter(None, [within, repr(entry.key)]))) from None
 
 

@@ -14,16 +14,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from actstore.errors import ActstoreError, ClusterError, UsageError, keeping_flags, listing, suggestion
+from actstore.drafts import replacing
+from actstore.errors import ActstoreError, ClusterError, UsageError, listing, speaking_to, suggestion
 from actstore.jobs.files import absolute
 from actstore.jobs.shipping import Shipment, pack
 from actstore.jobs.status import last_status, repeats_outcome, without_data
 from actstore.jobs.steps import read_job
+from actstore.notes import note
 from actstore.options import Location, checked
 from actstore.printing import harmless
-from actstore.results import Result, replacing
-from actstore.runtime.progress import note
-from actstore.storage.opening import open_storage
+from actstore.results import Result
+from actstore.storage import open_storage
 
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails, JobSubmissionClient
@@ -39,7 +40,7 @@ _STOP_SECONDS = 60
 
 
 @checked
-@keeping_flags()
+@speaking_to("terminal")
 def submit_job(
     file: Location, *, address: Dashboard = None, store: Location | None = None, wait: bool = False
 ) -> Result:
@@ -73,7 +74,7 @@ def submit_job(
                 row = _row(client.get_job_info(id))
                 return Result([row], notes=[*notes, *_destination(shipment), follow])
             for message in [f"Submitted {id}.", *notes]:
-                note(harmless(message))
+                note(harmless(message), at_once=True)
             details, log = _follow(client, id)
     notes = [*_fetch(shipment, log), *_failure(details, log)]
     return Result([_row(details)], notes=notes, failed=details.status != "SUCCEEDED")
@@ -140,7 +141,7 @@ def stop_job(id: JobId, *, address: Dashboard = None) -> Result:
 
 
 def _client(address: str | None) -> AbstractContextManager[JobSubmissionClient]:
-    from actstore.runtime.dashboard import jobs_client
+    from actstore.runtime import jobs_client
 
     return jobs_client(address)
 
@@ -183,13 +184,16 @@ def _follow(client: JobSubmissionClient, id: str) -> tuple[JobDetails, str]:
             lines = without_data(log).split("\n")
             for line in lines[shown : None if details.status.is_terminal() and lines[-1] else -1]:
                 if not repeats_outcome(line):
-                    note(harmless(line.expandtabs(1)))
+                    note(harmless(line.expandtabs(1)), at_once=True)
             if details.status.is_terminal():
                 return details, log
             shown = len(lines) - 1
             time.sleep(0.5 + len(log) / 100_000)  # each look fetches all of it
     except BaseException:
-        note(f"{id} keeps running on the cluster. See `actstore job status {id}`, or `actstore job stop {id}`.")
+        note(
+            f"{id} keeps running on the cluster. See `actstore job status {id}`, or `actstore job stop {id}`.",
+            at_once=True,
+        )
         raise
 
 

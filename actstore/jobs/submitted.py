@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from actstore.errors import ActstoreError, keeping_flags
+from actstore.errors import ActstoreError, speaking_to
 from actstore.jobs.files import run_steps
 from actstore.jobs.needs import check_needs
 from actstore.jobs.shipping import MANIFEST, Shipment, mirrored
 from actstore.jobs.status import Reporter
-from actstore.jobs.steps import Step
-from actstore.runtime.ray_internals import keep_working_folder_from_workers
-from actstore.runtime.signals import sigterm_interrupts
-from actstore.storage.opening import open_storage
-from actstore.store.store import stored_model
+from actstore.jobs.steps import JobStep
+from actstore.runtime import keep_working_folder_from_workers, sigterm_interrupts
+from actstore.storage import open_storage
+from actstore.store import stored_model
 
 
 def run(shipment: Shipment, scratch: Path, reporter: Reporter) -> bool:
@@ -30,7 +29,7 @@ def run(shipment: Shipment, scratch: Path, reporter: Reporter) -> bool:
         reporter.outputs_go_to(where)
 
     @contextmanager
-    def around(step: Step) -> Iterator[None]:
+    def around(step: JobStep) -> Iterator[None]:
         with reporter.running(step, len(job.steps)):
             yield
         if unsaved and stored_model(storage := open_storage(str(shipment.store))):  # they would keep it from being made
@@ -49,7 +48,7 @@ def main() -> None:
     reporter = Reporter()
     try:
         keep_working_folder_from_workers()  # they need no inputs: they read the plan from the store
-        with sigterm_interrupts(), keeping_flags(), tempfile.TemporaryDirectory() as scratch:
+        with sigterm_interrupts(), speaking_to("terminal"), tempfile.TemporaryDirectory() as scratch:
             shipment = Shipment.model_validate_json(Path(MANIFEST).read_bytes())
             sys.exit(0 if run(shipment, Path(scratch), reporter) else 1)
     except ActstoreError as error:

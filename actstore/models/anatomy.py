@@ -17,7 +17,7 @@ from actstore.hooks import HEAD_OUTPUTS, HIDDEN_UNITS
 from actstore.models.loading import blocks_of, body_of, language_model_class, quietly
 from actstore.models.meta_tensors import HollowTensors
 from actstore.models.taps import Tap
-from actstore.models.tracing import Call, Value, traced
+from actstore.models.tracing import ModuleCall, Value, traced
 
 _TRIAL_SHAPE = (2, 7)
 _ADDING = {"add", "iadd", "radd"}
@@ -61,7 +61,7 @@ def _inner_taps(config: Any) -> dict[str, Tap]:
     return {f"blocks.{call.path}.{end}": tap for call in calls for end, tap in _block_taps(call)}
 
 
-def _block_taps(block: Call) -> Iterator[tuple[str, Tap]]:
+def _block_taps(block: ModuleCall) -> Iterator[tuple[str, Tap]]:
     """Each site's tap, by the end of the hook's name."""
     additions = _additions(block)
     if len(additions) == 1 and len(additions[0][1]) == 2:  # the branches are summed before they are added
@@ -77,7 +77,7 @@ def _block_taps(block: Call) -> Iterator[tuple[str, Tap]]:
     if len(additions) > 2 and sum(type(call.module) is type(attention_module.module) for call in block.children) > 1:
         return  # a block with several attentions has no one attn_out
 
-    def tap(call: Call | None, side: Literal["input", "output"], scale: float = 1.0) -> Tap | None:
+    def tap(call: ModuleCall | None, side: Literal["input", "output"], scale: float = 1.0) -> Tap | None:
         value = None if call is None else call.input if side == "input" else call.result
         if call is None or value is None or math.prod(value.shape[:-1]) != math.prod(_TRIAL_SHAPE):
             return None
@@ -101,7 +101,7 @@ def _norm_input(value: Value) -> Value | None:
     return next((call.input for call in norms), None)
 
 
-def _additions(block: Call) -> list[tuple[Value, list[Value]]]:
+def _additions(block: ModuleCall) -> list[tuple[Value, list[Value]]]:
     """In order, each sum that is the block's stream, with the branches that it adds."""
     if block.input is None or block.result is None:
         return []
@@ -137,7 +137,7 @@ def _distance(value: Value, start: Value) -> float:
     return math.inf
 
 
-def _terms(block: Call, value: Value) -> list[Value]:
+def _terms(block: ModuleCall, value: Value) -> list[Value]:
     """The branches in a sum that the block itself made, in the order in which they ran."""
     total = value.origin
     if total.operation not in _ADDING or len(total.inputs) != 2 or total not in block.values:
@@ -148,7 +148,7 @@ def _terms(block: Call, value: Value) -> list[Value]:
     return [term for _, term in sorted(zip(map(block.children.index, modules), total.inputs, strict=True))]  # type: ignore[arg-type]
 
 
-def _returned(value: Value) -> tuple[Call | None, Literal["output"], float]:
+def _returned(value: Value) -> tuple[ModuleCall | None, Literal["output"], float]:
     """The outermost module whose output is this value, but for a factor."""
     scale = 1.0
     while True:
@@ -161,7 +161,7 @@ def _returned(value: Value) -> tuple[Call | None, Literal["output"], float]:
         value = value.inputs[0]
 
 
-def _last_linear(value: Value) -> Call | None:
+def _last_linear(value: Value) -> ModuleCall | None:
     """The linear layer that a branch ends in, before any norm."""
     while True:
         for call in value.returned_by:
@@ -174,7 +174,7 @@ def _last_linear(value: Value) -> Call | None:
         value = before
 
 
-def _branch_module(block: Call, value: Value) -> Call | None:
+def _branch_module(block: ModuleCall, value: Value) -> ModuleCall | None:
     """The block's child that does a branch's work. A norm after it is not that one."""
     call = _returned(value)[0]
     if call is not None and call.result is not None and (before := _norm_input(call.result)) is not None:
@@ -184,11 +184,11 @@ def _branch_module(block: Call, value: Value) -> Call | None:
     return call
 
 
-def _reader(block: Call, stream: Value) -> Call | None:
+def _reader(block: ModuleCall, stream: Value) -> ModuleCall | None:
     """The first module within the block that is given the stream in this state."""
     readers = (call for call in block.walk() if call.input is not None and call.input.origin is stream)
     return next(readers, None)
 
 
-def _does(call: Call, operations: set[str]) -> bool:
+def _does(call: ModuleCall, operations: set[str]) -> bool:
     return any(operations & inner.operations for inner in call.walk())

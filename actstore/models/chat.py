@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.models.model import Model
 
 MAX_TEMPLATE_CHARACTERS = 1_000_000
@@ -69,8 +69,9 @@ class ChatTemplate:
         self._written = written
         if written is None and not self._tokenizer.chat_template:
             raise UsageError(
-                f"{model.name} has no chat template, so it cannot be given conversations. Use a chat model, or "
-                "give extract a Jinja template with --chat-template FILE, or plain texts with --text-column."
+                f"{model.name} has no chat template, so it cannot be given conversations. Use a chat model, or give "
+                f"extract a Jinja template with {flag('chat_template', 'FILE')}, or plain texts with "
+                f"{flag('text_column')}."
             )
 
     def render(self, messages: Sequence[Message], generation_prompt: bool) -> str:
@@ -103,7 +104,7 @@ class ChatTemplate:
         if any(earlier.end > later.start for earlier, later in itertools.pairwise(contents)):
             raise UsageError(
                 "The chat template mixes the messages so that a token's role cannot be told. Render the "
-                "conversations yourself and give them as texts, or use another --chat-template."
+                f"conversations yourself and give them as texts, or use another {flag('chat_template')}."
             )
         return text, contents
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.models.model import Model
 
 _OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -18,7 +18,9 @@ _OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 def choose_device(device: str = "auto") -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
-        raise UsageError("--device cuda was asked for, but torch sees no GPU here. Drop it to run on the CPU.")
+        raise UsageError(
+            f"{flag('device', 'cuda')} was asked for, but torch sees no GPU here. Drop it to run on the CPU."
+        )
     return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
@@ -34,7 +36,7 @@ def fitting(model: Model, device: torch.device) -> Iterator[None]:
         raise UsageError(
             f"{model.name} does not fit the GPU: its weights take {decimal(size)} as they are stored, and the "
             f"GPU has {decimal(torch.cuda.get_device_properties(device).total_memory)}. Use a larger GPU or "
-            "--device cpu. To extract, you can also choose only earlier --layers."
+            f"{flag('device', 'cpu')}. To extract, you can also choose only earlier {flag('layers')}."
         ) from None
 
 

@@ -7,7 +7,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from actstore.errors import StorageError, UsageError
+from actstore.errors import StorageError, UsageError, flag
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -30,7 +30,9 @@ def find_folder(name: str, download: bool) -> tuple[str, Path]:
             raise UsageError(f"{name} has no {wanted}, or lacks a shard. Save the model there with save_pretrained.")
         return str(folder.resolve()), folder.resolve()
     if folder.is_absolute() or name.startswith(".") or len(folder.parts) > 2:
-        raise UsageError(f"Cannot find the model {name!r}: it is no folder with a config.json. Name one with --model.")
+        raise UsageError(
+            f"Cannot find the model {name!r}: it is no folder with a config.json. Name one with {flag('model')}."
+        )
     # The short names that TransformerLens users type
     name = re.sub(r"^pythia-", "EleutherAI/pythia-", re.sub(r"^gpt2-small$", "gpt2", name))
     failure: Exception | None = None

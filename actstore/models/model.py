@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.models import files
 from actstore.models.identity import settings_of, tokenizer_digest
 
@@ -140,7 +140,7 @@ class Model:
         for token in (self.config.get("bos_token_id"), self.config.get("eos_token_id")):
             if isinstance(token, int) and token < self.vocabulary_size:
                 return token
-        raise UsageError(f"{self.name} has no BOS token in its config.json. Pass --no-bos.")
+        raise UsageError(f"{self.name} has no BOS token in its config.json. Pass {flag('no_bos', True)}.")
 
     @functools.cached_property
     def ends(self) -> set[int]:

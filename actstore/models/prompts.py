@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.models.chat import ChatTemplate, as_messages
 from actstore.models.model import Model
 
@@ -32,7 +32,7 @@ class Wrapping:
             if len(before) > 1:
                 raise UsageError(
                     f"The tokenizer of {model.name} puts {len(before)} tokens before a text, and actstore handles one. "
-                    "From Python, pass token ids with --no-bos."
+                    f"From Python, pass token ids with {flag('no_bos', True)}."
                 )
             return cls(before, after, frozenset(before))
         if no_bos:
@@ -102,12 +102,12 @@ def explain_opening(model: Model, no_bos: bool = False) -> str:
         tokens = " ".join(
             [*(_spelled(model, t) for t in wrapping.before), "...", *(_spelled(model, t) for t in wrapping.after)]
         )
-        unchanged = " An encoder needs them, so --no-bos leaves them in." if no_bos else ""
+        unchanged = f" An encoder needs them, so {flag('no_bos', True)} leaves them in." if no_bos else ""
         return f"Each sequence has the special tokens that the encoder's tokenizer adds: {tokens}.{unchanged}"
     if model.is_encoder:
         return "No token was put before the texts, because the model is an encoder whose tokenizer adds none."
     if no_bos:
-        return "No token was put before the texts, because of --no-bos."
+        return f"No token was put before the texts, because of {flag('no_bos', True)}."
     first, added = model.bos, _added_by_tokenizer(model)
     if model.config.get("bos_token_id") == first:
         reason = "the BOS token in the model's config.json"
@@ -117,11 +117,11 @@ def explain_opening(model: Model, no_bos: bool = False) -> str:
     if added == first or model.tokenizer is None:
         return sentence
     if added is None:
-        return f"{sentence} The tokenizer itself puts no token first; to do the same, use --no-bos."
+        return f"{sentence} The tokenizer itself puts no token first; to do the same, use {flag('no_bos', True)}."
     other = _spelled(model, added)
     return (
         f"{sentence} The tokenizer itself puts {other!r} (id {added}) first; to do the same, "
-        f"use --template {other + '{text}'!r}."
+        f"use {flag('template', other + '{text}')}."
     )
 
 

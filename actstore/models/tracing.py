@@ -27,7 +27,7 @@ class Value:
     operation: str = ""  # empty for a weight or an input
     inputs: list[Value] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)  # the operation's other arguments
-    returned_by: list[Call] = field(default_factory=list)  # from the innermost module outwards
+    returned_by: list[ModuleCall] = field(default_factory=list)  # from the innermost module outwards
 
     @property
     def is_handed_on(self) -> bool:
@@ -41,7 +41,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """One call of a module."""
 
     module: nn.Module
@@ -49,17 +49,17 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     input: Value | None
-    parent: Call | None
+    parent: ModuleCall | None
     output: Any = None
     result: Value | None = None
-    children: list[Call] = field(default_factory=list)
+    children: list[ModuleCall] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)  # those that it made itself, and not through a child
 
     @property
     def operations(self) -> set[str]:
         return {value.operation for value in self.values}
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator[ModuleCall]:
         """This call and all within it, in the order in which they began."""
         yield self
         for child in self.children:
@@ -71,7 +71,7 @@ def first_tensor(*values: Any) -> Tensor | None:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, root: Call) -> None:
+    def __init__(self, root: ModuleCall) -> None:
         super().__init__()
         self._current = root
         self._values = WeakIdKeyDictionary()
@@ -98,7 +98,7 @@ class _Tracer(TorchFunctionMode):
     def enter(self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = first_tensor(args, kwargs.get("hidden_states"), kwargs)
         value = None if given is None else self._value_of(given)
-        call = Call(module, path, args, kwargs, value, self._current)
+        call = ModuleCall(module, path, args, kwargs, value, self._current)
         self._current.children.append(call)
         self._current = call
 
@@ -117,9 +117,9 @@ def _tensors(values: list[Any]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def traced(model: nn.Module) -> Iterator[Call]:
+def traced(model: nn.Module) -> Iterator[ModuleCall]:
     """Record what the model does within this block. The calls are the children of the one that it gives."""
-    root = Call(model, "", (), {}, None, None)
+    root = ModuleCall(model, "", (), {}, None, None)
     tracer = _Tracer(root)
     with contextlib.ExitStack() as handles:
         for path, module in list(model.named_modules())[1:]:

@@ -22,7 +22,7 @@ from actstore.models.layers.norms import Norm
 from actstore.models.layers.self_attention import SelfAttention
 from actstore.models.layers.weights import Experts
 from actstore.models.model import Model
-from actstore.models.tracing import HANDING_ON, Call, first_tensor
+from actstore.models.tracing import HANDING_ON, ModuleCall, first_tensor
 from actstore.stats import Integers
 
 _NORMALISING = HANDING_ON | {"pow", "mean", "add", "radd", "sub", "rsqrt", "mul", "layer_norm", "rms_norm"}
@@ -55,12 +55,12 @@ def trial_sequences(model: Model) -> list[Integers]:
     return list(ids[:, : min(model.context, *model.rope_switches, 12)])
 
 
-def speed_up(trace: Call, attended: Mapping[nn.Module, Attended]) -> None:
+def speed_up(trace: ModuleCall, attended: Mapping[nn.Module, Attended]) -> None:
     """Change the traced model, so that it multiplies in the type that it was loaded for."""
     calls = {call.module: call for call in trace.walk() if call is not trace}
     norms = {module: norm for module, call in calls.items() if (norm := _as_norm(call))}
 
-    def norm_before(call: Call) -> Norm | None:
+    def norm_before(call: ModuleCall) -> Norm | None:
         makers = [] if call.input is None else call.input.origin.returned_by
         return next((norms[maker.module] for maker in makers if maker.module in norms), None)
 
@@ -98,11 +98,11 @@ def _is_close(ours: Any, theirs: Any) -> bool:
     return bool((((ours - theirs).norm(dim=-1) <= _TOLERANCE * lengths) | lengths.isnan()).all())
 
 
-def _takes_one_tensor(call: Call) -> bool:
+def _takes_one_tensor(call: ModuleCall) -> bool:
     return len(call.args) == 1 and not call.kwargs and isinstance(call.output, Tensor)
 
 
-def _as_norm(call: Call) -> Norm | None:
+def _as_norm(call: ModuleCall) -> Norm | None:
     """The gain is read from the module's answers, since Gemma's norms add 1 to their weights."""
     module = call.module
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
@@ -122,22 +122,22 @@ def _as_norm(call: Call) -> Norm | None:
     return norm if all(_is_close(norm(size * wave), module(size * wave)) for size in (1, epsilon**0.5)) else None
 
 
-def _parts(call: Call) -> tuple[list[Call], list[Call]]:
+def _parts(call: ModuleCall) -> tuple[list[ModuleCall], list[ModuleCall]]:
     """A module's linear layers, and its other children that do anything, in the order of their calls."""
     children = [child for child in call.children if not isinstance(child.module, nn.Dropout | nn.Identity)]
     linears = [child for child in children if isinstance(child.module, Linear)]
     return linears, [child for child in children if child not in linears]
 
 
-def _layers(calls: list[Call]) -> list[Linear]:
+def _layers(calls: list[ModuleCall]) -> list[Linear]:
     return [call.module for call in calls if isinstance(call.module, Linear)]
 
 
-def _read_one_input(call: Call, linears: list[Call]) -> bool:
+def _read_one_input(call: ModuleCall, linears: list[ModuleCall]) -> bool:
     return call.input is not None and all(x.input is not None and x.input.origin is call.input.origin for x in linears)
 
 
-def _as_mlp(call: Call) -> Mlp | None:
+def _as_mlp(call: ModuleCall) -> Mlp | None:
     linears, others = _parts(call)
     if len(linears) not in (2, 3) or len(others) != 1 or not _takes_one_tensor(call):
         return None
@@ -162,7 +162,7 @@ def _as_mlp(call: Call) -> Mlp | None:
     return Mlp(Linear.joining(ups), activation, down, linears[-1].path.rpartition(".")[2])
 
 
-def _as_self_attention(call: Call, attended: Attended, norms: Mapping[nn.Module, Norm]) -> SelfAttention | None:
+def _as_self_attention(call: ModuleCall, attended: Attended, norms: Mapping[nn.Module, Norm]) -> SelfAttention | None:
     linears, others = _parts(call)
     rope = call.kwargs.get("position_embeddings")
     if len(linears) not in (2, 4) or call.args or "hidden_states" not in call.kwargs or call.output is None:
@@ -200,7 +200,7 @@ def _as_self_attention(call: Call, attended: Attended, norms: Mapping[nn.Module,
     return None
 
 
-def _attends_alike(layer: SelfAttention, call: Call, attended: Attended, order: Tensor) -> bool:
+def _attends_alike(layer: SelfAttention, call: ModuleCall, attended: Attended, order: Tensor) -> bool:
     """Queries, keys and values are compared, since attention can hide a difference or magnify rounding."""
     expected = (attended.query[:, :, order], attended.key[:, :, order], attended.value)
     verdicts: list[bool] = []

@@ -11,24 +11,18 @@ import numpy as np
 import pandas as pd
 
 from actstore import analyze
-from actstore.analyze.cosine_bias import cosine_result
-from actstore.analyze.decomposition import BY_POSITION, BY_SEQUENCE
+from actstore.analyze import BY_POSITION, BY_SEQUENCE, cosine_result, pooled, spectrum_result
 from actstore.analyze.scan import MOMENTS, UNIT_SUM, Measure, is_cached, scan
-from actstore.analyze.spectra import spectrum_result
-from actstore.analyze.subjects import pooled
+from actstore.drafts import replacing
 from actstore.errors import UsageError
 from actstore.hooks import canonical, layer_of, parse_layers
-from actstore.models.model import find_model
+from actstore.models import find_model
 from actstore.options import Address, Layers, Location, Names, Workers, checked, split_names
-from actstore.plots import maps, pages
-from actstore.plots.colorings import makes_colors
-from actstore.plots.figures import plot
-from actstore.plots.style import short
+from actstore.plots import image, makes_colors, map_data, plot, render, short
 from actstore.printing import visible_token
-from actstore.results import Result, check_suffix, replacing
-from actstore.runtime.executor import Executor
-from actstore.store.selection import Selection, as_analysed, reader_of
-from actstore.store.store import Store, open_store
+from actstore.results import Result, check_suffix
+from actstore.runtime import Executor
+from actstore.store import Selection, Store, open_store
 from actstore.version import __version__
 
 SAMPLE_ROWS, MAP_POINTS, WINDOWS = 20_000, 600, 128  # the most that is read of a dataset
@@ -53,7 +47,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Block:
+class _Panel:
     heading: str = ""
     table: list[dict[str, Any]] = field(default_factory=list)
     image: dict[str, Any] | None = None
@@ -98,12 +92,12 @@ def report(
     check_suffix(output, [".html"])
     store = open_store(store)
     names = list(store) if datasets is None else split_names(datasets)
-    whole = _at_layers([store[name] for name in names if reader_of(store[name]).is_complete], layers)
+    whole = _at_layers([store[name] for name in names if store[name].union.is_complete], layers)
     executor = Executor(workers, address)
     sections = _Sections(store, whole, layers, executor)
     with executor.session():
         blocks = {title: _or_why_not(make) for title, make in sections.all(names).items()}
-    page = pages.render(
+    page = render(
         "report.html",
         has_map=any(block.map for block in blocks["t-SNE"]),
         title=f"Store {Path(store.location).name}",
@@ -124,13 +118,13 @@ def _at_layers(selections: list[Selection], layers: Layers | None) -> list[Selec
     return having or [selection.select(layers=layers) for selection in selections]
 
 
-def _or_why_not(make: Callable[[], Iterator[_Block]]) -> list[_Block]:
+def _or_why_not(make: Callable[[], Iterator[_Panel]]) -> list[_Panel]:
     """What a store cannot answer, such as a map of three texts, leaves a note in place of the section."""
-    blocks: list[_Block] = []
+    blocks: list[_Panel] = []
     try:
         blocks.extend(make())
     except UsageError as error:
-        blocks.append(_Block(notes=[f"Left out. {error}"]))
+        blocks.append(_Panel(notes=[f"Left out. {error}"]))
     return blocks
 
 
@@ -141,11 +135,11 @@ class _Sections:
     layers: Layers | None
     executor: Executor
 
-    def all(self, names: Sequence[str]) -> dict[str, Callable[[], Iterator[_Block]]]:
+    def all(self, names: Sequence[str]) -> dict[str, Callable[[], Iterator[_Panel]]]:
         makers = [lambda: self._contents(names), self._cosine, self._spectra, self._maps, self._geometry, self._vectors]
         return dict(zip(_ABOUT, makers, strict=True))
 
-    def _contents(self, names: Sequence[str]) -> Iterator[_Block]:
+    def _contents(self, names: Sequence[str]) -> Iterator[_Panel]:
         lines = [line for line in self.store.info().records() if line["dataset"] in names]
         shown = ("dataset", "documents", "sequences", "rows", "keep", "hooks")
         table = [{**{name: line[name] for name in shown}, "MB": round(line["bytes"] / 1e6)} for line in lines]
@@ -155,7 +149,7 @@ class _Sections:
             for line in lines
             if line["dataset"] not in below
         ]
-        yield _Block(table=table, notes=notes if lines else ["There are none."])
+        yield _Panel(table=table, notes=notes if lines else ["There are none."])
 
     def _spread(self, items: Sequence[T]) -> list[T]:
         count = len(items) if self.layers is not None else min(_HOOKS, len(items))
@@ -174,15 +168,15 @@ class _Sections:
         """The statistics of the cosines and of the spectra, from one pass over the dataset or over a sample of it."""
         scanned, few = _Scanned(), self._few_hooks(whole).hooks
         wanted = {UNIT_SUM: whole.hooks, MOMENTS: few}
-        is_small = reader_of(whole).record.rows <= SAMPLE_ROWS
+        is_small = whole.record.rows <= SAMPLE_ROWS
         sampled = {
             measure: hooks
             for measure, hooks in wanted.items()
-            if not is_small and not is_cached(as_analysed(whole.select(hooks=hooks)), [measure])
+            if not is_small and not is_cached(whole.select(hooks=hooks).as_analysed(), [measure])
         }
         unsampled = {measure: hooks for measure, hooks in wanted.items() if measure not in sampled}
         for measures in filter(None, [unsampled, sampled]):
-            rows = as_analysed(_spread_sample(whole, SAMPLE_ROWS) if measures is sampled else whole)
+            rows = (_spread_sample(whole, SAMPLE_ROWS) if measures is sampled else whole).as_analysed()
             by_hook = {hook: [m for m, hooks in measures.items() if hook in hooks] for hook in whole.hooks}
             rows = rows.select(hooks=[hook for hook in by_hook if by_hook[hook]])
             try:
@@ -193,13 +187,13 @@ class _Sections:
             for measure, hooks in measures.items():
                 scanned.statistics[measure] = rows, {hook: taken[hook][by_hook[hook].index(measure)] for hook in hooks}
                 if measures is sampled:
-                    total = reader_of(whole).record.rows
+                    total = whole.record.rows
                     scanned.notes[measure] = (
                         f"{whole.name}: from about {SAMPLE_ROWS:,} of its {total:,} rows, evenly spread."
                     )
         return scanned
 
-    def _figure(self, measure: Measure, make: Callable[[list[Selection], list[Any]], Result]) -> Iterator[_Block]:
+    def _figure(self, measure: Measure, make: Callable[[list[Selection], list[Any]], Result]) -> Iterator[_Panel]:
         notes, results = [one.notes[measure] for one in self._scanned if measure in one.notes], []
         for selection, statistics in (one.statistics[measure] for one in self._scanned if measure in one.statistics):
             try:
@@ -211,45 +205,45 @@ class _Sections:
                 "Singular values grow with the number of rows, which differs here, so compare only the shapes."
             )
         if self.selections:
-            yield _Block(image=pages.image(lambda: plot(results)) if results else None, notes=notes)
+            yield _Panel(image=image(lambda: plot(results)) if results else None, notes=notes)
 
-    def _cosine(self) -> Iterator[_Block]:
+    def _cosine(self) -> Iterator[_Panel]:
         return self._figure(UNIT_SUM, cosine_result)
 
-    def _spectra(self) -> Iterator[_Block]:
+    def _spectra(self) -> Iterator[_Panel]:
         return self._figure(MOMENTS, spectrum_result)
 
-    def _maps(self) -> Iterator[_Block]:
+    def _maps(self) -> Iterator[_Panel]:
         together: dict[tuple[object, ...], list[Selection]] = {}
         for selection in self.selections:
-            if reader_of(selection).record.has_rows:
+            if selection.record.has_rows:
                 (few,) = pooled([self._few_hooks(selection)], "mean")
-                together.setdefault((few.hooks, reader_of(few).pooling), []).append(few)
+                together.setdefault((few.hooks, few.pooling), []).append(few)
         for (_, pool), group in together.items():
-            length = max(reader_of(s).record.rows / reader_of(s).record.sequences for s in group)
+            length = max(s.record.rows / s.record.sequences for s in group)
             most = int(np.clip(5 * SAMPLE_ROWS / length, MAP_POINTS // 4, MAP_POINTS))
             result = analyze.tsne(group, max_points=most, **self.executor.options)
             table, columns = _with_own_columns(result.table, group)
             notes = [note.partition(" For more")[0] for note in result.notes]
             if pool != "mean":
                 notes.append(f"These datasets store one row for each text ({pool}), so that row is mapped.")
-            yield _Block(map=maps.map_data(table, columns), notes=notes)
+            yield _Panel(map=map_data(table, columns), notes=notes)
 
-    def _geometry(self) -> Iterator[_Block]:
+    def _geometry(self) -> Iterator[_Panel]:
         for selection in self.selections:
-            record, few = reader_of(selection).record, self._few_hooks(selection)
+            record, few = selection.record, self._few_hooks(selection)
             if not record.has_rows or record.pooling or record.tokens % record.sequences:
                 continue
-            if record.sequences > WINDOWS and not is_cached(as_analysed(few), [BY_POSITION, BY_SEQUENCE, MOMENTS]):
+            if record.sequences > WINDOWS and not is_cached(few.as_analysed(), [BY_POSITION, BY_SEQUENCE, MOMENTS]):
                 few = _spread_sample(few, WINDOWS * record.tokens // record.sequences)
             with contextlib.suppress(UsageError):  # its lengths divide evenly by chance, or are very short
                 result = analyze.geometry(few, **self.executor.options)
                 table = result._for_people().to_dict("records")
-                yield _Block(selection.name, table, pages.image(functools.partial(plot, result)), notes=result.notes)
+                yield _Panel(selection.name, table, image(functools.partial(plot, result)), notes=result.notes)
 
-    def _vectors(self) -> Iterator[_Block]:
+    def _vectors(self) -> Iterator[_Panel]:
         for name, vector in self.store.vectors.items():
-            block = _Block(f"{name} = {vector.origin}")
+            block = _Panel(f"{name} = {vector.origin}")
             try:
                 find_model(vector.model.name, download=False)
                 tokens = analyze.nearest_tokens(vector).details["tokens"]
@@ -266,7 +260,7 @@ def _spread_sample(selection: Selection, rows: int) -> Selection:
 
     The filter lists the sequences, so that the index can skip the parts that hold none of them.
     """
-    record, chosen = reader_of(selection).record, []
+    record, chosen = selection.record, []
     for first in range(0, record.sequences, 1 << 20):
         numbers = np.arange(first, min(first + (1 << 20), record.sequences))
         # Multiples of the golden ratio spread evenly, and do not line up with any period that the data may have.
@@ -278,9 +272,9 @@ def _with_own_columns(table: pd.DataFrame, group: Sequence[Selection]) -> tuple[
     """The map's table with the user's columns, and the names to colour it by. A space keeps theirs apart from ours."""
     tables = []
     for selection in group:
-        if own := reader_of(selection).own_columns:
-            mapped = reader_of(selection).only_sequences(table.loc[table["dataset"] == selection.name, "sequence"])
-            rows = reader_of(selection.select(where=mapped)).frame(["sequence", *own])
+        if own := selection.union.own_columns:
+            mapped = selection.union.only_sequences(table.loc[table["dataset"] == selection.name, "sequence"])
+            rows = selection.select(where=mapped).frame(["sequence", *own])
             tables.append(rows.rename(columns={name: f"{name} " for name in own}).assign(dataset=selection.name))
     if tables:
         table = table.merge(pd.concat(tables), how="left", on=["dataset", "sequence"])

@@ -5,8 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from actstore.analyze.attention_maps import TERMS
-from actstore.analyze.head_scores import SCORES
+from actstore.analyze import SCORES, TERMS
 from actstore.plots.colorings import COLORS
 from actstore.plots.style import Figure, panels, text
 from actstore.printing import shown_token

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from actstore.analyze.subjects import unnumbered
+from actstore.analyze import unnumbered
 from actstore.plots.style import Figure, label_axes, legend, ordered_color, panels, series_style, short, text
 
 _NAMING = ("source", "model", "dataset", "fit")

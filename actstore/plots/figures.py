@@ -6,11 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from actstore.errors import UsageError, listing
+from actstore.drafts import replacing
+from actstore.errors import UsageError, flag, listing
 from actstore.options import Location, checked
 from actstore.plots import attention, control, curves, geometry, maps, pages, similarity
 from actstore.plots.style import Figure, look
-from actstore.results import FIGURE_SUFFIXES, Result, check_suffix, replacing
+from actstore.results import FIGURE_SUFFIXES, Result, check_suffix
 
 Draw = Callable[[pd.DataFrame, Mapping[str, Any]], Figure]  # from a result's table and its details
 
@@ -23,8 +24,8 @@ def _of_details(draw: Callable[..., Figure], *names: str) -> Draw:
     def drawn(table: pd.DataFrame, details: Mapping[str, Any]) -> Figure:
         if names[0] not in details:
             raise UsageError(
-                "That figure needs values that a saved table does not have. Draw it with --plot when you run the "
-                "analysis."
+                f"That figure needs values that a saved table does not have. Draw it with {flag('plot')} when you run "
+                "the analysis."
             )
         return draw(*(details[name] for name in names))
 

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm
 
-from actstore.analyze.decomposition import Decomposition, unit_rows
-from actstore.analyze.position_geometry import LOW_FREQUENCIES, frequencies
+from actstore.analyze import LOW_FREQUENCIES, Decomposition, frequencies, unit_rows
 from actstore.plots import curves
 from actstore.plots.colorings import COLORS
 from actstore.plots.style import Figure, label_axes, legend, ordered_color, panels, short, text

@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 
 import ray
 
-from actstore.errors import ActstoreError, ClusterError, StorageError
+from actstore.errors import ActstoreError, ClusterError, StorageError, flag
+from actstore.notes import collected_notes, note
 from actstore.runtime.placement import Placement, require_same_actstore
-from actstore.runtime.progress import kept_notes, note
 
 RETRIED: dict[str, Any] = {"max_retries": 5, "retry_exceptions": [StorageError]}
 _PAUSE_SECONDS = 1  # Ray retries at once, and would use up its tries before a storage error has passed
@@ -36,7 +36,7 @@ class Call(Generic[T, U]):
 
             torch.set_num_threads(self.placement.threads)  # Ray gives a worker one thread unless told otherwise
         try:
-            with kept_notes() as notes:
+            with collected_notes(also_urgent=True) as notes:
                 if self.placement.gpus:
                     self._look_for_gpu()
                 return self.function(item), notes
@@ -52,8 +52,11 @@ class Call(Generic[T, U]):
         problem = f"Ray gave a GPU to a worker on {socket.gethostname()}, but torch {torch.__version__} sees none there"
         advice = "Check that node's NVIDIA driver, and that its torch is built for CUDA."
         if self.device == "cuda":
-            raise ClusterError(f"--device cuda was asked for. {problem}. {advice}")
-        note(f"{problem}, so it computes on the CPU. {advice} With --device cuda, this is an error.")
+            raise ClusterError(f"{flag('device', 'cuda')} was asked for. {problem}. {advice}")
+        note(
+            f"{problem}, so it computes on the CPU. {advice} With {flag('device', 'cuda')}, this is an error.",
+            at_once=True,
+        )
 
 
 @contextmanager

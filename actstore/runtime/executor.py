@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from actstore.runtime.progress import progress
+from actstore.runtime.bars import progress
 from actstore.runtime.session import ray_session
 
 if TYPE_CHECKING:

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import psutil
 
+from actstore.errors import flag
 from actstore.runtime import ray_internals
 
 
 def main(workers: str, folder: str) -> None:
     if not os.environ.items() >= ray_internals.LOOPBACK_ONLY.items() or Path.home() != Path(folder):
-        sys.exit("This helper is started by actstore itself. Pass --workers N to a command instead.")
+        sys.exit(f"This helper is started by actstore itself. Pass {flag('workers', 'N')} to a command instead.")
     watcher = threading.Thread(target=_end_with_parent, args=[folder], daemon=True)
     watcher.start()
     try:

@@ -13,8 +13,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from actstore.errors import ActstoreError, ClusterError, message_of
-from actstore.runtime.progress import note
+from actstore.errors import ActstoreError, ClusterError, flag, message_of
+from actstore.notes import note
 from actstore.runtime.session import private_workers, require_local_ray_alive
 from actstore.version import __version__
 
@@ -66,7 +66,7 @@ class Room:
         if now - self._said > _REMINDER_SECONDS:
             self._said = now
             awaited = "the autoscaler to start one; `ray status` on the head shows how" if grows else "one to join"
-            note(f"No node has {need} now. Waiting for {awaited}.")
+            note(f"No node has {need} now. Waiting for {awaited}.", at_once=True)
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -87,7 +87,9 @@ def place(device: str) -> Placement:
     use_gpus = device != "cpu" and (gpus > 0 or can_grow("GPU"))
     if device == "cuda" and not use_gpus:
         step = "" if workers else f" If an autoscaler starts them, label the head {GROWS_LABEL}=gpu."
-        raise ClusterError(f"--device cuda was asked for, but no node has a GPU. Add one, or drop the option.{step}")
+        raise ClusterError(
+            f"{flag('device', 'cuda')} was asked for, but no node has a GPU. Add one, or drop the option.{step}"
+        )
     if workers is not None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         share = math.floor(1000 / math.ceil(workers / gpus)) / 1000 if use_gpus else 0

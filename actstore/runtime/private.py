@@ -18,8 +18,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from actstore.errors import ClusterError
-from actstore.runtime.progress import note
+from actstore.errors import ClusterError, flag
+from actstore.notes import note
 from actstore.runtime.ray_internals import LOOPBACK_ONLY, require_known_ray
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
@@ -57,8 +57,10 @@ def private_ray(workers: int) -> Iterator[PrivateRay]:
                 break
             except _StartError as error:
                 if not tries_left or not re.search("timed out|timeout", str(error), re.IGNORECASE):
-                    raise ClusterError(f"The local Ray did not start: {error}. Run without --workers.") from None
-                note("Ray took too long to start, perhaps because this machine is busy. Trying again.")
+                    raise ClusterError(
+                        f"The local Ray did not start: {error}. Run without {flag('workers')}."
+                    ) from None
+                note("Ray took too long to start, perhaps because this machine is busy. Trying again.", at_once=True)
         yield started
 
 

@@ -15,9 +15,9 @@ from typing import Any
 import psutil
 
 from actstore.errors import ClusterError
+from actstore.notes import note
 from actstore.printing import harmless
 from actstore.runtime.environment import environment
-from actstore.runtime.progress import note
 
 KNOWN_RELEASES = ("2.61",)  # to add one, run the tests marked `ray` on it, and raise the bound in pyproject.toml
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, it works on Linux
@@ -109,7 +109,7 @@ def quiet_driver() -> Iterator[None]:
         message = message.partition(" Last 20 lines")[0].partition(" This can happen")[0]
         if message not in said:
             said.add(message)
-            note(harmless(f"Ray reports: {message:.400}"))
+            note(harmless(f"Ray reports: {message:.400}"), at_once=True)
 
     replacements = {
         "ray._private.ray_constants:RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,

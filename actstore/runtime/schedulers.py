@@ -11,7 +11,7 @@ from dask.delayed import Delayed, delayed
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
-from actstore.runtime.progress import Advance
+from actstore.runtime.bars import Advance
 
 
 def without_ray(

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from actstore.errors import ClusterError
+from actstore.errors import ClusterError, flag
 from actstore.runtime import ray_internals
 from actstore.runtime.addresses import is_same_head, knock
 from actstore.runtime.environment import environment
@@ -68,7 +68,7 @@ def _require_connected_to(address: str) -> None:
     connected = str(ray.get_runtime_context().gcs_address)
     if not is_same_head(address, connected, _HEAD_PORT):
         raise ClusterError(
-            f"--address is {address}, but this process is already connected to the Ray at {connected}. "
+            f"{flag('address')} is {address}, but this process is already connected to the Ray at {connected}. "
             "Call ray.shutdown() first, or give that address."
         )
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import ray
 
+from actstore.notes import note
 from actstore.runtime.actors import ActorPool
 from actstore.runtime.calls import RETRIED, Answer, Call, plain_errors
 from actstore.runtime.placement import Room, check_nodes, place, source_digest
-from actstore.runtime.progress import note
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -44,7 +44,7 @@ def map_on_workers(
         for result, notes in answers:
             for message in (message for message in notes if message not in said):
                 said.add(message)
-                note(f"On a worker: {message}")
+                note(f"On a worker: {message}", at_once=True)
             yield result
 
 

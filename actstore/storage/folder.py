@@ -4,16 +4,16 @@ import contextlib
 import errno
 import itertools
 import os
-import secrets
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from actstore.storage.objects import Piece, Range, Request, Storage
+from actstore.drafts import DRAFT, draft_name, has_ended
+from actstore.errors import StorageError
+from actstore.storage.objects import Content, Range, Request, Storage
 
-_DRAFT = ".draft-"
 _BUFFER_BYTES = 1 << 16  # larger pieces go straight to the file
 _STALE_SECONDS = 60  # without a write, after which a draft is taken to be a killed writer's
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # from a file system without hard links, such as exFAT
@@ -22,6 +22,7 @@ _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # from a file system 
 @dataclass(frozen=True)
 class Folder(Storage):
     request_bytes = 1 << 19  # stays in the processor's cache while it is checked and converted
+    is_remote = False
     at_once = 1
 
     def read(self, key: str) -> bytes | None:
@@ -73,7 +74,7 @@ class Folder(Storage):
         folder = Path(self.location)
         return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
-    def _write(self, key: str, pieces: Iterable[Piece]) -> None:
+    def _write(self, key: str, pieces: Iterable[Content]) -> None:
         with self._draft(key, pieces) as draft:
             draft.replace(self.url(key))
 
@@ -91,10 +92,10 @@ class Folder(Storage):
         return self.read(key) or b""
 
     @contextlib.contextmanager
-    def _draft(self, key: str, pieces: Iterable[Piece]) -> Iterator[Path]:
+    def _draft(self, key: str, pieces: Iterable[Content]) -> Iterator[Path]:
         """A hidden file with these pieces, safely on the disk, for the caller to give the key's name."""
         folder = Path(self.url(key)).parent
-        draft = folder / f"{_DRAFT}{secrets.token_hex(8)}"
+        draft = folder / draft_name()
         with self._explained("write", key):
             folder.mkdir(parents=True, exist_ok=True)
             try:
@@ -122,15 +123,23 @@ class Folder(Storage):
                 path.unlink(missing_ok=True)
 
     def clear_drafts(self, prefix: str) -> None:
-        for draft in Path(self.url(prefix)).rglob(f"{_DRAFT}*"):
+        for draft in Path(self.url(prefix)).rglob(f"{DRAFT}*"):
             with contextlib.suppress(OSError):
-                if time.time() - draft.stat().st_mtime > _STALE_SECONDS:
+                if has_ended(draft.name) or time.time() - draft.stat().st_mtime > _STALE_SECONDS:
                     draft.unlink()
 
-    def _advice(self, cause: str) -> str:
-        if "No space left" in cause or "quota" in cause.lower():
-            return "the disk is full. Free some space and run the same command again: finished parts are kept."
-        return f"{cause}. Check the folder and its permissions, then run the same command again."
+    @contextlib.contextmanager
+    def _explained(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._failure(action, key, error) from error
+
+    def _failure(self, action: str, key: str, error: OSError) -> StorageError:
+        advice = f"{error}. Check the folder and its permissions, then run the same command again."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = "the disk is full. Free some space and run the same command again: finished parts are kept."
+        return StorageError(f"Cannot {action} {self.url(key)}: {advice}")
 
 
 def _is_object(name: str) -> bool:

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 import math
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
 
-from actstore.errors import StorageError, UsageError
+from actstore.background import map_ahead
 
 Range = tuple[int, int]  # start and size in bytes; a negative start counts from the end
-Piece = bytes | memoryview  # of an object that is being written
-
-STALL_SECONDS = 20  # without a byte from a server, after which a request is given up
-
-FAILURES = (OSError, ValueError, LookupError, RuntimeError)  # the types that tensorstore gives its errors
+Content = bytes | memoryview  # of an object that is being written
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -34,6 +26,7 @@ class Request(NamedTuple):
 class Storage(ABC):
     location: str
     request_bytes: ClassVar[int]  # the most that one read should fetch
+    is_remote: ClassVar[bool]
     at_once: ClassVar[int]  # the calls that `map` overlaps
 
     def url(self, key: str) -> str:
@@ -45,7 +38,7 @@ class Storage(ABC):
 
     @abstractmethod
     def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[bytes]:
-        """Pieces of an object. A piece comes back short if the object is missing or ends before it does."""
+        """Contents of an object. A piece comes back short if the object is missing or ends before it does."""
 
     @abstractmethod
     def read_many(self, requests: Iterable[Request]) -> Iterator[bytes | None]:
@@ -65,20 +58,16 @@ class Storage(ABC):
     def free_bytes(self) -> float:
         return math.inf
 
-    def largest_object(self) -> float:
-        """The most bytes that one write can take."""
-        return math.inf
-
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         """`map`, for a function that mostly waits for this storage."""
         return map(function, items) if self.at_once == 1 else map_ahead(function, items, self.at_once)
 
-    def write(self, key: str, content: bytes | Iterable[Piece]) -> None:
+    def write(self, key: str, content: bytes | Iterable[Content]) -> None:
         """Replace an object, atomically and durably."""
         self._write(key, [content] if isinstance(content, bytes) else content)
 
     @abstractmethod
-    def _write(self, key: str, pieces: Iterable[Piece]) -> None: ...
+    def _write(self, key: str, pieces: Iterable[Content]) -> None: ...
 
     @abstractmethod
     def create(self, key: str, content: bytes) -> bytes:
@@ -90,37 +79,3 @@ class Storage(ABC):
 
     def clear_drafts(self, prefix: str) -> None:  # noqa: B027 (a bucket has none)
         """Delete what killed writers have left below a prefix."""
-
-    @abstractmethod
-    def _advice(self, cause: str) -> str: ...
-
-    @contextmanager
-    def _explained(self, action: str, key: str) -> Iterator[None]:
-        try:
-            yield
-        except UsageError:
-            raise
-        except FAILURES as error:
-            raise self._failure(action, key, error) from error
-
-    def _failure(self, action: str, key: str, error: Exception) -> StorageError:
-        cause = re.sub(r"\s*\[(source locations|\w+=).*", "", str(error), flags=re.S)
-        return StorageError(f"Cannot {action} {self.url(key)}: {self._advice(cause)}")
-
-
-class ForkedError(UsageError):
-    """tensorstore was started before this process was forked."""
-
-
-def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int, ahead: int = 0) -> Generator[U]:
-    """`map`, with the next results being made in the background: one for each thread, or else `ahead` of them."""
-    pool, running = ThreadPoolExecutor(threads), collections.deque[Future[U]]()
-    try:
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > (ahead or threads):
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

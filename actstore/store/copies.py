@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import DamagedError, UsageError, listing
+from actstore.errors import DamagedError, UsageError, flag, listing
 from actstore.hooks import LOSS
+from actstore.records import fingerprint
 from actstore.stats import Integers
-from actstore.storage.objects import Storage
+from actstore.storage import Storage
 from actstore.store.format.arrays import HookArray, Stored
 from actstore.store.format.columns import DOCUMENT_KEY
 from actstore.store.format.dataset import Dataset
@@ -22,63 +23,61 @@ from actstore.store.format.layout import (
     Dtype,
     ExtractionRecord,
     Standard,
-    fingerprint,
     token_field,
 )
 from actstore.store.format.tables import read_table, write_table
 from actstore.store.format.vocabulary import read_vocabulary
 from actstore.store.read.pieces import Piece
-from actstore.store.rowset import RowSet, View
+from actstore.store.read.steps import DropFirst, Filter, KeepFirst
 from actstore.store.selection import Selection
 
-Rows = list[tuple[Dataset, Integers]]  # stored rows, which may be of several datasets
+StoredRows = list[tuple[Dataset, Integers]]  # stored rows, which may be of several datasets
 
 # Settings that say which texts were read, and not how a text became rows
 _ABOUT_INPUTS = {"limit", "text_column", "reply_column", "header", "format", "encoding", "columns"}
 
 
 @dataclass(frozen=True)
-class Source:
-    _rowset: RowSet
-    hooks: tuple[str, ...]
+class Original:
+    _selection: Selection
 
     @classmethod
-    def of(cls, selection: Selection) -> "Source":
-        rowset = selection._rowset
-        view, union = rowset.view, rowset.union
-        rowset.require_rows()
-        steps = {"--pool": view.pool, "--sample": view.sample, "--center-rows": view.center_rows}
-        if given := [flag for flag, value in steps.items() if value]:
+    def of(cls, selection: Selection) -> "Original":
+        union = selection.union
+        union.require_rows()
+        selection.require_complete()
+        filters = [step for step in selection.steps if isinstance(step, Filter)]
+        others = [step for step in selection.steps if not isinstance(step, Filter | DropFirst | KeepFirst)]
+        if given := [flag(name) for step in others for name, value in step.options().items() if value]:
             raise UsageError(
                 f"A copy holds whole sequences as they are stored. Leave out {listing(given)}, and choose sequences "
                 'with a filter, such as "hash(document) % 10 = 0".'
             )
-        for member in rowset.members:
-            member.dataset.require(selection.hooks)
-            of_tokens = [name for name in member.filter_columns if member.dataset.columns.is_of_tokens(name)]
-            if of_tokens and member.dataset.record.per_token:
+        for dataset in union.datasets:
+            of_tokens = [name for step in filters for name in step.names if dataset.columns.is_of_tokens(name)]
+            if of_tokens and dataset.record.per_token:
                 raise UsageError(
                     f"A copy holds whole sequences, and {listing(of_tokens)} differs between their tokens. "
                     "Filter by sequence, document, text or your own columns."
                 )
-            if differing := _differences(union.first.record, member.dataset.record):
+            if differing := _differences(union.first.record, dataset.record):
                 raise UsageError(
-                    f"{union.first.name!r} and {member.dataset.name!r} were made with different settings "
+                    f"{union.first.name!r} and {dataset.name!r} were made with different settings "
                     f"({listing(differing)}), so they cannot become one dataset. Copy each by itself."
                 )
-        return cls(RowSet(union, View(filters=view.filters)), selection.hooks)
+        return cls(selection.with_steps(filters))
 
     @property
     def record(self) -> DatasetRecord:
-        return self._rowset.union.record
+        return self._selection.record
 
     @property
     def is_whole(self) -> bool:
-        return not self._rowset.view.filters and len(self._datasets) == 1
+        return not self._selection.steps and len(self._datasets) == 1
 
     @property
-    def _datasets(self) -> tuple[Dataset, ...]:
-        return self._rowset.union.datasets
+    def _datasets(self) -> list[Dataset]:
+        return self._selection.union.datasets
 
     @functools.cached_property
     def _is_stored_alike(self) -> bool:
@@ -112,43 +111,43 @@ class Source:
     def widths(self) -> dict[str, int]:
         """Of the arrays to copy: the hooks, and the loss if every dataset has it."""
         has_loss = all(LOSS in dataset.columns.derived for dataset in self._datasets)
-        return {name: self._datasets[0].width(name) for name in (*self.hooks, *([LOSS] if has_loss else []))}
+        return {name: self._datasets[0].width(name) for name in (*self._selection.hooks, *([LOSS] if has_loss else []))}
 
     def digest(self, hook: str) -> str | None:
-        """Of an imported hook's values, or of all that decides them."""
+        """Return a digest that identifies an imported hook's values."""
         sources = [dataset.source(hook)[0].source for dataset in self._datasets]
         if self.is_whole or sources[0] is None:
             return sources[0]
         return fingerprint(
-            sources, self._rowset.view.filters, [[a.fingerprint for a in d.annotations] for d in self._datasets]
+            sources, self._selection.view.filters, [[a.fingerprint for a in d.annotations] for d in self._datasets]
         )
 
     def sequences(self, dataset_column: str | None) -> Iterator[tuple[pa.Table, dict[str, Any]]]:
         """Batches for a plan. Unless all of one dataset is copied, its documents are numbered anew."""
-        own = list(dict.fromkeys(name for dataset in self._datasets for name in dataset.columns.of_sequences))
-        tokens = list(dict.fromkeys(name for dataset in self._datasets for name in dataset.columns.of_tokens))
+        own = self._selection.union.own_columns
+        tokens = self._selection.union.token_columns
         if both := set(own) & set(tokens):
             raise UsageError(f"{listing(both)} describes sequences in one dataset and tokens in another. Copy each.")
         count, last = 0, -1
-        for piece in self._rowset.pieces(["text", "token_id", "token_offset", DOCUMENT_KEY, *own, *tokens]):
-            once = piece.keep(np.diff(piece.owners, prepend=-1) != 0)
-            table, documents = piece.sequences.take(once.owners), np.asarray(once.table([DOCUMENT_KEY])[0])
+        for piece in self._selection.pieces(["text", "token_id", "token_offset", DOCUMENT_KEY, *own, *tokens]):
+            once = piece.once_each()
+            table, documents = piece.sequences.take(once.owners), np.asarray(once.columns.column(DOCUMENT_KEY))
             numbers = count - 1 + np.cumsum(np.diff(documents, prepend=last) != 0)
             count, last = numbers[-1] + 1, documents[-1]
             ours = {name: table[name] for name in ("token_offset", "token_count", "text", "token_ids")}
             ours |= {"document": documents if self.is_whole else numbers}
             ours |= {token_field(name): _lists(piece, table, name) for name in tokens}
             ours |= {POOLED: table[POOLED]} if self.record.pools_some else {}
-            theirs = {name: once.table([name])[0] for name in own}
+            theirs = {name: once.columns.column(name) for name in own}
             if dataset_column:
-                theirs[dataset_column] = once.table(["dataset"])[0]
+                theirs[dataset_column] = once.columns.column("dataset")
             yield pa.table(ours), theirs
 
-    def parts(self, shard_rows: int) -> Iterator[Rows]:
+    def parts(self, shard_rows: int) -> Iterator[StoredRows]:
         """For each part of the copy, where its rows are."""
-        held: Rows = []
+        held: StoredRows = []
         room = shard_rows
-        for piece in self._rowset.pieces():
+        for piece in self._selection.pieces():
             rows = piece.stored
             while len(rows):
                 held.append((piece.dataset, rows[:room]))
@@ -169,7 +168,7 @@ class Source:
             write_table(destination, VOCABULARY_KEY, read_table(source, VOCABULARY_KEY), ["token_id"])
 
 
-def read_rows(rows: Rows, array: str, dtype: str) -> Stored:
+def read_rows(rows: StoredRows, array: str, dtype: str) -> Stored:
     by_dataset: dict[str, tuple[HookArray, list[Integers]]] = {}
     for dataset, some in rows:
         by_dataset.setdefault(dataset.name, (dataset.array(array), []))[1].append(some)
@@ -178,7 +177,7 @@ def read_rows(rows: Rows, array: str, dtype: str) -> Stored:
 
 
 def _lists(piece: Piece, table: pa.Table, name: str) -> Any:
-    kind, field = piece.membership.types.get(name), token_field(name)
+    kind, field = piece.member.types.get(name), token_field(name)
     if field not in table.column_names:
         return pa.nulls(len(table), pa.large_list(kind))
     return table[field].cast(pa.large_list(kind or table[field].type.value_type), safe=False)

@@ -6,12 +6,12 @@ from collections.abc import Iterator, MutableMapping
 
 import numpy as np
 
-from actstore.errors import DamagedError, NotFoundError, UsageError, listing, suggestion
-from actstore.storage.opening import Storage
-from actstore.store.format.layout import ModelRecord, check_name, is_name, vector_key
+from actstore.errors import DamagedError, NotFoundError, UsageError, flag, listing, suggestion
+from actstore.records import ModelRecord
+from actstore.storage import Storage
+from actstore.store.format.layout import check_name, is_name, vector_key
 from actstore.store.format.tables import read_table, write_table
-from actstore.vectors import files as vector_files
-from actstore.vectors.vector import Vector
+from actstore.vectors import MALFORMED, Vector, from_table
 
 
 class Vectors(MutableMapping[str, Vector]):
@@ -37,11 +37,11 @@ class Vectors(MutableMapping[str, Vector]):
         return vector_key(name)
 
     def __getitem__(self, name: str) -> Vector:
-        key, advice = self._require(name), "Make the vector again with --overwrite."
+        key, advice = self._require(name), f"Make the vector again with {flag('overwrite', True)}."
         table = read_table(self._storage, key, advice=advice)
         try:
-            return Vector._described(vector_files.from_table(table))._in_store(self._storage.location)
-        except vector_files.MALFORMED:
+            return Vector._described(from_table(table))._in_store(self._storage.location)
+        except MALFORMED:
             raise DamagedError(f"{self._storage.url(key)} is damaged. {advice}") from None
 
     def __setitem__(self, name: str, vector: Vector) -> None:
@@ -62,7 +62,7 @@ class Vectors(MutableMapping[str, Vector]):
         elif not _alike(self[name], vector):
             raise UsageError(
                 f"The store has another vector named {name!r} ({self[name].origin}). Choose another name, or replace "
-                "it with --overwrite; in Python, store.vectors.save(name, vector, overwrite=True)."
+                f"it with {flag('overwrite', True)}; in Python, store.vectors.save(name, vector, overwrite=True)."
             )
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""A lazy view of a dataset: hooks, a row filter and a pooling."""
+"""A selection: some hooks of a union of datasets, and the steps that pick and change its rows."""
 
 from __future__ import annotations
 
@@ -6,22 +6,31 @@ import contextlib
 import dataclasses
 import functools
 import html
-import logging
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from pydantic import NonNegativeInt
 
-from actstore.errors import UsageError, spelled
+from actstore.drafts import replacing
+from actstore.errors import UsageError, flag, listing, suggestion
 from actstore.hooks import describe_hooks
-from actstore.options import Count, Layers, Names, Seed, checked
-from actstore.results import Result, check_suffix, replacing
+from actstore.notes import note
+from actstore.options import Count, Names, Seed, checked
+from actstore.records import ModelRecord
+from actstore.results import Result, check_suffix
 from actstore.store.format.arrays import Values
-from actstore.store.read.stream import Reader
-from actstore.store.read.unions import Union
-from actstore.store.rowset import Pool, RowSet, View
+from actstore.store.format.columns import DOCUMENT_KEY, SEQUENCE_KEY, how_to_get
+from actstore.store.format.layout import DatasetRecord
+from actstore.store.read import steps
+from actstore.store.read.frames import free_memory, to_frame
+from actstore.store.read.pieces import Piece
+from actstore.store.read.stream import Stream
+from actstore.store.read.views import view_of
+from actstore.vectors import Origin, View
 
 if TYPE_CHECKING:
     import dask.array
@@ -36,7 +45,7 @@ Normalize = bool | Literal["scale", "center", "unit"]
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class Selection(Stream):
     """Rows and hooks of one dataset, or of a union of datasets. Nothing is read until it is asked for.
 
     Get one from a store, as `store["stories"]`, and narrow it with `select`.
@@ -48,69 +57,37 @@ class Selection:
 
     name: str
     hooks: tuple[str, ...]
-    _rowset: RowSet
 
-    @checked
-    def select(
-        self,
-        *,
-        hooks: Names | None = None,
-        layers: Layers | None = None,
-        where: str | None = None,
-        pool: Pool | None = None,
-        keep_first: bool = False,
-        center_rows: bool = False,
-        sample: Count | None = None,
-        seed: Seed | None = None,
-        name: str | None = None,
-    ) -> Selection:
-        """Return a narrower selection. In whatever order you ask, rows are filtered, pooled, sampled, then centred.
-
-        Args:
-            hooks: Use only these hooks: full names, globs, sites such as resid_post, or resid. Default: all that
-                are stored.
-            layers: Use only these layers, as in 0-3,7.
-            where: Use only the rows that pass this DuckDB condition. It can name your own columns, and position,
-                from_end, token, token_id, char_start, char_end, role, turn, loss, sequence, document, text and dataset.
-            pool: Reduce each sequence to one vector: its last token, or the mean over its tokens.
-            keep_first: Keep the rows at position 0, which analyses, pooling, scores and batches otherwise leave out.
-            center_rows: Subtract from each row the mean of its own coordinates, as TransformerLens does.
-            sample: Draw at most this many rows of each dataset at random. They keep their order.
-            name: The name that results give the selection. Default: the dataset's name, with the filters.
-        """
-        view = self._rowset.view
-        changes: dict[str, Any] = {
-            "filters": view.filters if where is None else (*view.filters, where),
-            "keep_first": keep_first or view.keep_first,
-            "center_rows": center_rows or view.center_rows,
-        }
-        given: dict[str, Any] = {"pool": pool, "sample": sample and min(sample, view.sample or sample), "seed": seed}
-        view = dataclasses.replace(view, **changes, **{k: v for k, v in given.items() if v is not None})
-        return Selection(
-            name or (self.name if where is None else f"{self.name}[{where}]"),
-            tuple(self._rowset.union.menu(self.hooks).pick(hooks, layers)),
-            self._rowset if view == self._rowset.view else RowSet(self._rowset.union, view),
-        )
-
-    def __len__(self) -> int:
-        return len(self._rowset)
+    select = steps.select
 
     @property
     def columns(self) -> list[str]:
         """The columns of `rows`."""
-        return list(self._rowset.union.columns)
+        return list(self.union.columns)
 
     @functools.cached_property
     def rows(self) -> pd.DataFrame:
         """A DataFrame that describes each row of the values, in order. For tokens, `text` is categorical."""
-        return reader_of(self).frame(self.columns)
+        return self.frame(self.columns)
 
     def to_numpy(self, dtype: DTypeLike = "float32") -> Values:
         """The values of the one selected hook, as (rows, width). It refuses if they would not fit in memory.
 
         Unlike analyses and batches, it includes position 0. To leave that out, select `where="position > 0"`.
         """
-        return reader_of(self).all_values(_float_dtype(dtype))
+        kind = _float_dtype(dtype)
+        hook = self.only_hook()
+        shape = self.require_some(), self.width(hook)
+        size = shape[0] * shape[1] * kind.itemsize
+        if size > free_memory():
+            raise UsageError(
+                f"{shape[0]:,} rows of {self.name} take {size / 1e9:.1f} GB, and {free_memory() / 1e9:.1f} GB of "
+                f"memory is free. Stream them with .batches() or .to_dask(), or narrow them with {flag('where')} or "
+                f"{flag('sample')}."
+            )
+        values = np.empty(shape, kind)
+        self.fill(hook, self.pieces(), values)
+        return values
 
     def to_torch(self, dtype: DTypeLike | torch.dtype = "float32") -> torch.Tensor:
         """Like `to_numpy`, but as a tensor on the CPU."""
@@ -125,7 +102,7 @@ class Selection:
         """Like `to_numpy`, but as a lazy Dask array with a chunk for each part of the dataset."""
         from actstore.store.read.lazy import dask_array
 
-        return dask_array(reader_of(self), _float_dtype(dtype))
+        return dask_array(self, _float_dtype(dtype))
 
     def to_xarray(self, dtype: DTypeLike = "float32") -> xr.DataArray:
         """Like `to_dask`, with the dimensions `row` and `feature`, and the columns of `rows` as coordinates.
@@ -134,17 +111,18 @@ class Selection:
         """
         from actstore.store.read.labelled import labelled_array
 
-        return labelled_array(reader_of(self), self.columns, _float_dtype(dtype))
+        return labelled_array(self, _float_dtype(dtype))
 
     def save(self, path: str | Path, dtype: DTypeLike = "float32") -> None:
         """Write what `to_numpy` gives to a .npy file, a part at a time."""
         check_suffix(path, [".npy"])
-        reader = reader_of(self)
-        shape, kind = reader.shape(), _float_dtype(dtype)
+        kind = _float_dtype(dtype)
+        hook = self.only_hook()
+        shape = self.require_some(), self.width(hook)
         with replacing(path) as draft, draft.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, {"descr": kind.str, "fortran_order": False, "shape": shape})
-            for values in reader.stream(reader.pieces(), kind):
-                values.tofile(file)
+            for block in self.blocks([hook], self.pieces(), kind):
+                file.write(block.rows.data)
 
     @checked
     def batches(
@@ -153,21 +131,21 @@ class Selection:
         *,
         shuffle: bool = False,
         seed: Seed = 0,
-        epoch: Seed = 0,
-        start: Seed = 0,
-        rank: Seed = 0,
+        epoch: NonNegativeInt = 0,
+        start: NonNegativeInt = 0,
+        rank: NonNegativeInt = 0,
         world_size: Count = 1,
         dtype: Any = "float32",
         columns: Names | None = None,
         drop_last: bool = False,
         buffer_rows: Count | None = None,
-        split_workers: bool = False,
+        split_workers: bool = True,
         normalize: Normalize = False,
     ) -> Batches:
         """One epoch of (size, width) tensors, without position 0 unless that is kept.
 
         If several hooks are selected, each batch is a dict with a tensor for each hook, and their rows match. The
-        result is a torch IterableDataset with a length. It reads ahead in the background, and its memory holds three
+        result is a torch IterableDataset with a length. It reads ahead in the background, and its memory holds two
         buffers and about five bits for each stored row.
 
         Args:
@@ -179,87 +157,199 @@ class Selection:
             dtype: A torch or NumPy float type, or its name.
             columns: Yield (tensor, DataFrame) pairs with these columns of `rows`, which are held in memory.
             drop_last: Give full batches only.
-            buffer_rows: The number of rows that are shuffled together. Default: 128 MB of rows, over all hooks.
-            split_workers: Let each DataLoader worker read only its share of the epoch. Each row still comes once,
-                but the order then depends on the number of workers.
+            buffer_rows: The number of rows that are shuffled together. Default: 128 MB of rows, over all hooks. From
+                a bucket, it is up to 1 GB, so that each request can be large.
+            split_workers: Each DataLoader worker reads only its share of the epoch, so a shuffled order depends on
+                the number of workers. With False it does not, but each worker reads the whole epoch.
             normalize: True or "scale" multiplies each hook's rows by one number, so that their mean squared norm is
                 the width. "center" first subtracts the mean row. "unit" scales each row to length 1. The mean and the
                 scale come from 131,072 random rows, or from all if there are fewer, and are the same for every seed
                 and rank. The result keeps them by hook, in `means` and `scales`.
         """
-        from actstore.store.read.batches import Batches, Epoch
+        from actstore.store.read.batches import Batches
+        from actstore.store.read.epochs import Epoch
 
         if rank >= world_size:
             raise UsageError(f"There is no rank {rank} among {world_size}. Ranks count from 0.")
-        order = Epoch(size, shuffle, seed, epoch, start, rank, world_size, drop_last, buffer_rows, split_workers)
-        return Batches(reader_of(as_analysed(self)), order, dtype, columns, normalize)
+        order = Epoch(
+            size=size,
+            shuffle=shuffle,
+            seed=seed,
+            epoch=epoch,
+            start=start,
+            rank=rank,
+            world_size=world_size,
+            drop_last=drop_last,
+            buffer_rows=buffer_rows,
+            split_workers=split_workers,
+        )
+        return Batches(self.as_analysed(), order, dtype, columns, normalize)
 
     def __repr__(self) -> str:
-        view = dataclasses.asdict(self._rowset.view)
-        steps = [f"{key}={value!r}" for key, value in view.items() if value and key != "filters"]
-        reader = reader_of(self)
-        if (
-            reader.per_token
-            and reader.record.has_position_zero
-            and not (reader.view.keep_first or reader.view.drop_first)
-        ):
-            steps.append("position 0 is in arrays and rows, but not in analyses and batches")
-        return f"<Selection {'; '.join([self.name, describe_hooks(self.hooks), *steps])}>"
+        shown = (step.options() for step in self.steps if not isinstance(step, steps.Filter | steps.DropFirst))
+        facts = [f"{name}={value!r}" for options in shown for name, value in options.items() if value]
+        if self.per_token and self.record.has_position_zero and not (self.view.keep_first or self.view.drop_first):
+            facts.append("position 0 is in arrays and rows, but not in analyses and batches")
+        return f"<Selection {'; '.join([self.name, describe_hooks(self.hooks), *facts])}>"
 
     def _repr_html_(self) -> str:
         heading = f"<p><code>{html.escape(repr(self))}</code></p>"
-        if not self._rowset.union.record.has_rows:
+        if not self.record.has_rows:
             return heading
-        piece = next(self._rowset.pieces(self.columns), None)
+        piece = next(self.pieces(self.columns), None)
         if piece is None:
             return f"{heading}<p>No rows.</p>"
-        first = piece.take(slice(5)).table(self.columns).to_pandas()
+        first = piece.take(slice(5)).columns.table(self.columns).to_pandas()
         return heading + Result(first, notes=["The first rows."])._repr_html_()
+
+    # What follows is for the rest of the package. It is not in the manual, and may change between releases.
+
+    @property
+    def model(self) -> ModelRecord:
+        return self.union.first.model
+
+    @property
+    def record(self) -> DatasetRecord:
+        """How the stored rows were made, and how many there are before any filter. A union has its first's settings."""
+        return self.union.record
+
+    @functools.cached_property
+    def view(self) -> View:
+        return view_of(self.steps)
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(
+            selection=self.name,
+            dataset=self.record.name,
+            fingerprint=self.record.fingerprint,
+            view=self.view,
+            annotations=[len(dataset.annotations) for dataset in self.union.datasets],
+        )
+
+    @property
+    def pooling(self) -> str | None:
+        """How a sequence became one row, here or in the store: 'last', 'mean' or, if that is unknown, 'pooled'."""
+        return self.view.pool or self.record.pooling
+
+    @property
+    def per_token(self) -> bool:
+        """Whether a row is one token's, and not a whole sequence's."""
+        return self.pooling is None
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether a row's values come from several stored rows."""
+        return self.record.per_token and self.view.pool not in (None, "last")
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether each row stands for one position, which a mean does not."""
+        return not self.is_averaged and self.record.pooling in (None, "last")
+
+    @property
+    def includes_first(self) -> bool:
+        """Whether an analysis of tokens, or a mean of them, takes position 0 in."""
+        return self.view.keep_first or self.record.mean_has_first
+
+    @property
+    def has_all_hooks(self) -> bool:
+        return list(self.hooks) == self.union.hooks
+
+    def _recorded(self) -> tuple[str, list[dict[str, Any]]]:
+        return self.name, [self.origin.model_dump()]
+
+    def describe(self, hook: str) -> dict[str, Any]:
+        """The columns of a result that say where in which model it was taken."""
+        return self.union.first.describe(hook)
+
+    def at(self, hooks: Iterable[str]) -> Selection:
+        """The same rows at these hooks, which need not be among its own."""
+        return dataclasses.replace(self, hooks=tuple(hooks))
+
+    def whole(self, *filters: str) -> Selection:
+        """Every stored row of its datasets, or those that pass these filters, without any of its steps."""
+        return self.with_steps(map(steps.Filter, filters))
+
+    def only(self, row_numbers: Iterable[int]) -> Selection:
+        """Those of its rows that have these numbers, as `Piece.row_numbers` gives them."""
+        return self.then(steps.Only(tuple(map(int, row_numbers))))
+
+    def apart(self) -> list[Selection]:
+        """The same rows, with a selection for each dataset of a union. A sample cannot be taken apart."""
+        if not self.union.has_several or any(step.numbers_rows for step in self.steps):
+            return [self]
+        return [dataclasses.replace(self, union=one).with_steps(self.steps) for one in self.union.apart()]
+
+    def as_analysed(self) -> Selection:
+        """As analyses see it: known to be complete, and without position 0 unless that is to be kept."""
+        self.require_complete()
+        for dataset in self.union.datasets:
+            record = dataset.record
+            if record.is_imported and record.has_position_zero and not self.view.keep_first:
+                _note_first_rows(dataset.storage.url(record.folder), record.name, record.sequences)
+        return self.then(steps.DropFirst())
+
+    def require_complete(self) -> None:
+        for dataset in self.union.datasets:
+            dataset.require(self.hooks)
+
+    def require_some(self) -> int:
+        """Return the number of rows, and refuse a selection that has none."""
+        self.union.require_rows()
+        if not len(self):
+            raise self.empty_error()
+        return len(self)
+
+    def empty_error(self) -> UsageError:
+        ways = []
+        if any(isinstance(step, steps.Filter) for step in self.steps):
+            ways.append("loosen the filter")
+        if self.view.drop_first:
+            ways.append(f"keep position 0 with {flag('keep_first', True)}")
+        return UsageError(f"No row of {self.name} is selected. To get some, {' or '.join(ways)}.")
+
+    def only_hook(self) -> str:
+        self.union.require_rows()
+        self.require_complete()
+        if len(self.hooks) > 1:
+            raise UsageError(
+                f"This reads one hook, and {len(self.hooks)} are selected ({describe_hooks(self.hooks)}). "
+                f"Pick one with {flag('layers')} and {flag('hooks')}, as in {flag('hooks', self.hooks[-1])}."
+            )
+        return self.hooks[0]
+
+    def frame(self, columns: Sequence[str], pieces: Iterable[Piece] | None = None) -> pd.DataFrame:
+        """The named columns of every row, or of the rows of some pieces."""
+        self.require_complete()
+        for name in columns:
+            if name not in (*self.columns, "dataset", SEQUENCE_KEY, DOCUMENT_KEY):
+                step = how_to_get(name) or suggestion(name, self.columns) or " Choose one of those."
+                raise UsageError(f"{self.name} has no column {name!r}: it has {listing(self.columns, 30)}.{step}")
+        count = self.__len__ if pieces is None else lambda: 0
+        pieces = self.pieces(columns) if pieces is None else iter(pieces)
+        first = next(pieces, None)
+        if first is None:
+            first = next(self.all_pieces(columns, [0])).take(slice(0))
+        return to_frame(itertools.chain([first], pieces), columns, self.per_token, count)
+
+    def texts(self) -> Iterator[pd.DataFrame]:
+        """`sequence`, its key and `text` of each sequence with a selected row, a part at a time, even of statistics."""
+        for piece in self.all_pieces(["text"], self.parts() or [0]):
+            yield piece.once_each().columns.table(["sequence", SEQUENCE_KEY, "text"]).to_pandas()
 
 
 Selections = Selection | Sequence[Selection]
 
 
-def reader_of(selection: Selection) -> Reader:
-    """The internal interface to a selection's rows."""
-    return Reader(selection.name, selection.hooks, selection._rowset)
-
-
-def as_analysed(selection: Selection) -> Selection:
-    """The selection as analyses see it: known to be complete, and without position 0 unless that is to be kept."""
-    reader = reader_of(selection)
-    reader.require_complete()
-    for dataset in selection._rowset.union.datasets:
-        record = dataset.record
-        if record.is_imported and record.has_position_zero and not reader.view.keep_first:
-            _note_first_rows(dataset.storage.url(record.folder), record.name, record.sequences)
-    return (
-        selection if reader.view.drop_first else with_view(selection, dataclasses.replace(reader.view, drop_first=True))
-    )
-
-
 @functools.cache
 def _note_first_rows(url: str, name: str, count: int) -> None:
     """Once for each dataset: nothing shows whether an imported array began with a BOS."""
-    logging.getLogger("actstore").warning(
-        spelled(
-            f"The first row of each of the {count:,} sequences of {name!r} is left out, as position 0. If the array "
-            "was saved without position 0, use --keep-first, or import it again with --first-position 1."
-        )
+    note(
+        f"The first row of each of the {count:,} sequences of {name!r} is left out, as position 0. If the array was "
+        f"saved without position 0, use {flag('keep_first', True)}, or import it again with "
+        f"{flag('first_position', 1)}."
     )
-
-
-def with_view(selection: Selection, view: View) -> Selection:
-    """The same dataset and hooks, with other rows."""
-    return dataclasses.replace(selection, _rowset=RowSet(selection._rowset.union, view))
-
-
-def as_of(selection: Selection, annotations: Sequence[int]) -> Selection:
-    """All of its rows, with the columns that each of its datasets had after so many annotations."""
-    datasets = [
-        dataset.as_of(count) for dataset, count in zip(selection._rowset.union.datasets, annotations, strict=False)
-    ]
-    return dataclasses.replace(selection, _rowset=RowSet(Union.of(datasets)))
 
 
 def as_list(selections: Selections) -> list[Selection]:

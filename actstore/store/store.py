@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -11,14 +12,16 @@ from typing import Any
 
 from actstore.errors import DamagedError, NotFoundError, UsageError, listing, message_of, suggestion
 from actstore.hooks import describe_hooks
+from actstore.records import ModelRecord
 from actstore.results import Result
-from actstore.storage.opening import Storage, open_storage
+from actstore.storage import Storage, open_storage
 from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import FORMAT, STORE_KEY, ModelRecord, StoreRecord, is_name
+from actstore.store.format.layout import FORMAT, STORE_KEY, StoreRecord, is_name
 from actstore.store.read.unions import Union
-from actstore.store.rowset import RowSet
+from actstore.store.read.views import steps_of
 from actstore.store.saved_vectors import Vectors
 from actstore.store.selection import Selection
+from actstore.vectors import Origin
 
 _INFO_COLUMNS = ("dataset", "documents", "sequences", "rows", "keep", "hooks", "bytes", "parts", "parts_done")
 _NAME_AND_FILTER = re.compile(r"\s*([^\[\]]*?)\s*\[(.*)\]\s*", re.DOTALL)
@@ -38,7 +41,7 @@ def open_store(store: str | Path | Store) -> Store:
 
 def store_of(selection: Selection) -> Store:
     """The store that a selection is from."""
-    dataset = selection._rowset.union.first
+    dataset = selection.union.first
     return Store(dataset.storage, dataset.model)
 
 
@@ -62,7 +65,7 @@ def stored_model(storage: Storage) -> ModelRecord | None:
         raise UsageError(
             f"{storage.location} has format {version}, and this actstore reads {FORMAT}. Upgrade actstore."
         )
-    return StoreRecord.decode(storage, STORE_KEY, content).model
+    return StoreRecord.decode(storage.url(STORE_KEY), content).model
 
 
 class Store(Mapping[str, Selection]):
@@ -98,8 +101,20 @@ class Store(Mapping[str, Selection]):
             )
         names = [part.strip() for part in (match[1] if match else str(name)).split("+")]
         union = Union.of(list(self._storage.map(self._dataset, names)) if len(names) > 1 else [self._dataset(names[0])])
-        whole = Selection(union.name, tuple(union.hooks), RowSet(union))
+        whole = Selection(union, (), union.name, tuple(union.hooks))
         return whole.select(where=match[2]) if match else whole
+
+    def rows_of(self, origin: Origin) -> Selection | None:
+        """The rows of an origin, with the labels that they had then, if the store still holds those very datasets."""
+        try:
+            whole = self[origin.dataset]
+        except UsageError:  # it is gone, or one dataset of a union has been replaced by another kind
+            return None
+        if whole.record.fingerprint != origin.fingerprint:
+            return None
+        counts = itertools.chain(origin.annotations, itertools.repeat(0))
+        union = Union.of([dataset.as_of(count) for dataset, count in zip(whole.union.datasets, counts, strict=False)])
+        return Selection(union, (), origin.selection, whole.hooks).then(*steps_of(origin.view))
 
     def _dataset(self, name: str) -> Dataset:
         dataset = Dataset.load(self._storage, self.model, name) if is_name(name) else None
@@ -116,17 +131,15 @@ class Store(Mapping[str, Selection]):
         """A table with a row for each dataset or, given a name, for each hook of that dataset."""
         if name is not None:
             datasets = [self._dataset(part.strip()) for part in name.split("+")]
-            lines = [
+            of_hooks = [
                 {**({"dataset": dataset.name} if len(datasets) > 1 else {}), **_hook_line(dataset, hook)}
                 for dataset in datasets
                 for hook in dataset.hooks
             ]
-            return Result(lines, notes=_about_columns(datasets))
-        names, lines, notes = (
-            list(self),
-            list[dict[str, Any]](),
-            [f"Model: {self.model.name}. Vectors: {listing(self.vectors)}."],
-        )
+            return Result(of_hooks, notes=_about_columns(datasets))
+        names = list(self)
+        lines: list[dict[str, Any]] = []
+        notes = [f"Model: {self.model.name}. Vectors: {listing(self.vectors)}."]
         for name, loaded in zip(names, self._storage.map(self._dataset_or_damage, names), strict=True):
             if isinstance(loaded, DamagedError):
                 lines.append({**dict.fromkeys(_INFO_COLUMNS), "dataset": name, "hooks": "damaged", "complete": False})

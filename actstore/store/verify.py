@@ -17,7 +17,7 @@ from actstore.store.format.layout import DATASET_FOLDERS, REPAIR, VOCABULARY_KEY
 from actstore.store.format.summaries import read_summaries
 from actstore.store.format.tables import read_table
 from actstore.store.format.vocabulary import read_vocabulary
-from actstore.store.read.blocks import BLOCK_VALUES
+from actstore.store.read.stream import BLOCK_VALUES
 from actstore.store.store import Store
 from actstore.store.writing import rows_table, zarr_documents
 
@@ -92,20 +92,10 @@ def _geometry(document: bytes) -> object:
         return None
 
 
-def check_parts(dataset: Dataset, parts: Sequence[int]) -> tuple[list[Problem], int]:
-    """Read all of some parts. Gives their problems, and how many of their texts start with a second BOS."""
-    checked = list(dataset.storage.map(functools.partial(_check_part, dataset), parts))
-    return [problem for problems, _ in checked for problem in problems], sum(doubled for _, doubled in checked)
-
-
-def second_bos_problem(dataset: Dataset, count: int) -> Problem:
-    return Problem(
-        dataset.name,
-        None,
-        f"{count:,} of its texts start with two BOS tokens, because actstore 1.0.0 put one before a text that had its "
-        "own. Their rows are not those of the texts, and the second BOS can outweigh all other rows in an analysis. "
-        "Extract the texts again under another name.",
-    )
+def check_parts(dataset: Dataset, parts: Sequence[int]) -> list[Problem]:
+    """Read all of some parts."""
+    checked = dataset.storage.map(functools.partial(_check_part, dataset), parts)
+    return [problem for problems in checked for problem in problems]
 
 
 def damaged_parts(dataset: Dataset, extraction: ExtractionRecord) -> list[int]:
@@ -115,12 +105,13 @@ def damaged_parts(dataset: Dataset, extraction: ExtractionRecord) -> list[int]:
     return [part for part, some in zip(parts, problems, strict=True) if some]
 
 
-def _check_part(dataset: Dataset, part: int) -> tuple[list[Problem], int]:
+def _check_part(dataset: Dataset, part: int) -> list[Problem]:
     """Its tables and, unless it is still to be extracted, its receipts and every chunk."""
     problems: list[Problem] = []
-    storage, record, doubled = dataset.storage, dataset.record, 0
+    storage = dataset.storage
+    record = dataset.record
     with _noting(problems, dataset, part, record.table_key("sequences", part)):
-        doubled = _count_second_bos(dataset, dataset.as_of(0).sequences(part))
+        dataset.as_of(0).sequences(part)
     for annotation in {annotation.number: annotation for annotation in dataset.annotated.values()}.values():
         with _noting(problems, dataset, part, ""):
             dataset.decode_annotation(annotation, part, storage.read(annotation.table_key(part)), annotation.fields)
@@ -131,7 +122,7 @@ def _check_part(dataset: Dataset, part: int) -> tuple[list[Problem], int]:
     for extraction in done:
         if record.has_rows or not dataset.is_complete(extraction):  # merged statistics have no use for receipts
             problems += _check_values(dataset, extraction, part)
-    return problems, doubled
+    return problems
 
 
 def _is_rows_table(dataset: Dataset, part: int, table: pa.Table) -> bool:
@@ -140,15 +131,6 @@ def _is_rows_table(dataset: Dataset, part: int, table: pa.Table) -> bool:
     except DamagedError:  # a table of sequences, which is listed by itself
         return True
     return bool(table.select(expected.column_names).equals(expected))
-
-
-def _count_second_bos(dataset: Dataset, sequences: pa.Table) -> int:
-    if dataset.record.is_imported or dataset.record.settings.get("no_bos") or not len(sequences):
-        return 0
-    lists = sequences["token_ids"].combine_chunks()
-    opens_text = (np.asarray(sequences["token_offset"]) == 0) & (np.asarray(sequences["token_count"]) > 1)
-    ids, starts = np.asarray(lists.values), np.asarray(lists.offsets)[:-1][opens_text]
-    return int((ids[starts] == ids[starts + 1]).sum())
 
 
 def _check_values(dataset: Dataset, extraction: ExtractionRecord, part: int) -> list[Problem]:

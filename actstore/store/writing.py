@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 from rich.filesize import decimal
 
-from actstore.errors import DamagedError, IncompleteError, StorageError, UsageError
+from actstore.errors import DamagedError, IncompleteError, StorageError, UsageError, flag
 from actstore.hooks import canonical
-from actstore.storage.opening import Storage
+from actstore.records import ModelRecord, fingerprint
+from actstore.storage import Storage
 from actstore.store.format.arrays import Stored, chunk_sums, encode_shard
-from actstore.store.format.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS
-from actstore.store.format.dataset import Dataset
+from actstore.store.format.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS, Dataset
 from actstore.store.format.layout import (
     DATASET_FOLDERS,
     FORMAT,
@@ -25,16 +25,15 @@ from actstore.store.format.layout import (
     DatasetRecord,
     Dtype,
     ExtractionRecord,
-    ModelRecord,
     Receipt,
     Standard,
     StoreRecord,
     dataset_key,
-    fingerprint,
 )
 from actstore.store.format.summaries import Summaries, merge_summaries, read_summaries, write_summaries
 from actstore.store.format.tables import read_table, write_table
 from actstore.store.format.vocabulary import read_vocabulary, write_vocabulary
+from actstore.store.read.members import Member
 from actstore.store.read.pieces import Piece
 
 CHUNK_ROWS = 32
@@ -53,7 +52,7 @@ def check_model(storage: Storage, stored: ModelRecord, model: ModelRecord) -> No
 def write_store(storage: Storage, model: ModelRecord, tokens: Sequence[str | bytes]) -> ModelRecord:
     """Make a store, or join one of the same model. Returns the store's record of its model."""
     record = StoreRecord(format=FORMAT, model=model)
-    stored = StoreRecord.decode(storage, STORE_KEY, storage.create(STORE_KEY, record.encode())).model
+    stored = StoreRecord.decode(storage.url(STORE_KEY), storage.create(STORE_KEY, record.encode())).model
     check_model(storage, stored, model)
     known = stored.model_dump(exclude_none=True) if stored.weights else {}
     completed = ModelRecord(**model.model_dump() | known) if model.weights else stored
@@ -74,17 +73,7 @@ def require_room(storage: Storage, record: DatasetRecord, needed: int) -> None:
     if needed > (free := storage.free_bytes()):
         raise StorageError(
             f"{record.name!r} needs {decimal(needed)}, and {storage.location} has {decimal(int(free))} "
-            "free. Free some space, or store less with --layers, --limit or --keep."
-        )
-
-
-def require_shards_fit(storage: Storage, record: DatasetRecord, extraction: ExtractionRecord) -> None:
-    row_bytes = max(record.row_bytes(extraction, hook) for hook in extraction.hooks)
-    if record.has_rows and (size := row_bytes * min(record.shard_rows, record.rows)) > 0.99 * storage.largest_object():
-        rows = 1 << max(int(0.99 * storage.largest_object() / row_bytes).bit_length() - 1, 0)
-        raise UsageError(
-            f"A shard would take {decimal(size)}, and {storage.location} takes "
-            f"{decimal(int(storage.largest_object()))} in one object. Use --shard-rows {rows} or fewer."
+            f"free. Free some space, or store less with {flag('layers')}, {flag('limit')} or {flag('keep')}."
         )
 
 
@@ -112,9 +101,9 @@ def write_sequences(dataset: Dataset, part: int, sequences: pa.Table) -> None:
 
 def rows_table(dataset: Dataset, part: int) -> pa.Table:
     """A part's table of rows. It follows from the sequences, and is there for other tools."""
-    rows, piece = dataset.record.rows_of(part), Piece.of(dataset, part, dataset.sequences_touching(part))
-    piece = piece.keep((piece.stored >= rows.start) & (piece.stored < rows.stop))
-    return piece.table(["sequence", "position", "token_id"]).add_column(0, "row", pa.array(piece.stored))
+    rows = dataset.record.rows_of(part)
+    piece = Piece(Member(dataset), part, np.arange(rows.start, rows.stop), dataset.sequences_touching(part))
+    return piece.columns.table(["sequence", "position", "token_id"]).add_column(0, "row", pa.array(piece.stored))
 
 
 def write_rows(dataset: Dataset, part: int) -> None:
@@ -148,7 +137,6 @@ def widen(dataset: Dataset, narrow: ExtractionRecord) -> tuple[Dataset, Extracti
     """Replace an unfinished float16 extraction by an empty one of float32, and return the dataset with it."""
     storage, record = dataset.storage, dataset.record
     wide = new_extraction(record, narrow.hooks, dtype="float32")
-    require_shards_fit(storage, record, wide)
     storage.delete(narrow.receipts_prefix)
     storage.delete(f"{narrow.group_key}/")
     require_room(storage, record, record.bytes_of(wide))

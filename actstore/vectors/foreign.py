@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from actstore.errors import UsageError, listing
+from actstore.errors import UsageError, flag, listing
 from actstore.hooks import SITES, HookMenu, canonical, describe_hooks, hook_name, layer_of, site_of
 from actstore.options import Layers, Names, split_names
+from actstore.records import ModelRecord
 from actstore.stats import Floats
-from actstore.store.format.layout import ModelRecord
 
 
 def by_hook(
@@ -22,12 +22,14 @@ def by_hook(
             raise UsageError(f"In {file}, {name:.80} has {array.size:,} values of the type {array.dtype}. Give floats.")
     if hook is not None:
         if len(arrays) != 1:
-            raise UsageError(f"--hook is for a file with one array, and {file} has {len(arrays):,}. Leave it out.")
+            raise UsageError(
+                f"{flag('hook')} is for a file with one array, and {file} has {len(arrays):,}. Leave it out."
+            )
         arrays = _rows(file, next(iter(arrays.values())), _named(model, hook, layers))
     elif not arrays or any("hook_" not in name for name in arrays):
         raise UsageError(
-            f"{file} does not say which hooks its values belong to (it has {listing(arrays, 3):.200}). Say which "
-            "with --hook, as in --hook blocks.6.hook_resid_post, or name each tensor after its hook."
+            f"{file} does not say which hooks its values belong to (it has {listing(arrays, 3):.200}). Say which with "
+            f"{flag('hook')}, as in {flag('hook', 'blocks.6.hook_resid_post')}, or name each tensor after its hook."
         )
     if len(set(map(canonical, arrays))) < len(arrays):
         raise UsageError(f"{file} has two directions for the output of one block, under both its names. Keep one.")
@@ -41,7 +43,9 @@ def _named(model: ModelRecord, hook: Names, layers: Layers | None) -> list[str]:
     if layers is None and names and all("hook_" in name and "*" not in name for name in names):
         return names
     if model.layers is None:
-        raise UsageError(f"The layers of {model.name} are not known. Give --hook full names, without --layers.")
+        raise UsageError(
+            f"The layers of {model.name} are not known. Give {flag('hook')} full names, without {flag('layers')}."
+        )
     offered = [hook_name(layer, site) for layer in range(model.layers) for site in SITES]
     return HookMenu(model.name, offered, model.layers, "Give the hook's full name.").pick(hook, layers)
 
@@ -52,7 +56,7 @@ def _rows(file: object, array: NDArray[Any], hooks: list[str]) -> dict[str, NDAr
         expected = "(width,)" if len(hooks) == 1 else f"({len(hooks)}, width)"
         raise UsageError(
             f"{file} has the shape {array.shape}, and {describe_hooks(hooks)} needs {expected}. Name one hook for "
-            "each row, with --hook and --layers."
+            f"each row, with {flag('hook')} and {flag('layers')}."
         )
     return dict(zip(hooks, rows, strict=True))
 

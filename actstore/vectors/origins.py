@@ -1,4 +1,4 @@
-"""What a vector records of where it came from. docs/format.md lists the same fields."""
+"""The one record of where rows came from. Vectors, thresholds and results all carry it. docs/format.md lists it."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from actstore.errors import UsageError
 
+Pool = Literal["last", "mean"]
+
 
 class _Open(BaseModel):
     """Fields that a later release has added are kept, and otherwise ignored."""
@@ -14,25 +16,33 @@ class _Open(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
 
-class TermView(_Open):
+class View(_Open):
+    """A selection's steps, by the options of `select` that ask for them."""
+
     filters: list[str] = []
-    drop_first: bool = False
+    drop_first: bool = False  # as analyses and pooling do
     keep_first: bool = False
-    pool: Literal["last", "mean"] | None = None
+    pool: Pool | None = None
     sample: int | None = None
     seed: int = 0
     center_rows: bool = False
+    later: list[dict[str, Any]] = []  # the filters and samples that then narrowed the sample
 
 
-class Term(_Open):
-    weight: float
+class Origin(_Open):
     selection: str
     dataset: str = ""
     fingerprint: str = ""
-    view: TermView = TermView()
+    view: View = View()
+    annotations: list[int] = []  # how many each dataset had
+
+
+class Term(Origin):
+    """Rows that a vector was made from."""
+
+    weight: float
     rows: int = 0
     settings: dict[str, Any] = {}
-    annotations: list[int] = []
     lengths: dict[str, float] = {}
 
 

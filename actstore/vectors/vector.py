@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import html
 import json
-import logging
 import math
 import operator
 import os
@@ -17,14 +16,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import NotFoundError, UsageError, spelled
+from actstore.drafts import replacing
+from actstore.errors import NotFoundError, UsageError, flag
 from actstore.hooks import SITES, HookMenu, canonical, describe_hooks, in_order, layer_of, site_of
+from actstore.notes import note
 from actstore.options import Layers, Names
-from actstore.results import check_suffix, replacing
+from actstore.records import ModelRecord
+from actstore.results import check_suffix
 from actstore.stats import Floats
-from actstore.store.format.layout import ModelRecord
-from actstore.vectors import files as vector_files
-from actstore.vectors import foreign as foreign_vectors
+from actstore.vectors import files as vector_files, foreign as foreign_vectors
 from actstore.vectors.origins import Decision, complete_term
 
 
@@ -103,7 +103,7 @@ class Vector(Mapping[str, Floats]):
         vector = self._for_llama_cpp() if suffix == ".gguf" else self
         if suffix == ".npy" and len(set(map(len, self.values()))) > 1:
             raise UsageError(
-                "The vector's hooks differ in width, so they do not fit in one array. Pick some with --hooks."
+                f"The vector's hooks differ in width, so they do not fit in one array. Pick some with {flag('hooks')}."
             )
         if suffix != ".parquet" and max(np.abs(d).max() for d in self.values()) > np.finfo(np.float32).max:
             raise UsageError("The vector's values are too large for float32. Scale it down.")
@@ -117,10 +117,12 @@ class Vector(Mapping[str, Floats]):
         if not usable:
             raise UsageError(f"{rule}, and the vector has {describe_hooks(self.hooks)}. Choose other hooks.")
         if left_out := [hook for hook in self if hook not in usable]:
-            _note(f"Left out {describe_hooks(left_out)}, because {rule}.")
+            note(f"Left out {describe_hooks(left_out)}, because {rule}.")
         kept = self._with(directions={canonical(hook): self[hook] for hook in usable})
         if len(kept) > 1:
-            _note(f"llama.cpp will add all {len(kept)} layers at once. To steer at one, export it with --layers.")
+            note(
+                f"llama.cpp will add all {len(kept)} layers at once. To steer at one, export it with {flag('layers')}."
+            )
         return kept
 
     @classmethod
@@ -141,7 +143,7 @@ class Vector(Mapping[str, Floats]):
         """
         contents = vector_files.read(Path(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises for ~notes.npy)
         if contents.about is not None and (hook is not None or layers is not None):
-            raise UsageError(f"{path} already says which hooks it has. Leave out --hook and --layers.")
+            raise UsageError(f"{path} already says which hooks it has. Leave out {flag('hook')} and {flag('layers')}.")
         if contents.about is not None:
             try:
                 vector = cls._described(contents)
@@ -153,13 +155,15 @@ class Vector(Mapping[str, Floats]):
         if not isinstance(model, ModelRecord):
             raise UsageError(
                 f"{path} does not say which model and hooks its values belong to. Pass model=store.model, and for a "
-                "single array also --hook."
+                f"single array also {flag('hook')}."
             )
         if layers is not None and hook is None:
-            raise UsageError("--layers says which layers the rows of an array belong to. Add --hook resid_post.")
+            raise UsageError(
+                f"{flag('layers')} says which layers the rows of an array belong to. Add {flag('hook', 'resid_post')}."
+            )
         vector = cls(foreign_vectors.by_hook(path, contents.arrays, model, hook, layers), model, method="imported")
         hint = f" It names the architecture {contents.hint!r:.80}." if contents.hint else ""
-        _note(f"The file does not record its model, so only its shape was checked against {model.name}.{hint}")
+        note(f"The file does not record its model, so only its shape was checked against {model.name}.{hint}")
         return vector
 
     def __add__(self, other: Vector) -> Vector:
@@ -220,6 +224,9 @@ class Vector(Mapping[str, Floats]):
 
     # The rest of the package builds on what follows; it is not part of the public surface.
 
+    def _recorded(self) -> tuple[str, list[dict[str, Any]]]:
+        return self.origin, []
+
     def _menu(self) -> HookMenu:
         return HookMenu("The vector", self.hooks, self.model.layers, "Choose among those, or make it with {flag}.")
 
@@ -255,10 +262,6 @@ class Vector(Mapping[str, Floats]):
     def _in_store(self, location: str | None) -> Vector:
         object.__setattr__(self, "_store", location)
         return self
-
-
-def _note(message: str) -> None:
-    logging.getLogger("actstore").warning(spelled(message))
 
 
 def as_vectors(vectors: Vector | Sequence[Vector]) -> list[Vector]:

@@ -2,8 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from sklearn.decomposition import PCA
 
 from actstore import ActstoreError, analyze
@@ -87,7 +86,7 @@ def test_accuracy_on_another_dataset_is_by_lengths(holding, rows, shard_rows):
 
 def test_a_k_above_the_rank_is_refused(holding):
     rows = holding([[1, 2, 3], [2, 4, 6], [0, 1, 0]])
-    with pytest.raises(ActstoreError, match=r"k=3 is above the rank .* which is 2"):
+    with pytest.raises(ActstoreError, match=r"`k=3` is above the rank .* which is 2"):
         analyze.reconstruction(rows, fit=rows, k=3)
 
 

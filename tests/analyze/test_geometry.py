@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy.fft import dct
 
 import actstore as ax
@@ -71,7 +70,7 @@ def test_context_cosines_take_the_mean_from_the_reference_at_the_same_positions(
 @pytest.mark.parametrize(
     ("dataset", "pool", "message"),
     [
-        ("stories", None, "unequal lengths .* window="),
+        ("stories", None, "unequal lengths .* `window"),
         ("stories", "mean", "pooled"),
         ("stories[sequence = 0]", None, "one window"),
     ],

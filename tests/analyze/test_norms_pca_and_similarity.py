@@ -42,7 +42,7 @@ def test_norms_name_the_token_with_the_longest_row(store, stories, tiny):
 
 def advised_filter(result):
     (warning,) = (note for note in result.notes if "massive" in note)
-    return re.search(r'where="(.*)"', warning)[1]
+    return re.search(r"where='(.*)'", warning)[1]
 
 
 @pytest.mark.parametrize(

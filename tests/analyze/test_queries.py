@@ -46,7 +46,7 @@ def test_a_row_is_most_like_itself(store, view):
         ({"neuron": 32}, "no neuron 32. Choose one from 0 to 31"),
         ({"like": 10**20}, "has no row"),
         ({"like": 1, "neuron": 1}, "only one way"),
-        ({"cosine": True}, "Add along=, neuron= or like="),
+        ({"cosine": True}, "Add `along`, `neuron` or `like`"),
     ],
 )
 def test_mistakes_are_explained(store, options, message):

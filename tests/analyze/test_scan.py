@@ -51,7 +51,7 @@ def test_the_cache_tells_views_apart(store, view):
     stories = store["stories"].select(hooks=HOOK)
     for earlier in (stories, stories.select(sample=50)):
         analyze.feature_vector(earlier)
-    rows = stories.select(**view).select(where=None if view.get("keep_first") else "position > 0").to_numpy("float64")
+    rows = stories.select(where=None if view.get("keep_first") else "position > 0").select(**view).to_numpy("float64")
     np.testing.assert_allclose(analyze.feature_vector(stories.select(**view))[HOOK], rows.mean(axis=0), atol=1e-12)
 
 
@@ -88,7 +88,7 @@ def test_statistics_alone_answer_as_the_rows_do(store, stories, view):
 @pytest.mark.parametrize("ask", [analyze.tsne, analyze.geometry, lambda rows: analyze.reconstruction(rows, fit=rows)])
 def test_a_question_that_needs_rows_is_refused_of_statistics(store, stories, ask):
     ax.extract_activations(store.location, stories, name="summed", keep="stats")
-    with pytest.raises(ax.ActstoreError, match="keep='stats', and this needs rows"):
+    with pytest.raises(ax.ActstoreError, match="`keep='stats'`, and this needs rows"):
         ask(store["summed"])
 
 

@@ -21,7 +21,7 @@ def test_above_the_limit_it_samples_each_dataset_and_says_so(holding):
     random = np.random.default_rng(0)
     result = analyze.tsne([holding(random.normal(size=(count, 4))) for count in (4, 100)], max_points=20)
     assert sorted(result.table["dataset"].value_counts()) == [4, 16]
-    assert result.notes == ["Sampled 20 of 104 rows. For more, raise max_points=."]
+    assert result.notes == ["Sampled 20 of 104 rows. For more, raise `max_points`."]
 
 
 def test_too_few_rows_are_refused(holding):

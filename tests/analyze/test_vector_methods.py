@@ -61,8 +61,8 @@ def test_every_method_needs_only_the_cached_statistics_or_those_that_were_kept(s
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "whitened"}, "Add baseline="),
-        ({"component": 1}, "Add method='pca'"),
+        ({"method": "whitened"}, "Add `baseline`"),
+        ({"component": 1}, "Add `method='pca'`"),
         ({"method": "pca", "component": 2}, "no component 2: its centred rows have rank 2"),
     ],
 )

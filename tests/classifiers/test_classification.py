@@ -1,8 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import actstore as ax
 from actstore import analyze
@@ -142,7 +141,7 @@ def test_a_probe_tells_datasets_apart(store):
         (f"stories[{FANTASY}]", {"label": "genre"}, r"1 class \(fantasy\)"),
         ("stories", {"label": "gnere"}, "Did you mean 'genre'"),
         ("stories", {"label": "genre", "group": "genre"}, "too few groups"),
-        ("stories", {"label": "position"}, "Add tokens=True"),
+        ("stories", {"label": "position"}, "Add `tokens=True`"),
     ],
 )
 def test_labels_that_cannot_be_probed_are_explained(store, dataset, options, message):
@@ -182,7 +181,7 @@ def test_new_texts_are_prepared_as_the_vectors_were(store, stories, tiny):
     vector = analyze.feature_vector(store["cut"])
     result = ax.classify(vector, text="  a wizard and a dragon ")
     np.testing.assert_allclose(result.table["score"], expected_scores(tiny, ["Qa wizar"], vector), rtol=1e-4)
-    assert "template='Q{text}' strip=True max_tokens=9" in result.notes[0]
+    assert "`template='Q{text}'` `strip=True` `max_tokens=9`" in result.notes[0]
 
 
 def test_a_source_that_is_gone_is_named_once(store, stories, vector):

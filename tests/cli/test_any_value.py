@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from actstore.cli.main import main
 from actstore.commands.table import COMMANDS
@@ -85,13 +84,13 @@ def folder(tmp_path_factory, tiny, stories):
         return Path.cwd()
 
 
-def ending(folder, name, flag, value):
+def ending(folder, name, *more):
     """The exit status, and what was written to stderr."""
     with chdir(folder), redirect_stdout(StringIO()), redirect_stderr(StringIO()) as errors:
         shutil.copytree("acts", "kept")
         try:
             with pytest.raises(SystemExit) as ended:
-                main([*name.split(), *shlex.split(WORKING[name]), flag, value])
+                main([*name.split(), *shlex.split(WORKING[name]), *more])
         finally:
             shutil.rmtree("acts")
             Path("kept").rename("acts")
@@ -107,4 +106,6 @@ def test_no_value_of_an_option_gives_a_traceback(folder, case):
 
 @pytest.mark.parametrize("name", [name for name in WORKING if "seed" in COMMANDS[name].options])
 def test_a_large_seed_works(folder, name):
-    assert ending(folder, name, "--seed", str(10**20))[0] == 0
+    assert (
+        ending(folder, name, "--seed", str(10**20), *["--sample=1000"] * ("sample" in COMMANDS[name].options))[0] == 0
+    )

@@ -5,8 +5,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from safetensors.torch import save_file
 
 import actstore as ax
@@ -52,7 +51,7 @@ def control_vector(tensors):
     return "theirs.gguf"
 
 
-def test_direction_n_is_the_output_of_block_n_and_there_is_no_direction_0(acts, caplog):
+def test_direction_n_is_the_output_of_block_n_and_there_is_no_direction_0(acts, capsys):
     run("vector export acts v -o v.gguf --coefficient 2")
     file = gguf.GGUFReader("v.gguf")
     assert file.get_field("general.architecture").contents() == "controlvector"
@@ -61,7 +60,7 @@ def test_direction_n_is_the_output_of_block_n_and_there_is_no_direction_0(acts, 
     ]
     for layer, tensor in enumerate(file.tensors, 1):
         np.testing.assert_array_equal(tensor.data, np.float32(2 * acts.vectors["v"][post(layer)]))
-    assert "Left out resid_pre 0, resid_post 0" in caplog.text
+    assert "Left out resid_pre 0, resid_post 0" in capsys.readouterr().err
 
     run("vector export acts v -o input.gguf --hooks blocks.2.hook_resid_pre")
     assert [tensor.name for tensor in gguf.GGUFReader("input.gguf").tensors] == ["direction.1"]

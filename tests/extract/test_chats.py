@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from transformers import AutoTokenizer
 
 import actstore as ax
@@ -171,9 +170,9 @@ def test_only_the_tokens_that_pass_are_pooled(extract, keep):
     expected = [rows[-1] if keep == "last" else rows.mean(0) for rows in each]
     assert oracles.row_error(made.to_numpy(), np.array(expected)) < 1e-4
     assert keep == "mean" or list(made.rows.token) == ["!", "y"]
-    with pytest.raises(UsageError, match="where= was"):
+    with pytest.raises(UsageError, match="`where` was"):
         extract(CHATS, keep=keep, where="role = 'user'")
-    with pytest.raises(UsageError, match="where= was"):
+    with pytest.raises(UsageError, match="`where` was"):
         extract(CHATS, keep=keep)
     again = extract(None, hooks="blocks.0.hook_resid_post", where=where).select(layers=0).to_numpy()
     early = extract(None, "whole", hooks="blocks.0.hook_resid_post").select(layers=0, where=where, pool=keep)
@@ -190,7 +189,7 @@ def test_a_filter_means_the_same_in_extract_as_in_a_selection(extract, where):
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
-        (CHATS, {"where": "role = 'user'"}, "needs keep='last' or keep='mean'"),
+        (CHATS, {"where": "role = 'user'"}, "needs `keep='last'` or `keep='mean'`"),
         (CHATS, {"keep": "last", "where": "role = 'model'"}, "No token passes"),
         (["a"], {"keep": "last", "where": "role = 'user'"}, "no column 'role'"),
         (CHATS, {"template": "Q: {text}"}, "needs plain texts"),

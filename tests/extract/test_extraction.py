@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import actstore as ax
 from actstore.errors import IncompleteError, UsageError
-from actstore.runtime.progress import listener
+from actstore.runtime.bars import listener
 from actstore.store.format.summaries import stored_summary
 from tests import oracles
 from tests.conftest import save_tiny_model
@@ -124,12 +124,12 @@ def test_keep_stats_stores_the_moments_and_refuses_what_needs_rows(extract, tiny
     dataset, _ = extract(stories, keep="stats", shard_rows=100)
     for keep_first in (False, True):
         rows = np.vstack([own[not keep_first :] for own in oracles.rows(tiny, stories.text, HOOK)])
-        summary = stored_summary(dataset._rowset.union.first, HOOK, keep_first)
+        summary = stored_summary(dataset.union.first, HOOK, keep_first)
         assert summary.moments.count == len(rows)
         assert oracles.row_error(summary.moments.gram, rows.T @ rows) < 1e-4
         assert oracles.row_error(summary.units.total, (rows.T / np.linalg.norm(rows, axis=1)).sum(axis=1)) < 1e-4
     for ask in (dataset.to_numpy, lambda: dataset.rows, lambda: dataset.batches(4), lambda: dataset.select(sample=3)):
-        with pytest.raises(UsageError, match="keep='stats', and this needs rows"):
+        with pytest.raises(UsageError, match="`keep='stats'`, and this needs rows"):
             ask()
 
 
@@ -209,14 +209,14 @@ def test_other_texts_or_settings_under_a_name_are_refused_naming_the_difference(
         ({"inputs": stories.assign(text=stories.text.str.replace("elf", "elk"))}, "the texts differ"),
         ({"inputs": stories.assign(split="test")}, "the columns differ: split"),
         ({"columns": "split"}, "the columns differ: genre"),
-        ({"dtype": "float16"}, "dtype= was 'float32' and is now 'float16'"),
-        ({"precision": "fast"}, "precision= was 'exact' and is now 'fast'"),
-        ({"keep": "last"}, "keep= was 'all' and is now 'last'"),
-        ({"no_bos": True}, "no_bos= was not given and is now given"),
-        ({"template": "{text}."}, "template= was not given"),
-        ({"max_tokens": 5}, "max_tokens= was not given and is now 5"),
-        ({"limit": 3}, "limit= was not given and is now 3"),
-        ({"shard_rows": 64}, "shard_rows= was 256 and is now 64"),
+        ({"dtype": "float16"}, "`dtype` was 'float32' and is now 'float16'"),
+        ({"precision": "fast"}, "`precision` was 'exact' and is now 'fast'"),
+        ({"keep": "last"}, "`keep` was 'all' and is now 'last'"),
+        ({"no_bos": True}, "`no_bos` was not given and is now given"),
+        ({"template": "{text}."}, "`template` was not given"),
+        ({"max_tokens": 5}, "`max_tokens` was not given and is now 5"),
+        ({"limit": 3}, "`limit` was not given and is now 3"),
+        ({"shard_rows": 64}, "`shard_rows` was 256 and is now 64"),
         ({"model": other_tiny}, f"not of {other_tiny}. Use another store"),
     ]:
         with pytest.raises(UsageError, match=message):
@@ -243,16 +243,16 @@ def test_other_texts_or_settings_under_a_name_are_refused_naming_the_difference(
         ({"template": "{gnre} {text}"}, "Did you mean 'genre'"),
         ({"template": "no place"}, r"Put \{text\} in it"),
         ({"window": 65}, "past the context"),
-        ({"window": 64}, "Use a shorter window="),
-        ({"windows_per_text": 2}, "Add window="),
+        ({"window": 64}, "Use a shorter `window`"),
+        ({"windows_per_text": 2}, "Add `window"),
         ({"max_tokens": 1}, "BOS alone"),
         ({"keep_first": True}, "keep='mean'"),
-        ({"shard_rows": 10**9}, "shard_rows=1000000000 is too large. The limit is 268,435,456"),
+        ({"shard_rows": 10**9}, "`shard_rows=1000000000` is too large. The limit is 268,435,456"),
         ({"inputs": [[1]], "template": "{text}"}, "A template needs texts"),
         ({"inputs": [[10**30]]}, "a list of token ids"),
         ({"header": "a,b"}, "no input is one"),
         ({"inputs": None}, "No inputs were given, and .* has no dataset 'stories'"),
-        ({"limit": 0}, "limit="),
+        ({"limit": 0}, "`limit`"),
     ],
 )
 def test_a_mistake_is_a_short_message_and_leaves_nothing(tmp_path, monkeypatch, tiny, stories, change, message):

@@ -78,7 +78,7 @@ def test_rows_saved_without_position_0_keep_their_first_real_token(tmp_path):
         ("subset", [values[:2].mean(0), values[2:].mean(0)]),
     ]:
         np.testing.assert_allclose(store[name].select(pool="mean").to_numpy(), means, atol=1e-6)
-    with pytest.raises(UsageError, match="first_position= was 1 and is now not given"):
+    with pytest.raises(UsageError, match="`first_position` was 1 and is now not given"):
         ax.import_activations(tmp_path, values, name="subset", **how)
 
 

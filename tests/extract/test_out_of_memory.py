@@ -53,5 +53,5 @@ def test_a_failed_batch_is_not_counted_twice_in_statistics(tmp_path, tiny, stori
 
 def test_a_sequence_that_does_not_fit_alone_is_explained(tmp_path, tiny, stories, gpu_of):
     gpu_of(4)
-    with pytest.raises(UsageError, match=r"out of memory with one sequence at a time\. Use a shorter max_tokens="):
+    with pytest.raises(UsageError, match=r"out of memory with one sequence at a time\. Use a shorter `max_tokens`"):
         ax.extract_activations(tmp_path / "a", stories, name="s", model=tiny, device="cpu")

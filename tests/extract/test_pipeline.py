@@ -99,7 +99,7 @@ def test_the_model_goes_on_while_uploads_wait_but_only_so_far(tiny, tmp_path, mo
 
     monkeypatch.setattr(parts, "_MOST_BYTES_IN_FLIGHT", most * 32 * 32 * 4)
     monkeypatch.setattr("actstore.extract.run.computing.compute_parts", counting)
-    monkeypatch.setattr(writing, "write_part", held)
+    monkeypatch.setattr(parts, "write_part", held)
     assert extract(tmp_path, tiny, sequences_of(*[32] * 12), shard_rows=32).complete
     assert seen[0] == most + 1
 

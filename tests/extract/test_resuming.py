@@ -15,7 +15,6 @@ import pytest
 import actstore as ax
 from actstore.errors import IncompleteError, NotFoundError, StorageError, UsageError
 from actstore.storage.opening import open_storage
-from actstore.store.selection import as_analysed
 from tests.store.made_up import HOOK, before_each_write, files, put, random_rows
 
 TEXTS = ["an elf", "a much longer text, over a shard", "b"]  # 42 rows
@@ -46,7 +45,7 @@ def objects(store):
 
 def is_readable(store, hooks):
     try:
-        as_analysed(ax.open_store(store)["made"].select(hooks=list(hooks)))
+        ax.open_store(store)["made"].select(hooks=list(hooks)).as_analysed()
     except (IncompleteError, UsageError):
         return False
     return True
@@ -103,7 +102,7 @@ def test_a_removal_cut_short_leaves_nothing_to_trust_and_can_be_finished_or_undo
         with failing_from(first), pytest.raises(StorageError, match="injected"):
             ax.remove(store, "made")
         with pytest.raises((IncompleteError, NotFoundError)):
-            as_analysed(ax.open_store(store)["made"])
+            ax.open_store(store)["made"].as_analysed()
         runs[kind](remade := shutil.copytree(store, tmp_path / f"remade{first}"))
         assert files(remade) == files(tmp_path / "whole")
         ax.remove(store, "made")

@@ -1,7 +1,6 @@
-"""`extract` without inputs, and datasets that 1.0.0 began with two BOS tokens."""
+"""`extract` without inputs, and texts that bring their own start token."""
 
 import functools
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ import torch
 import actstore as ax
 from actstore.commands.table import COMMANDS
 from actstore.errors import DamagedError, StorageError, UsageError
-from actstore.extract.plan.sequences import Sequencer
 from tests import oracles
 from tests.store.made_up import before_each_write, counting_reads, damage, files, find, put, random_rows
 
@@ -91,20 +89,20 @@ def test_an_option_that_contradicts_the_dataset_is_refused_even_if_it_is_the_def
     extract(tmp_path, {"text": TEXTS, "n": [1, 2, 3]}, keep="last", max_tokens=9)
     resume, before = functools.partial(ax.extract_activations, tmp_path, name="made"), files(tmp_path)
     for change, message in [
-        ({"dtype": "float16"}, "dtype= was 'float32' and is now 'float16'"),
-        ({"keep": "all"}, "keep= was 'last' and is now 'all'"),
-        ({"max_tokens": 5}, "max_tokens= was 9 and is now 5"),
-        ({"no_bos": True}, "no_bos= was not given"),
-        ({"limit": 2}, "limit= was not given"),
-        ({"shard_rows": 4}, "shard_rows= was 8"),
-        ({"columns": "m"}, r"columns= was \['n'\]"),
+        ({"dtype": "float16"}, "`dtype` was 'float32' and is now 'float16'"),
+        ({"keep": "all"}, "`keep` was 'last' and is now 'all'"),
+        ({"max_tokens": 5}, "`max_tokens` was 9 and is now 5"),
+        ({"no_bos": True}, "`no_bos` was not given"),
+        ({"limit": 2}, "`limit` was not given"),
+        ({"shard_rows": 4}, "`shard_rows` was 8"),
+        ({"columns": "m"}, r"`columns` was \['n'\]"),
         ({"model": other_tiny}, "Use another store"),
         ({"name": "maed"}, "no dataset 'maed' to resume.* Did you mean 'made'"),
     ]:
         with pytest.raises(UsageError, match=message):
             resume(**change)
     agreeing = resume(keep="last", dtype="float32", max_tokens=9, columns="N", format="csv")
-    assert "had no effect: format=" in agreeing.notes[1]
+    assert "had no effect: `format`" in agreeing.notes[1]
     assert files(tmp_path) == before
 
 
@@ -131,18 +129,3 @@ def test_a_text_that_begins_with_the_bos_gets_no_second_one(tmp_path, extract):
     assert list(store["made"].rows.token) == [BOS, "a", "b", BOS, "a", "b", BOS]
     assert list(store["framed"].rows.token) == [BOS, "a", "b"]
     assert "Texts that already began with a start token, and so got no second one: 2." in result.notes
-
-
-def test_a_dataset_begun_with_two_bos_tokens_is_finished_as_it_was_begun_with_a_warning(tmp_path, extract):
-    texts = [BOS + text for text in TEXTS]
-
-    def as_in_1_0_0(*arguments, **options):
-        return Sequencer(*arguments, **options | {"always_add_bos": True})
-
-    with mock.patch("actstore.extract.requests.Sequencer", as_in_1_0_0):
-        cut_short(lambda: extract(tmp_path, texts))
-    with pytest.raises(UsageError, match="the texts differ"):
-        extract(tmp_path, texts[::-1])
-    for _ in ("to finish it", "with nothing left to run"):
-        assert "put a second BOS token before the 3 texts" in extract(tmp_path, texts).notes[-1]
-    assert list(ax.open_store(tmp_path)["made"].rows.token[:3]) == [BOS, BOS, "a"]

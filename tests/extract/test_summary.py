@@ -5,7 +5,7 @@ import json
 import pytest
 
 import actstore as ax
-from actstore.errors import keeping_flags
+from actstore.errors import speaking_to
 
 CHAT = [{"role": "user", "content": "Hello."}]
 
@@ -17,7 +17,7 @@ def notes(tmp_path, tiny, monkeypatch):
     def notes(files, dry_run=True, **options):
         for name, content in files.items():
             (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
-        with keeping_flags():
+        with speaking_to("terminal"):
             return ax.extract_activations("acts", list(files), name="a", model=tiny, dry_run=dry_run, **options).notes
 
     return notes

@@ -65,7 +65,7 @@ def test_an_object_is_streamed_and_only_as_far_as_is_needed(bucket, monkeypatch)
     sizes, read_ranges = [], Bucket.read_ranges
 
     def counted(self, key, ranges):
-        if ranges and ranges[0][1] > 1:  # single bytes only find the object's size
+        if ranges:
             sizes.append(sum(size for _, size in ranges))
         return read_ranges(self, key, ranges)
 
@@ -76,12 +76,11 @@ def test_an_object_is_streamed_and_only_as_far_as_is_needed(bucket, monkeypatch)
     assert max(sizes) == 40_000
 
 
-def test_an_object_with_a_content_encoding_is_read_or_explained(read, bucket):
+def test_an_object_with_a_content_encoding_is_read(read, bucket):
     client, (name, _, prefix) = boto3.client("s3"), bucket.removeprefix("s3://").partition("/")
     for key in ("a.csv", "a.csv.gz"):
         client.put_object(
             Bucket=name, Key=f"{prefix}/{key}", Body=gzip.compress(b"text\nab c\n"), ContentEncoding="gzip"
         )
     assert read(f"{bucket}/a.csv")["texts"] == ["ab c"]
-    with pytest.raises(UsageError, match="Content-Encoding: gzip"):
-        read(f"{bucket}/a.csv.gz")
+    assert read(f"{bucket}/a.csv.gz")["texts"] == ["ab c"]

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from actstore.errors import UsageError, keeping_flags
+from actstore.errors import UsageError, speaking_to
 from actstore.inputs import Corpus, Structured
 
 CHAT = [{"role": "user", "content": 'It\'s "me".\nHi'}, {"role": "assistant", "content": "Hello."}]
@@ -124,7 +124,7 @@ def test_spans_move_with_a_text_that_is_stripped():
     ],
 )
 def test_a_mistake_is_named(record, options, message):
-    with keeping_flags(), pytest.raises(UsageError, match=message):
+    with speaking_to("terminal"), pytest.raises(UsageError, match=message):
         documents([record], **options)
 
 

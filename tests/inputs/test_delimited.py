@@ -93,9 +93,9 @@ def test_with_one_name_in_header_a_line_is_not_split(read, write):
 @pytest.mark.parametrize(
     ("content", "header", "message"),
     [
-        ('"2","A title","A text."\n', None, "line 1: .* does not look like a header. .* with header="),
-        ("A title,A text\nb,c\n", None, "unclear .* with header="),
-        ("2;a;b\n", ["label", "text"], r"line 1: the row has 3 cell\(s\), but header= names 2"),
+        ('"2","A title","A text."\n', None, "line 1: .* does not look like a header. .* with `header`"),
+        ("A title,A text\nb,c\n", None, "unclear .* with `header`"),
+        ("2;a;b\n", ["label", "text"], r"line 1: the row has 3 cell\(s\), but `header` names 2"),
         ("2,a\n3\n", ["label", "text"], "line 2: the row has 1 cell"),
         ("Label,text\n2,a\n", ["label", "text"], "line 1: the file has this header already"),
         ("2,a\n", ["text", "text"], "have the same name"),

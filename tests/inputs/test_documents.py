@@ -21,9 +21,9 @@ def test_the_text_column_is_found_where_it_is_clear(read, write, content):
     ("options", "message"),
     [
         ({}, "unclear which column holds the texts: 'prompt', 'story', 'label'"),
-        ({"text_column": "promt"}, "'promt', which text_column= names.* Did you mean 'prompt'"),
-        ({"text_column": "story", "columns": ["lable"]}, "'lable', which columns= names.* Did you mean 'label'"),
-        ({"format": "xml"}, "format='xml' is unknown"),
+        ({"text_column": "promt"}, "'promt', which `text_column` names.* Did you mean 'prompt'"),
+        ({"text_column": "story", "columns": ["lable"]}, "'lable', which `columns` names.* Did you mean 'label'"),
+        ({"format": "xml"}, "`format='xml'` is unknown"),
     ],
 )
 def test_a_wrong_or_missing_option_is_named(read, write, options, message):

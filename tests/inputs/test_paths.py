@@ -69,7 +69,7 @@ def test_a_list_of_strings_is_files_only_if_all_of_them_are_paths(read, write):
     ("name", "content", "message"),
     [
         ("a.xlsx", "PK", "is a spreadsheet. Save it as CSV"),
-        ("a.train", "a", "Give format="),
+        ("a.train", "a", "Give `format`"),
         ("a.parquet", "a", "not a whole Parquet file"),
         ("a.txt", "\n \n", "no text, or every text is empty"),
         ("a.csv", "text\n", "no text, or every text is empty"),

@@ -23,14 +23,14 @@ def test_a_labelled_line_is_a_label_and_a_text(read, write):
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)])
 def test_another_encoding_must_be_named(read, write, encoding, line):
     path = write("a.txt", f"a\n{'e' if encoding == 'utf-16-le' else 'é'}\n".encode(encoding))
-    with pytest.raises(UsageError, match=f"a.txt, line {line}: .*encoding="):
+    with pytest.raises(UsageError, match=f"a.txt, line {line}: .*`encoding`"):
         read(path)
     assert read(path, encoding=encoding)["texts"] == ["a", "e" if encoding == "utf-16-le" else "é"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-99", "hex"])
 def test_an_unknown_encoding_is_refused(read, write, encoding):
-    with pytest.raises(UsageError, match=f"encoding='{encoding}' is unknown"):
+    with pytest.raises(UsageError, match=f"`encoding='{encoding}'` is unknown"):
         read(write("a.txt", "a"), encoding=encoding)
 
 

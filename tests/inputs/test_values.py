@@ -63,7 +63,7 @@ def test_the_last_record_counts_for_the_types_of_the_first_batch():
 
 def test_a_column_that_cannot_be_stored_can_be_left_out(read):
     records = [{"text": "a", "image": b"\x89PNG", "n": 1}]
-    with pytest.raises(UsageError, match=r"'image' cannot be stored .*columns="):
+    with pytest.raises(UsageError, match=r"'image' cannot be stored .*`columns`"):
         read(records)
     assert read(records, columns=["n"]) == {"texts": ["a"], "n": [1]}
 

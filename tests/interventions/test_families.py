@@ -8,7 +8,7 @@ import torch
 
 import actstore as ax
 from actstore.models.model import find_model
-from actstore.store.format.layout import ModelRecord
+from actstore.records import ModelRecord
 from tests import oracles
 from tests.interventions.test_sweeps import CHOICES, QUESTIONS, log_probabilities, preference
 from tests.models import checkpoints

@@ -199,12 +199,12 @@ def test_no_hook_is_left_after_an_error(vector, tiny):
     ("options", "message"),
     [
         ({"layers": 5}, "has no layer 5"),
-        ({}, "Say where to add it with layers="),
+        ({}, "Say where to add it with `layers`"),
         ({"layers": 0, "prompts": "x" * 70}, "has 71 tokens.* than the 64 that fit .* Shorten it."),
         ({"layers": 0, "prompts": "x" * 40}, "max_new_tokens=23"),
         ({"layers": 0, "prompts": "", "no_bos": True}, "empty prompt"),
         ({"layers": 0, "coefficient": [1, 2]}, "2 coefficients for 1"),
-        ({"layers": 0, "mode": "ablate", "relative": True}, "Leave out relative=True"),
+        ({"layers": 0, "mode": "ablate", "relative": True}, "Leave out `relative=True`"),
         ({"layers": 0, "coefficient": 1e300}, "smaller coefficient"),
     ],
 )

@@ -63,10 +63,10 @@ def test_the_default_judge_knows_words_and_not_the_vector(store, vector):
 
 
 def test_a_judge_without_texts_asks_for_them(store, vector):
-    with pytest.raises(ax.ActstoreError, match="against="):
+    with pytest.raises(ax.ActstoreError, match="`against`"):
         ax.sweep(store, analyze.feature_vector(store["stories"]), **SMALL)
     ax.remove(store.location, "stories")
-    with pytest.raises(ax.ActstoreError, match="feature="):
+    with pytest.raises(ax.ActstoreError, match="`feature`"):
         ax.sweep(store, vector, **SMALL)
 
 

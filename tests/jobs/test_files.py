@@ -9,10 +9,10 @@ import actstore as ax
 from actstore import analyze
 from actstore.commands.table import COMMANDS, STEPS
 from actstore.errors import UsageError
-from actstore.jobs.status import Reporter, Status, last_status, without_data
+from actstore.jobs.status import Reporter, last_status, without_data
 from actstore.jobs.steps import read_job
 from actstore.printing import show
-from actstore.runtime.progress import progress
+from actstore.runtime.bars import progress
 from tests.clusters import ROOT, contents
 
 
@@ -188,15 +188,6 @@ def test_the_status_is_read_back_from_the_log(write, capsys):
     assert ended.progress.model_dump() == {**where, "done": 10, "total": 10, "seconds_left": 0}
     assert (ended.outputs, ended.failure) == ("/a\nfolder", None)
     assert without_data(log).startswith("[step 1 of 4] extract: Extracting a: b: 10 of 10 long parts, 0:00:00 left\n[f")
-
-
-def test_the_status_of_a_job_that_release_1_0_0_runs_is_read_from_its_prose():
-    status = last_status(
-        "[outputs] Relative outputs go to /a\n[step 1 of 4] extract: A: 3 of 10 parts, 2:01:05 left\n[failed] Why."
-    )
-    assert list(status.progress.model_dump().values()) == [1, 4, "extract", "A", 3, 10, "parts", 7265]
-    assert (status.outputs, status.failure) == ("/a", "Why.")
-    assert last_status("") == Status()
 
 
 def test_the_thesis_example_runs_from_extraction_to_steering(tmp_path, tiny):

@@ -3,8 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 
 from actstore.models.grams import integer_gram
 from actstore.models.layers.attention import PackedAttention, Scoring

@@ -4,8 +4,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from transformers import AutoModel, AutoTokenizer
 
 import actstore as ax

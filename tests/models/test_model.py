@@ -17,7 +17,7 @@ from actstore.extract.run.parts import Setup
 from actstore.models import files
 from actstore.models.engines import choose_hooks, make_engine
 from actstore.models.model import find_model
-from actstore.store.format.layout import ModelRecord
+from actstore.records import ModelRecord
 from tests.models.checkpoints import alone, config_of, run, save, sequences_of
 from tests.oracles import row_error
 

@@ -4,6 +4,7 @@ import re
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from actstore.errors import worded
 from actstore.models.model import Model
 from actstore.models.prompts import explain_opening, prompt_ids
 
@@ -52,9 +53,9 @@ def test_a_rendered_chat_gets_a_bos_only_if_its_format_has_one(make_model, tmp_p
     ("how", "said"),
     [
         ({"bos": START, "adds": True}, r"'<start>' \(id 2\), the BOS token in the model's config.json.$"),
-        ({"bos": None}, r"'<done>' \(id 4\), the model's EOS token, because .* puts no token first; .* --no-bos"),
-        ({"adds": True}, r"'<end>' \(id 1\).* itself puts '<start>' \(id 2\) first; .* --template '<start>\{text\}'"),
+        ({"bos": None}, r"'<done>' \(id 4\), the model's EOS token, because .* puts no token first; .* `no_bos=True`"),
+        ({"adds": True}, r"'<end>' \(id 1\).* itself puts '<start>' \(id 2\) first; .* `template='<start>\{text\}'`"),
     ],
 )
 def test_the_first_token_is_named_with_its_reason(make_model, how, said):
-    assert re.search(said, explain_opening(make_model(**how)))
+    assert re.search(said, worded(explain_opening(make_model(**how))))

@@ -9,7 +9,6 @@ from playwright.sync_api import expect
 import actstore as ax
 from actstore import analyze
 from actstore.pages import reports
-from actstore.store.read.stream import Reader
 from tests.browsers import MARKUP, Map, is_unclipped
 
 LONG = "a" + " " * 700 + "z"  # the tiny model's tokenizer drops none of it
@@ -164,8 +163,8 @@ def test_a_large_dataset_is_sampled_unless_its_statistics_are_cached(store, tmp_
     assert (tmp_path / "first.html").read_text().count("from about 200 of its") == 2
 
     analyze.spectrum(store["stories"])
-    blocks, pools = Reader.blocks, []
-    monkeypatch.setattr(Reader, "blocks", lambda self, *rest: pools.append(self.view.pool) or blocks(self, *rest))
+    blocks, pools = ax.Selection.blocks, []
+    monkeypatch.setattr(ax.Selection, "blocks", lambda self, *rest: pools.append(self.view.pool) or blocks(self, *rest))
     ax.report(store, output=tmp_path / "second.html", layers=1)
     assert "from about" not in (tmp_path / "second.html").read_text()
     assert set(pools) == {"mean"}  # the map's rows alone

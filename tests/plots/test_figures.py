@@ -119,7 +119,7 @@ def test_what_cannot_be_drawn_is_explained(results):
         ax.plot([results["cosine"], results["spectrum"]])
     with pytest.raises(ax.ActstoreError, match="no figure 'spiral'"):
         ax.plot(results["cosine"], figure="spiral")
-    with pytest.raises(ax.ActstoreError, match=r"Draw it with actstore\.plot"):
+    with pytest.raises(ax.ActstoreError, match=r"Draw it with `actstore\.plot"):
         ax.plot(ax.Result(results["geometry"].table), figure="spiral")
     with pytest.raises(ax.ActstoreError, match="There is no figure"):
         ax.plot(ax.Result(pd.DataFrame({"a": [1]})))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from actstore import analyze
-from actstore.runtime.progress import listener
+from actstore.runtime.bars import listener
 
 
 def answers(store, **where):

@@ -15,8 +15,8 @@ import actstore as ax
 from actstore import analyze
 from actstore.errors import ClusterError, DamagedError, StorageError, UsageError
 from actstore.models.model import Model
+from actstore.notes import note
 from actstore.runtime.executor import Executor
-from actstore.runtime.progress import note
 from actstore.runtime.session import ray_session
 from actstore.storage.opening import Folder
 from tests.clusters import contents, eventually, hosts_in_use, running_cluster

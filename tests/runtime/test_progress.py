@@ -1,4 +1,5 @@
-from actstore.runtime.progress import note, progress
+from actstore.notes import note
+from actstore.runtime.bars import progress
 
 
 def test_a_note_does_not_draw_a_bar_that_is_not_due(capsys):

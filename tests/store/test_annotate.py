@@ -3,8 +3,7 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import actstore as ax
 from actstore import analyze
@@ -51,7 +50,7 @@ def test_one_key_can_label_many_texts(acts):
 
 def test_a_correction_changes_the_named_rows_alone(acts):
     fix = pd.DataFrame({"document": [1], "Genre": ["z"]})
-    with pytest.raises(UsageError, match=r"already has genre\. Pass overwrite=True"):
+    with pytest.raises(UsageError, match=r"already has genre\. Pass `overwrite=True`"):
         ax.annotate(acts, "made", fix, on="document")
     ax.annotate(acts, "made", fix, on="document", overwrite=True)
     assert column(acts, "genre") == ["x", "z", "x", "y", "x", "y"]

@@ -79,11 +79,11 @@ def test_a_narrow_query_reads_only_the_chunks_that_it_needs(tmp_path):
     assert [key[-6:] for key, _ in reads if key.startswith("receipts/")] == ["0.json", "2.json"]
 
 
-def test_a_sample_of_all_rows_reads_no_table(tmp_path):
+def test_a_sample_of_all_rows_reads_no_table_but_the_index(tmp_path):
     made = put(tmp_path, random_rows(4096), shard_rows=1024)
     with counting_reads() as reads:
         made.select(sample=3).to_numpy()
-    assert not [key for key, _ in reads if key.endswith(".parquet")]
+    assert [key.split("/", 3)[3] for key, _ in reads if key.endswith(".parquet")] == ["index/parts.parquet"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -5,8 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.utils.data import DataLoader
 
 from actstore.errors import UsageError
@@ -110,7 +109,7 @@ def test_batches_that_cannot_be_made_are_refused_at_once(made, options, message)
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize(("context", "workers"), [("fork", 3), ("spawn", 1)])
 def test_a_data_loader_gives_the_order_of_one_process(made, context, workers):
-    epoch = made.select(where="label < 3").batches(50, shuffle=True, buffer_rows=300, start=2)
+    epoch = made.select(where="label < 3").batches(50, shuffle=True, buffer_rows=300, start=2, split_workers=False)
     loader = DataLoader(epoch, batch_size=None, num_workers=workers, multiprocessing_context=context, timeout=120)
     assert numbers(loader) == numbers(epoch)
     assert len(loader) == len(numbers(epoch))
@@ -125,11 +124,12 @@ def test_a_worker_can_be_forked_after_other_threads_have_filtered(made):
     )
 
 
-def test_a_forked_worker_on_a_bucket_is_told_to_spawn(bucket):
-    epoch = put(bucket, np.ones((40, 2), np.float32)).batches(10)
-    with pytest.raises(UsageError, match="multiprocessing_context='spawn'"):
-        list(DataLoader(epoch, batch_size=None, num_workers=1, multiprocessing_context="fork", timeout=120))
-    assert len(list(DataLoader(epoch, batch_size=None, num_workers=1, multiprocessing_context="spawn"))) == 4
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_worker_reads_from_a_bucket_that_its_parent_has_used(bucket, context):
+    values = np.arange(80, dtype=np.float32).reshape(40, 2)
+    epoch = put(bucket, values).batches(10)
+    loader = DataLoader(epoch, batch_size=None, num_workers=1, multiprocessing_context=context, timeout=120)
+    assert (np.concatenate(list(loader)) == values).all()
 
 
 @pytest.mark.parametrize("start", [0, 5])

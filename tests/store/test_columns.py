@@ -12,7 +12,7 @@ import pytest
 import actstore as ax
 from actstore.analyze.queries import query
 from actstore.errors import UsageError
-from tests.release.test_release_1_0_0 import KEPT
+from tests.formats.test_releases import KEPT
 from tests.store.made_up import counting_reads, put, random_rows
 
 COUNTING_POOL = pa.proxy_memory_pool(pa.default_memory_pool())  # it must outlive its buffers

@@ -6,7 +6,7 @@ import pytest
 
 import actstore as ax
 from actstore.errors import StorageError, UsageError
-from tests.release.test_release_1_0_0 import KEPT
+from tests.formats.test_releases import KEPT
 from tests.store.made_up import HOOK, before_each_write, files, put, random_rows
 
 
@@ -79,8 +79,8 @@ def test_a_dataset_of_the_first_release_is_copied(tmp_path):
     ("view", "message"),
     [
         ({"where": "position > 0"}, "whole sequences, and position differs"),
-        ({"pool": "mean"}, "Leave out pool="),
-        ({"sample": 5}, "Leave out sample="),
+        ({"pool": "mean"}, "Leave out `pool`"),
+        ({"sample": 5}, "Leave out `sample`"),
         ({"where": "genre = 'none'"}, "No row"),
     ],
 )

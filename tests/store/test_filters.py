@@ -108,7 +108,8 @@ def test_a_filter_runs_in_utc_whatever_the_machines_time_zone(tmp_path):
 def test_a_costly_filter_stops_at_ctrl_c(tmp_path):
     put(tmp_path, random_rows(3))
     announce = (
-        "from actstore.store import filters as f; e = f.evaluate; f.evaluate = lambda *a: print(flush=True) or e(*a)"
+        "from actstore.store.read import filters as f; e = f.evaluate; f.evaluate = lambda *a: print(flush=True) or "
+        "e(*a)"
     )
     where = "levenshtein(repeat('a', 900000 + sequence), repeat('b', 900000)) > 0"
     command = [*interruptible(announce), "query", tmp_path, f"made[{where}]"]

@@ -5,13 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import actstore as ax
 from actstore.errors import ActstoreError, DamagedError
 from actstore.store.format.vocabulary import vocabulary
-from tests.release.test_release_1_0_0 import KEPT
+from tests.formats.test_releases import KEPT
 from tests.store.made_up import HOOK, find, put, random_rows
 
 
@@ -42,11 +41,6 @@ def test_fields_that_a_later_release_adds_to_a_vectors_terms_are_ignored(store):
     later = {**term, "novel": 1, "view": {**term["view"], "stride": 2}}
     store.vectors["later"] = ax.Vector({HOOK: vector[HOOK]}, store.model, (later,))
     assert ax.classify(store.vectors["later"], store["stories"]).table["seen"].sum() == 16
-
-
-def test_verify_names_a_dataset_that_the_first_release_gave_two_bos_tokens(tmp_path):
-    table = ax.verify(shutil.copytree(KEPT / "unfinished", tmp_path / "acts")).table
-    assert list(table[table.problem.str.contains("two BOS tokens")].dataset) == ["twice"]
 
 
 @pytest.fixture(scope="module", params=["this", "1.0.0"])

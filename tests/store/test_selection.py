@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import actstore as ax
 from actstore.errors import UsageError
@@ -85,7 +84,7 @@ def test_a_mean_of_large_float16_rows_is_taken_in_a_wider_type(tmp_path):
 
 
 def test_sequences_longer_than_a_block_are_pooled_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("actstore.store.read.blocks.BLOCK_VALUES", 24)
+    monkeypatch.setattr("actstore.store.read.stream.BLOCK_VALUES", 24)
     values, lengths = random_rows(30), [2, 2, 20, 3, 3]
     view = {"where": None, "pool": "mean", "keep_first": True, "center_rows": False}
     found = put(tmp_path, values, lengths=lengths).select(**view).to_numpy("float64")
@@ -147,7 +146,7 @@ def test_a_containers_limit_counts_as_the_memory_there_is(tmp_path, monkeypatch)
 
 def test_a_read_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
     made = put(tmp_path, random_rows(100))
-    for module in ("reader", "frames"):
+    for module in ("selection", "read.frames"):
         monkeypatch.setattr(f"actstore.store.{module}.free_memory", lambda: 100 * 6 * 4 - 1)
     for read in (made.to_numpy, made.to_torch):
         with pytest.raises(UsageError, match=r"100 rows.*batches.*to_dask"):
@@ -161,11 +160,11 @@ def test_a_read_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
     ("options", "message"),
     [
         ({"layers": [9]}, r"'stories' has no layer 9: it has .*resid_post 0-1.*layers=9"),
-        ({"hooks": "mlp_out"}, r"no hook 'mlp_out'.*extract again with hooks='mlp_out'"),
+        ({"hooks": "mlp_out"}, r"no hook 'mlp_out'.*extract again with `hooks='mlp_out'`"),
         ({"where": "gnre = 'x'"}, r"no column 'gnre'.*Did you mean 'genre'"),
         ({"where": "genre = 'x'", "layers": 1}, r"No row.*loosen the filter"),
-        ({"pool": "max"}, "pool="),
-        ({"sample": 0}, "sample="),
+        ({"pool": "max"}, "`pool`"),
+        ({"sample": 0}, "`sample`"),
         ({}, "This reads one hook, and 3 are selected"),
     ],
 )

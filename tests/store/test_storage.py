@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import tensorstore as ts
 
 import actstore as ax
 from actstore.errors import StorageError, UsageError
@@ -43,11 +42,6 @@ def test_a_url_may_end_in_slashes_or_have_been_a_path(url):
 def test_other_locations_are_refused(location):
     with pytest.raises(UsageError, match="Name a folder"):
         open_storage(location)
-
-
-@pytest.mark.parametrize(("url", "key"), [("gs://bucket/p/q", "gs://bucket/p/q/k"), ("gs://bucket", "gs://bucket/k")])
-def test_tensorstore_understands_the_spec_of_a_google_bucket(url, key):
-    assert (ts.KvStore.Spec(open_storage(url)._spec()) / "k").url == key
 
 
 def test_a_missing_bucket_and_wrong_keys_are_short_messages(bucket, monkeypatch):

@@ -18,7 +18,7 @@ import actstore as ax
 store = ax.open_store(sys.argv[1])
 selection = store["texts[position > 0]"].select(layers=1)
 print("".join(selection.rows.token), selection.to_numpy().shape, store.info().records()[0]["complete"])
-print(sorted({"torch", "ray", "transformers", "tokenizers", "huggingface_hub", "tensorstore"} & set(sys.modules)))
+print(sorted({"torch", "ray", "transformers", "tokenizers", "huggingface_hub", "obstore"} & set(sys.modules)))
 """
 
 

@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import actstore as ax
 from actstore import analyze
@@ -89,7 +88,7 @@ def test_statistics_merge_with_rows(store, stories):
     ax.extract_activations(store.location, stories[:9], name="kept", dtype="float32")
     mixed, rows = (analyze.cosine(store[f"{name}+stories"]).table for name in ("summed", "kept"))
     np.testing.assert_allclose(mixed["cosine"], rows["cosine"], atol=1e-6)
-    with pytest.raises(UsageError, match="'summed' was extracted with keep='stats'"):
+    with pytest.raises(UsageError, match="'summed' was extracted with `keep='stats'`"):
         store["stories+summed"].select(layers=1).to_numpy()
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actstore.errors import UsageError
-from actstore.models.model import Model
+from actstore.errors import UsageError, flag
+from actstore.models import Model
 from actstore.stats import Integers
 
 _ENDLESS = 1 << 40  # more than any text has tokens, and small enough for int64
@@ -54,13 +54,13 @@ class Cutting:
     def check(self, model: Model, special: int) -> None:
         if self.window is not None and self.window > model.context:
             raise UsageError(
-                f"--window {self.window} is past the context of {model.name}. Use {model.context} or less."
+                f"{flag('window', self.window)} is past the context of {model.name}. Use {model.context} or less."
             )
         if self.windows_per_text is not None and self.window is None:
-            raise UsageError("--windows-per-text needs the length of a window. Add --window T.")
+            raise UsageError(f"{flag('windows_per_text')} needs the length of a window. Add {flag('window', 'T')}.")
         if (length := min(self.window or _ENDLESS, self.max_tokens or _ENDLESS)) <= special:
             if special == 1:
-                raise UsageError("A length of 1 has room for the BOS alone. Raise it, or pass --no-bos.")
+                raise UsageError(f"A length of 1 has room for the BOS alone. Raise it, or pass {flag('no_bos', True)}.")
             raise UsageError(f"A length of {length} has room for the special tokens alone. Raise it.")
 
     def spans(self, lengths: Integers, context: int, special: int, at_least: Integers) -> Spans:

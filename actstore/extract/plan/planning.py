@@ -14,13 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.extract.plan.plans import Batch, Plan, free_names, make_plan
-from actstore.extract.plan.pooling import Pooling
+from actstore.extract.plan.pooling import PoolingFilter
 from actstore.extract.plan.rendering import LABEL, ROLE, TURN
 from actstore.extract.plan.sequences import Sequencer
-from actstore.inputs import Corpus, Documents
-from actstore.inputs.spool import Spool
-from actstore.runtime.progress import progress
-from actstore.store.format.layout import POOLED, token_field
+from actstore.inputs import Corpus, Documents, Spool
+from actstore.runtime import progress
+from actstore.store import POOLED, token_field
 
 _MOST_THREADS = 8  # each hands its texts to the tokenizer's own threads, of which there is one per core
 
@@ -29,7 +28,7 @@ _Tokenised = tuple[list[int], Counter[str]]  # a batch's tables in the spool, an
 
 @contextmanager
 def plan_corpus(
-    corpus: Corpus, sequencer: Sequencer, per_token: bool, pooling: Pooling | None = None
+    corpus: Corpus, sequencer: Sequencer, per_token: bool, pooling: PoolingFilter | None = None
 ) -> Iterator[tuple[Plan, Counter[str]]]:
     """The plan, and the counts of the documents and of all that was skipped, split or cut."""
     counts: Counter[str] = Counter()

@@ -15,11 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actstore.inputs.spool import Spool
+from actstore.inputs import Spool
 from actstore.results import free_name
-from actstore.store.format.columns import BUILT_IN
-from actstore.store.format.layout import POOLED, token_field
-from actstore.store.writing import SEQUENCE_FIELDS
+from actstore.store import BUILT_IN, POOLED, SEQUENCE_FIELDS, token_field
 
 SHARD_ROWS = 16_384  # 25 MB at GPT-2's width
 _MOST_SHARD_VALUES = 24 << 20

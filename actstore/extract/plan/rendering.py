@@ -11,13 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import UsageError, message_of
+from actstore.errors import UsageError, flag, message_of
 from actstore.extract.plan.templates import Template
-from actstore.inputs import Documents, Kind, Structured
-from actstore.inputs.records import check_unicode
-from actstore.inputs.values import WHITE_SPACE
-from actstore.models.chat import ChatTemplate, as_messages
-from actstore.models.model import Model
+from actstore.inputs import WHITE_SPACE, Documents, InputKind, Structured, check_unicode
+from actstore.models import ChatTemplate, Model, as_messages
 from actstore.stats import Integers
 
 ROLE, TURN, LABEL = "role", "turn", "label"
@@ -38,7 +35,7 @@ class Form:
     chat_template: str | None = None  # its text
     token_labels: str | None = None
 
-    def for_input(self, kind: Kind, has_replies: bool) -> Form:
+    def for_input(self, kind: InputKind, has_replies: bool) -> Form:
         """With `chat` set if the input or another option implies it."""
         implied = kind == "conversations" or has_replies or self.system is not None or self.chat_template is not None
         return dataclasses.replace(self, chat=self.chat or implied)
@@ -52,13 +49,13 @@ class Rendered(NamedTuple):
 class Renderer:
     """Several threads may use one."""
 
-    def __init__(self, model: Model, form: Form, kind: Kind) -> None:
+    def __init__(self, model: Model, form: Form, kind: InputKind) -> None:
         if kind == "token ids" and (form.template is not None or form.chat):
-            flag = "--chat" if form.template is None else "--template"
-            raise UsageError(f"A template needs texts, and these are token ids. Drop {flag}, or pass texts.")
+            option = flag("chat") if form.template is None else flag("template")
+            raise UsageError(f"A template needs texts, and these are token ids. Drop {option}, or pass texts.")
         if kind == "conversations" and form.template is not None:
-            raise UsageError("--template needs plain texts, and these are conversations. Leave it out.")
-        check_unicode(form.system or "", "--system")
+            raise UsageError(f"{flag('template')} needs plain texts, and these are conversations. Leave it out.")
+        check_unicode(form.system or "", flag("system"))
         self._form = form
         self._template = None if form.template is None else Template(form.template)
         self._chat = ChatTemplate(model, form.chat_template) if form.chat else None
@@ -105,7 +102,9 @@ class Renderer:
         for start, end, turn in contents if labels else ():
             if turn == len(messages) - len(item.messages) - 1:  # the text's own
                 if (trimmed := text.find(rendered[start:end])) < 0 or rendered[start:end].strip() != text.strip():
-                    raise UsageError("The chat template rewrites the text, so its --token-labels cannot be placed.")
+                    raise UsageError(
+                        f"The chat template rewrites the text, so its {flag('token_labels')} cannot be placed."
+                    )
                 moved = ((max(a - trimmed + start, start), min(b - trimmed + start, end), v) for a, b, v in labels)
                 marks[LABEL] += [mark for mark in moved if mark[0] < mark[1]]
         return Rendered(rendered, marks)

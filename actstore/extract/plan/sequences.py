@@ -14,11 +14,10 @@ from actstore.errors import UsageError
 from actstore.extract.plan.cutting import Cutting, Spans
 from actstore.extract.plan.rendering import Form, Rendered, Renderer, token_values
 from actstore.extract.plan.tokens import Locator, Tokeniser, Tokens
-from actstore.inputs import Documents, Kind
-from actstore.models.model import Model
-from actstore.models.prompts import Wrapping
+from actstore.inputs import Documents, InputKind
+from actstore.models import Model, Wrapping
 from actstore.stats import Integers
-from actstore.store.format.layout import token_field
+from actstore.store import token_field
 
 _GROUP_CHARACTERS = 1 << 19  # of texts that are tokenised together
 _TABLE_TOKENS = 1 << 19  # in one table of sequences, since overlapping windows can multiply a text
@@ -38,26 +37,19 @@ class _Group:
     values: dict[str, pa.Array] = field(default_factory=dict)  # the token columns, aligned with the ids
 
 
-def is_bare(form: Form, cutting: Cutting, kind: Kind) -> bool:
+def is_bare(form: Form, cutting: Cutting, kind: InputKind) -> bool:
     """Whether no token is added, whatever the model: a chat template adds its own, and ids can be taken as they are."""
     return form.chat or (kind == "token ids" and cutting.no_bos)
 
 
 class Sequencer:
-    """Turns batches of documents into tables of sequences. Several threads may use one.
+    """Turns batches of documents into tables of sequences. Several threads may use one."""
 
-    With `always_add_bos` it does as version 1.0.0 did, which put a BOS even before a text that started with one.
-    """
-
-    def __init__(
-        self, model: Model, cutting: Cutting, form: Form, kind: Kind, *, shortest: int = 1, always_add_bos: bool = False
-    ) -> None:
+    def __init__(self, model: Model, cutting: Cutting, form: Form, kind: InputKind, *, shortest: int = 1) -> None:
         self._model, self._cutting, self._shortest = model, cutting, shortest
         holds_ids = kind == "token ids"
         self._wrapping = wrapping = Wrapping() if is_bare(form, cutting, kind) else Wrapping.of(model, cutting.no_bos)
         self._accepted = list(wrapping.accepted)
-        if always_add_bos:
-            self._accepted = list(wrapping.before) if holds_ids else []
         self._special = len(wrapping.before) + len(wrapping.after)
         cutting.check(model, self._special)
         self._renderer = Renderer(model, form, kind)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 
-from actstore.errors import UsageError, listing, suggestion
-from actstore.inputs.records import MAX_CHARACTERS, check_unicode
+from actstore.errors import UsageError, flag, listing, suggestion
+from actstore.inputs import MAX_CHARACTERS, check_unicode
 
 MAX_FILLED_CHARACTERS = 4 * MAX_CHARACTERS
 
@@ -16,7 +16,7 @@ _FIELD = re.compile(r"(\{\{|\}\}|\{\w+\})")
 
 class Template:
     def __init__(self, written: str) -> None:
-        check_unicode(written, "--template")
+        check_unicode(written, flag("template"))
         self._pieces = _FIELD.split(written)  # words and fields in turn
         self._names = {field[1:-1] for field in self._pieces[1::2]} - {""}
         if "text" not in self._names:

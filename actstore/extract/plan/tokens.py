@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from tokenizers.models import Unigram
 
 from actstore.errors import UsageError
-from actstore.models.model import Model
+from actstore.models import Model
 
 Integers = NDArray[np.signedinteger[Any]]
 

@@ -14,15 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actstore.errors import UsageError
+from actstore.background import map_ahead
+from actstore.errors import UsageError, flag
 from actstore.extract.run.sinks import Routing, Sink, sink_for
 from actstore.extract.run.spans import Span, by_span, read_span
-from actstore.models.devices import full_float32, half_the_threads, is_out_of_memory
-from actstore.models.engines.protocol import Engine, Pass, Take
-from actstore.runtime.progress import Advance, note
-from actstore.storage.objects import map_ahead
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import ExtractionRecord
+from actstore.models import Engine, Pass, Take, full_float32, half_the_threads, is_out_of_memory
+from actstore.notes import note
+from actstore.runtime import Advance
+from actstore.store import Dataset, ExtractionRecord
 
 _SPANS_AHEAD, _BATCHES_AHEAD = 4, 3
 _SMALLEST_BUDGET = 128  # below it, each sequence is run alone
@@ -38,7 +37,7 @@ class Computed:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Pass:
     span: Span
     routing: Routing
     run: Pass
@@ -63,15 +62,18 @@ def compute_parts(
                 raise
             if engine.budget == 1 and span == 1:
                 raise UsageError(
-                    "The GPU ran out of memory with one sequence at a time. Use a shorter --max-tokens, fewer "
-                    "hooks, a smaller --shard-rows, or --device cpu."
+                    f"The GPU ran out of memory with one sequence at a time. Use a shorter {flag('max_tokens')}, fewer "
+                    f"hooks, a smaller {flag('shard_rows')}, or {flag('device', 'cpu')}."
                 ) from None
         half = min(engine.budget, computation.batch_tokens or engine.budget) // 2
         engine.budget = half if half >= _SMALLEST_BUDGET else 1
         span = max(span // 2, 1)
         del computation
         torch.cuda.empty_cache()
-        note(f"The GPU ran out of memory. Going on with batches of {engine.budget} tokens, or one sequence.")
+        note(
+            f"The GPU ran out of memory. Going on with batches of {engine.budget} tokens, or one sequence.",
+            at_once=True,
+        )
 
 
 class _Computation:
@@ -104,7 +106,7 @@ class _Computation:
         size = self._record.bytes_of(self._extraction) * len(span.rows) / self._record.rows
         return self._engine.device.type == "cpu" and self._record.has_rows and size > _BYTES_A_WRITER * seconds
 
-    def _compute(self, span: Span, steps: Iterable[_Step], advance: Advance) -> list[Computed]:
+    def _compute(self, span: Span, steps: Iterable[_Pass], advance: Advance) -> list[Computed]:
         record, hooks = self._record, self._extraction.hooks
         is_whole = sum(len(record.rows_of(part)) for part in span.wanted) == len(span.rows)
         with _MODEL, full_float32(), half_the_threads() if self._spares_cores else contextlib.nullcontext():
@@ -125,13 +127,13 @@ class _Computation:
             advance(0 if is_whole else len(rows))
         return computed
 
-    def _preparations(self, spans: Iterable[Span]) -> Iterator[Callable[[], _Step]]:
+    def _preparations(self, spans: Iterable[Span]) -> Iterator[Callable[[], _Pass]]:
         """The sequence that reaches into a span goes first, while its values are still held from the span before."""
         for span in spans:
             yield from (functools.partial(self._prepare_long, span, index) for index in span.long)
             yield from (functools.partial(self._prepare, span, batch) for batch in span.batches)
 
-    def _prepare(self, span: Span, batch: list[int]) -> _Step:
+    def _prepare(self, span: Span, batch: list[int]) -> _Pass:
         device = self._engine.device
         sequences = [span.sequences[index] for index in batch]
         lengths = np.array([len(sequence) for sequence in sequences])
@@ -142,9 +144,9 @@ class _Computation:
             pooled = None if span.pooled is None else np.concatenate([span.pooled[index] for index in batch])
             routing = Routing.of_sequences(targets, lengths, pooled, device)
         last_only = not self._record.per_token and span.pooled is None
-        return _Step(span, routing, self._engine.prepare(sequences, last_only), int(lengths.sum()))
+        return _Pass(span, routing, self._engine.prepare(sequences, last_only), int(lengths.sum()))
 
-    def _prepare_long(self, span: Span, index: int) -> _Step:
+    def _prepare_long(self, span: Span, index: int) -> _Pass:
         """It is run whole and alone, once for all the neighbouring spans that this worker has."""
         device = self._engine.device
         sequence = span.sequences[index]
@@ -166,7 +168,7 @@ class _Computation:
                 self._held_from = -1
                 self._held = {}
 
-        return _Step(span, routing, run, 0)
+        return _Pass(span, routing, run, 0)
 
     def _hold(self, on_device: bool, hook: str, values: Tensor, wanted: Tensor | None) -> None:
         is_half = self._record.has_rows and self._record.dtype_of(self._extraction, hook) == "float16"

@@ -10,15 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from actstore.errors import UsageError
-from actstore.models.engines import Engine, make_engine
-from actstore.models.model import Model, find_model
-from actstore.models.precision import Products
+from actstore.models import Engine, Model, Products, find_model, make_engine
+from actstore.notes import note
 from actstore.options import Device
-from actstore.runtime.progress import Advance, note
+from actstore.records import ModelRecord
+from actstore.runtime import Advance
 from actstore.stats import Integers
-from actstore.store import writing
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import DatasetRecord, ExtractionRecord, ModelRecord, Standard
+from actstore.store import Dataset, DatasetRecord, ExtractionRecord, Standard, write_part
 
 _MOST_PARTS_IN_FLIGHT = 32
 _MOST_BYTES_IN_FLIGHT = 1 << 30  # of values that are being written, unless one part has more
@@ -47,7 +45,7 @@ class Setup:
         with _LOADING:
             engine = _engine(self)
         if engine.warning:
-            note(engine.warning)
+            note(engine.warning, at_once=True)
         return engine
 
 
@@ -65,7 +63,7 @@ def calibrated(setup: Setup, sequences: Sequence[Integers]) -> dict[str, Standar
 
 
 @dataclass(frozen=True)
-class Job:
+class Assignment:
     dataset: Dataset
     extraction: ExtractionRecord
     setup: Setup
@@ -92,7 +90,7 @@ def write_parts(
     from actstore.extract.run.computing import compute_parts
 
     def write(part: int, results: Mapping[str, Callable[[], Any]]) -> None:
-        writing.write_part(dataset, extraction, part, {hook: result() for hook, result in results.items()})
+        write_part(dataset, extraction, part, {hook: result() for hook, result in results.items()})
 
     most = max(_parts_in_flight(dataset.record, extraction), span)
     tokens = 0

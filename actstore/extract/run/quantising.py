@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from actstore.hooks import LOSS
-from actstore.models.devices import full_float32, upload
-from actstore.models.engines.protocol import Engine
-from actstore.models.packing import lengths_of, positions_in
+from actstore.models import Engine, full_float32, lengths_of, positions_in, upload
 from actstore.stats import MASSIVE_RATIO, Integers
-from actstore.store.format.layout import Standard
+from actstore.store import Standard
 
 
 class Quantiser:

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from actstore.extract.run.runner import Runner
-from actstore.store import writing
-from actstore.store.format.dataset import Dataset
-from actstore.store.verify import Problem
+from actstore.store import Dataset, Problem, write_extraction, write_rows, zarr_documents
 
 
 def repair(dataset: Dataset, problems: Sequence[Problem], runner: Callable[[], Runner]) -> None:
@@ -20,10 +18,10 @@ def repair(dataset: Dataset, problems: Sequence[Problem], runner: Callable[[], R
         return
     for part in parts:
         if record.table_key("rows", part) in keys:
-            writing.write_rows(dataset, part)
+            write_rows(dataset, part)
     for extraction in dataset.extractions:
-        if keys & writing.zarr_documents(record, extraction).keys():
-            writing.write_extraction(storage, record, extraction)
+        if keys & zarr_documents(record, extraction).keys():
+            write_extraction(storage, record, extraction)
         damaged = [part for part in parts if extraction.receipt_key(part) in keys]
         if any(extraction.summary_key(hook) in keys for hook in extraction.hooks):
             damaged = list(range(record.parts))  # the merged statistics were all that was left of the parts

@@ -5,19 +5,16 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from actstore.errors import TooLargeError
-from actstore.extract.run.parts import Job, Setup, calibrated, write_parts
+from actstore.extract.run.parts import Assignment, Setup, calibrated, write_parts
 from actstore.extract.run.spans import by_span, parts_in_span
 from actstore.hooks import describe_hooks
-from actstore.models.engines import Engine, make_engine
-from actstore.models.model import Model
-from actstore.models.precision import products_for
+from actstore.models import Engine, Model, make_engine, products_for
+from actstore.notes import note
 from actstore.options import Device
-from actstore.runtime.executor import Executor
-from actstore.runtime.progress import note, progress
+from actstore.records import ModelRecord
+from actstore.runtime import Executor, progress
 from actstore.stats import Integers
-from actstore.store import writing
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import DatasetRecord, ExtractionRecord, ModelRecord, Standard
+from actstore.store import Dataset, DatasetRecord, ExtractionRecord, Standard, widen, write_mark
 
 _MOST_PARTS_A_TASK = 64  # within a task, reading and writing overlap with computing
 _FEWEST_TASKS = 256
@@ -50,7 +47,7 @@ class Runner:
             self._loaded.clear()  # or a GPU would have to hold the old model beside the new
             engine = self._loaded[setup] = make_engine(self.model, setup.hooks, setup.products, setup.device)
             if engine.warning:
-                note(engine.warning)
+                note(engine.warning, at_once=True)
         return self._loaded[setup]
 
     def load(self, record: DatasetRecord, extraction: ExtractionRecord) -> None:
@@ -87,9 +84,12 @@ class Runner:
             if not may_widen or dataset.is_complete(extraction):
                 raise
             hooks = describe_hooks(extraction.hooks)
-            note(f"The model's values are too large for float16. Starting again, to store {hooks} as float32.")
-            return self.finish(*writing.widen(dataset, extraction))
-        writing.write_mark(dataset, extraction)
+            note(
+                f"The model's values are too large for float16. Starting again, to store {hooks} as float32.",
+                at_once=True,
+            )
+            return self.finish(*widen(dataset, extraction))
+        write_mark(dataset, extraction)
         return extraction
 
     def _here(self, dataset: Dataset, extraction: ExtractionRecord, todo: list[int]) -> None:
@@ -105,7 +105,7 @@ class Runner:
     def _on_ray(self, dataset: Dataset, extraction: ExtractionRecord, todo: list[int]) -> None:
         record = dataset.record
         span = parts_in_span(record, extraction, self._on_gpu)
-        job = Job(dataset, extraction, self._setup(record, extraction), span)
+        job = Assignment(dataset, extraction, self._setup(record, extraction), span)
         tasks = tasks_of(dataset, todo, span, self.model.context)
         start = time.perf_counter()
         with progress(f"Extracting {dataset.name}", record.parts, "parts", record.parts - len(todo)) as advance:

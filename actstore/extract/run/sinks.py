@@ -10,16 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from actstore.errors import TooLargeError, UsageError
+from actstore.errors import TooLargeError, UsageError, flag
 from actstore.extract.run.quantising import Quantiser
 from actstore.hooks import LOSS
-from actstore.models.devices import download, empty, upload
-from actstore.models.grams import gram_for
-from actstore.models.packing import positions_in
+from actstore.models import download, empty, gram_for, positions_in, upload
 from actstore.stats import Integers, Moments, Summary, UnitSum
-from actstore.store.format.arrays import Stored
-from actstore.store.format.layout import SCALE_BYTES, DatasetRecord, ExtractionRecord
-from actstore.store.format.summaries import Summaries
+from actstore.store import SCALE_BYTES, DatasetRecord, ExtractionRecord, Stored, Summaries
 
 _VALUES_A_RUN = 1 << 14  # that are copied in the time that Python takes to start a copy
 
@@ -150,7 +146,8 @@ def _rows_on_host(hook: str, values: Tensor, extremes: Tensor, wait: Callable[[]
     wait()
     if values.dtype == torch.float16 and extremes.isinf().any() and not extremes.isnan().any():
         raise TooLargeError(
-            f"{hook} has a value that float16 cannot hold. With --dtype auto, the same command stores it as float32."
+            f"{hook} has a value that float16 cannot hold. With {flag('dtype', 'auto')}, the same command stores it as "
+            "float32."
         )
     _require_finite(hook, bool(extremes.isfinite().all()))
     return values.numpy()[rows]
@@ -213,5 +210,5 @@ def _require_finite(hook: str, is_finite: bool) -> None:
     if not is_finite:
         raise UsageError(
             f"The model gives a value at {hook} that is infinite or not a number. Check its weights. If they are "
-            "sound, remove the dataset and extract with --precision exact."
+            f"sound, remove the dataset and extract with {flag('precision', 'exact')}."
         )

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from actstore.models.engines.protocol import Engine
+from actstore.models import Engine
 from actstore.stats import Integers
-from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import POOLED, DatasetRecord, ExtractionRecord
+from actstore.store import POOLED, Dataset, DatasetRecord, ExtractionRecord
 
 _GPU_TOKENS, _CPU_TOKENS = 1 << 16, 1 << 11
 _MOST_BYTES = 2 << 30  # of a span's values, which wait on the device until it is whole

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.hooks import LOSS, STREAM_SITES, HookMenu, are_of_stream, canonical, describe_hooks, in_order, site_of
 from actstore.models.engines import gpt2
 from actstore.models.engines.protocol import Engine
@@ -35,8 +35,8 @@ def choose_hooks(model: Model, patterns: Names, layers: Layers | None) -> dict[s
             if not widths:
                 raise
             raise UsageError(
-                f"--hooks {','.join(split_names(patterns)):.200} needs TransformerLens, which cannot run {model.name}. "
-                f"Choose among the hooks that need none: {describe_hooks(widths)}."
+                f"{flag('hooks', ','.join(split_names(patterns))[:200])} needs TransformerLens, which cannot run "
+                f"{model.name}. Choose among the hooks that need none: {describe_hooks(widths)}."
             ) from error
         if refused := others.intersection(split_names(patterns)):
             raise UsageError(
@@ -49,7 +49,9 @@ def choose_hooks(model: Model, patterns: Names, layers: Layers | None) -> dict[s
 
 def require_loss(model: Model) -> None:
     if model.is_encoder:
-        raise UsageError(f"{model.name} is an encoder, so it does not predict the next token. Drop --loss.")
+        raise UsageError(
+            f"{model.name} is an encoder, so it does not predict the next token. Drop {flag('loss', True)}."
+        )
 
 
 def _served_hooks(model: Model, only_stream: bool) -> dict[str, int]:

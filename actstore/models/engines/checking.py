@@ -20,7 +20,7 @@ from actstore.models.tracing import traced
 from actstore.models.tuning import speed_up, trial_sequences
 from actstore.stats import Integers
 
-Rows = dict[str, list[Tensor]]  # by hook, for each sequence
+ValuesByHook = dict[str, list[Tensor]]  # by hook, for each sequence
 
 _NUDGE = 2.0**-20  # some units of float32's last place
 _ROUNDINGS = 30  # how many times as far as the nudge moved a row an engine may be off
@@ -34,7 +34,7 @@ def checked_engine(model: Model, hooks: Sequence[str], dtype: torch.dtype, devic
     """Return the fastest engine that agrees here with the unchanged model."""
     tapped = TappedModel(model, hooks, dtype, device)
     with loading(model), full_float32():
-        trial = _Trial(tapped)
+        trial = _Comparison(tapped)
         engine = trial.packed_engine() or trial.plain_engine()
         fault = trial.fault_of(engine)
     if fault is None:
@@ -48,7 +48,7 @@ def checked_engine(model: Model, hooks: Sequence[str], dtype: torch.dtype, devic
     return unchanged
 
 
-class _Trial:
+class _Comparison:
     """Three short sequences, of which two share a prefix, and what the unchanged model gives for them.
 
     The first is run twice, once with its input nudged, which shows how much the model magnifies its own rounding.
@@ -111,15 +111,15 @@ class _Trial:
         speed_up(trace, {})
         return engine
 
-    def _agrees(self, rows: Rows) -> bool:
+    def _agrees(self, rows: ValuesByHook) -> bool:
         return all(self._errors(hook, rows).max() <= tolerance for hook, tolerance in self._tolerances.items())
 
-    def _errors(self, hook: str, rows: Rows) -> Tensor:
+    def _errors(self, hook: str, rows: ValuesByHook) -> Tensor:
         return _errors(hook, torch.cat(rows[hook]), torch.cat(self._expected[hook]))
 
     def fault_of(self, engine: Engine) -> str | None:
         """Return what is wrong with the engine as it will run, if anything is."""
-        rows: Rows = {hook: [torch.empty(0)] * len(self._cut) for hook in self._expected}
+        rows: ValuesByHook = {hook: [torch.empty(0)] * len(self._cut) for hook in self._expected}
         try:
             for batch in engine.batches(self._cut):
                 for hook, some in _rows(engine, [self._cut[index] for index in batch]).items():
@@ -148,9 +148,9 @@ def _errors(hook: str, ours: Tensor, theirs: Tensor) -> Tensor:
     return torch.where(theirs.isfinite().all(dim=1), errors, 0)
 
 
-def _rows(engine: Engine, sequences: Sequence[Integers]) -> Rows:
+def _rows(engine: Engine, sequences: Sequence[Integers]) -> ValuesByHook:
     """Run the sequences as one batch."""
-    rows: Rows = {}
+    rows: ValuesByHook = {}
 
     def take(hook: str, values: Tensor, wanted: Tensor | None) -> None:
         chosen = values if wanted is None else values.index_select(0, wanted)

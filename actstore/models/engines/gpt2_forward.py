@@ -22,7 +22,7 @@ from actstore.stats import Integers
 
 
 @dataclass(frozen=True)
-class Block:
+class Gpt2Block:
     attention_norm: Norm
     attention: SelfAttention
     mlp_norm: Norm
@@ -56,7 +56,7 @@ class Gpt2Engine:
         gain, shift = (weights[f"{name}.{kind}"].to(self.device, torch.float32) for kind in ("weight", "bias"))
         return Norm(gain, shift, self._config["layer_norm_epsilon"], centres=True)
 
-    def _block(self, weights: dict[str, Tensor], layer: int) -> Block:
+    def _block(self, weights: dict[str, Tensor], layer: int) -> Gpt2Block:
         def linear(name: str) -> Linear:
             return Linear(weights[f"h.{layer}.{name}.weight"].T, weights[f"h.{layer}.{name}.bias"], self._arithmetic)
 
@@ -76,7 +76,7 @@ class Gpt2Engine:
         mlp = Mlp(linear("mlp.c_fc"), GPT2_ACTIVATIONS[self._config["activation_function"]], linear("mlp.c_proj"))
         attention.speed_up(attention_norm, self._attention_dtype(attention_norm, qkv))
         mlp.speed_up(mlp_norm)
-        return Block(attention_norm, attention, mlp_norm, mlp)
+        return Gpt2Block(attention_norm, attention, mlp_norm, mlp)
 
     def _attention_dtype(self, norm: Norm, qkv: Linear) -> torch.dtype:
         dtype = self._arithmetic.dtype

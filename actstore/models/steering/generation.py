@@ -29,7 +29,7 @@ _BATCH_SEQUENCES, _BATCH_TOKENS = 64, 16_384
 
 
 @dataclass(frozen=True)
-class Request:
+class Prompt:
     prompt: list[int]
     seed: tuple[int, ...]
     steered: bool
@@ -67,7 +67,7 @@ class Generator:
         return any(longest > switch for switch in self.rope_switches)
 
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, edits: Edits, at: str, ends: set[int]
+        self, requests: Sequence[Prompt], sampling: Sampling, edits: Edits, at: str, ends: set[int]
     ) -> list[list[int]]:
         """The new tokens of each request, up to and with the first of `ends`."""
         continuations: dict[int, list[int]] = {}
@@ -80,7 +80,7 @@ class Generator:
                 continuations |= zip(indices, self._continue(batch, sampling, clocks, ends), strict=True)
         return [continuations[index] for index in range(len(requests))]
 
-    def _batches(self, requests: Sequence[Request], new_tokens: int) -> list[list[int]]:
+    def _batches(self, requests: Sequence[Prompt], new_tokens: int) -> list[list[int]]:
         """Where padding could change a row's values, only prompts of one length share a batch."""
         is_recurrent = getattr(self.model, "_is_stateful", False)
         longest = max(len(request.prompt) for request in requests) + new_tokens
@@ -91,9 +91,7 @@ class Generator:
         size = max(min(_BATCH_SEQUENCES, _BATCH_TOKENS // longest), 1)
         return [group[first : first + size] for group in groups.values() for first in range(0, len(group), size)]
 
-    def _continue(
-        self, batch: Sequence[Request], sampling: Sampling, clocks: Clocks, ends: set[int]
-    ) -> list[list[int]]:
+    def _continue(self, batch: Sequence[Prompt], sampling: Sampling, clocks: Clocks, ends: set[int]) -> list[list[int]]:
         texts = [list(request.prompt) for request in batch]
         tokens, mask = self._padded(texts)
         cache, going = None, set(range(len(batch)))

@@ -9,13 +9,14 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from actstore.errors import ActstoreError, UsageError, keeping_flags
+from actstore.errors import ActstoreError, UsageError, speaking_to
+from actstore.notes import collected_notes
 from actstore.pages.explorer.making import label_points, make_vector, nearest_tokens, steer
 from actstore.pages.explorer.maps import map_colors, map_points, point_texts
 from actstore.pages.explorer.overview import overview
 from actstore.pages.explorer.reading import shaded_text, top_rows
 from actstore.pages.explorer.transcript import Runnable, Transcript
-from actstore.runtime.progress import kept_notes, listener
+from actstore.runtime import listener
 
 _VIEWS: dict[str, Callable[..., dict[str, Any]]] = {
     "overview": overview,
@@ -55,7 +56,7 @@ def answer_requests(store: str, commands: Mapping[str, Runnable]) -> None:
 
 def _answer(transcript: Transcript, view: str, values: dict[str, Any]) -> dict[str, Any]:
     try:
-        with keeping_flags(), kept_notes() as notes:
+        with speaking_to("terminal"), collected_notes(also_urgent=True) as notes:
             try:
                 call = inspect.signature(_VIEWS[view]).bind(transcript, **values)
             except (KeyError, TypeError) as error:

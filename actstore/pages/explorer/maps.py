@@ -9,9 +9,7 @@ from pydantic import Field
 from actstore.options import Count, checked
 from actstore.pages.explorer.passages import passages
 from actstore.pages.explorer.transcript import Transcript
-from actstore.plots.colorings import Coloring
-from actstore.plots.planes import plane
-from actstore.store.selection import as_analysed, reader_of
+from actstore.plots import Coloring, plane
 
 Unit = Literal["mean", "last", "token"]  # what a point stands for
 Method = Literal["pca", "tsne"]
@@ -79,8 +77,8 @@ def map_colors(
     if vector:
         table, column = transcript.run("query", dataset=dataset, along=vector, **rows).table, "score"
     else:
-        reader = reader_of(as_analysed(transcript.store[dataset].select(**rows)))
-        table = reader.frame(list(dict.fromkeys(["sequence", "position", column])))
+        selection = transcript.store[dataset].select(**rows).as_analysed()
+        table = selection.frame(list(dict.fromkeys(["sequence", "position", column])))
     coloring = Coloring.of(f"score along {vector}" if vector else column, table[column])
     return {"digest": _digest(table, unit), **vars(coloring)}
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from actstore.pages.explorer.transcript import Transcript
-from actstore.store.selection import reader_of
 
 
 def overview(transcript: Transcript) -> dict[str, Any]:
@@ -12,9 +11,12 @@ def overview(transcript: Transcript) -> dict[str, Any]:
         about: dict[str, list[str]] = {"hook_names": [], "columns": [], "token_columns": []}
         if line["rows"] is not None:  # it is None for a damaged dataset
             selection = store[line["dataset"]]
-            reader = reader_of(selection)
-            of_tokens = [name for name in selection.columns if reader.is_token_column(name)]
-            about = {"hook_names": list(selection.hooks), "columns": reader.own_columns, "token_columns": of_tokens}
+            of_tokens = [name for name in selection.columns if selection.union.is_token_column(name)]
+            about = {
+                "hook_names": list(selection.hooks),
+                "columns": selection.union.own_columns,
+                "token_columns": of_tokens,
+            }
         datasets.append(line | about)
     vectors = [
         {name: line[name] for name in ("vector", "hooks", "origin")}

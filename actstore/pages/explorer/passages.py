@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from actstore.printing import visible_token
-from actstore.store.read.pieces import Piece
-from actstore.store.selection import Selection, reader_of
+from actstore.store import Piece, Selection
 
 Point = tuple[str, int, int | None]  # a dataset, a sequence in it, and a position if the row is one of many tokens
 
@@ -16,16 +15,15 @@ _BEFORE, _AFTER, _UNMARKED = 160, 60, 280  # characters of an excerpt
 
 def passages(selection: Selection, points: Sequence[Point], whole: bool) -> list[dict[str, Any]]:
     """A passage for each of these rows of the selection. Unless `whole`, a long text is cut around its token."""
-    reader = reader_of(selection)
-    keys = [(reader.sequence_key(dataset, sequence), position) for dataset, sequence, position in points]
-    near, wanted = reader_of(selection.select(where=reader.only_sequences(key for key, _ in keys))), set(keys)
+    keys = [(selection.union.sequence_key(dataset, sequence), position) for dataset, sequence, position in points]
+    near, wanted = selection.select(where=selection.union.only_sequences(key for key, _ in keys)), set(keys)
     by_key = {}
     for piece in near.pieces(["token", "text"]):
-        if reader.per_token:
+        if selection.per_token:
             places = zip(piece.sequence_numbers.tolist(), piece.positions.tolist(), strict=True)
             piece = piece.keep(np.array([place in wanted for place in places]))
         for key, passage in zip(piece.sequence_numbers.tolist(), _passages(piece, whole), strict=True):
-            by_key[key, passage["position"] if reader.per_token else None] = passage
+            by_key[key, passage["position"] if selection.per_token else None] = passage
     gone = {"before": "This row no longer passes the filter. Reload the page.", "position": None}
     return [
         {"dataset": dataset, "sequence": sequence, **by_key.get(key, gone)}
@@ -34,7 +32,7 @@ def passages(selection: Selection, points: Sequence[Point], whole: bool) -> list
 
 
 def _passages(piece: Piece, whole: bool) -> Iterator[dict[str, Any]]:
-    starts, ends = (ends.to_pylist() for ends in piece.spans)
+    starts, ends = (ends.to_pylist() for ends in piece.columns.spans)
     for index, (position, start, end) in enumerate(zip(piece.positions.tolist(), starts, ends, strict=True)):
         text = piece.sequences["text"][piece.owners[index]].as_py()
         if text is None:
@@ -42,7 +40,7 @@ def _passages(piece: Piece, whole: bool) -> Iterator[dict[str, Any]]:
         elif start is not None:
             before, token, after = text[:start], text[start:end], text[end:]
         elif position >= 0 and not piece.dataset.record.is_imported:  # a token that is not in the text, as a BOS is
-            token = visible_token(piece.take(np.array([index])).token_bytes()[0])
+            token = visible_token(piece.take(slice(index, index + 1)).columns.token_bytes()[0])
             before, after = (text, "") if position else ("", text)
         else:
             before, token, after = "", "", text

@@ -11,7 +11,6 @@ from actstore.pages.explorer.passages import passages
 from actstore.pages.explorer.transcript import Transcript
 from actstore.printing import visible_token
 from actstore.results import Result
-from actstore.store.selection import reader_of
 
 Index = Annotated[int, Field(ge=0)]
 
@@ -28,18 +27,17 @@ def shaded_text(
     cosine: bool = False,
 ) -> dict[str, Any]:
     """The text as pieces in order. A piece is a stored row with its characters, or characters that no row has."""
-    whole, where = reader_of(transcript.store[dataset]), f"sequence = {sequence}"
-    if "+" in whole.name:
+    whole, where = transcript.store[dataset], f"sequence = {sequence}"
+    if whole.union.has_several:
         raise UsageError("The datasets of a union each number their own sequences. Choose one dataset.")
     if sequence >= whole.record.sequences:
         raise UsageError(f"{dataset} has no sequence {sequence}. Choose one from 0 to {whole.record.sequences - 1}.")
     selection = transcript.store[dataset].select(where=where)
-    reader = reader_of(selection)
-    extra = [name for name in selection.columns if name in (*reader.token_columns, "loss")]
-    if (piece := next(reader.pieces(["token", "text", *selection.columns]), None)) is None:
-        raise reader.empty_error()
-    rows = Result(reader.frame(list(dict.fromkeys(["position", *extra])), [piece])).records()
-    (about,) = Result(reader.frame(["document", *reader.own_columns], [piece.take(slice(1))])).records()
+    extra = [name for name in selection.columns if name in (*selection.union.token_columns, "loss")]
+    if (piece := next(selection.pieces(["token", "text", *selection.columns]), None)) is None:
+        raise selection.empty_error()
+    rows = Result(selection.frame(list(dict.fromkeys(["position", *extra])), [piece])).records()
+    (about,) = Result(selection.frame(["document", *selection.union.own_columns], [piece.take(slice(1))])).records()
     text = piece.sequences["text"][piece.owners[0]].as_py() or ""
 
     scores = {}
@@ -51,15 +49,15 @@ def shaded_text(
         )
         scores = {row["position"]: row["score"] for row in scored.records()}
 
-    is_spelled = reader.has_tokens and not reader.record.is_imported
+    is_spelled = selection.has_tokens and not selection.record.is_imported
     tokens = (
-        map(visible_token, piece.token_bytes())
+        map(visible_token, piece.columns.token_bytes())
         if is_spelled
         else (f"position {at}" if at >= 0 else "whole text" for at in piece.positions)
     )
     pieces, done = list[dict[str, Any]](), 0
     for row, stored, token, start, end in zip(
-        rows, piece.stored.tolist(), tokens, *(e.to_pylist() for e in piece.spans), strict=True
+        rows, piece.stored.tolist(), tokens, *(e.to_pylist() for e in piece.columns.spans), strict=True
     ):
         ends_text = start is None and is_spelled and row["position"] and stored == piece.stored[-1]  # as [SEP] does
         if (reached := len(text) if ends_text else start or 0) > done:
@@ -111,8 +109,8 @@ def top_rows(
     }
     table = transcript.run("query", dataset=dataset, hooks=hook, where=where, pool=pool, sample=sample, **ranking).table
     selection = transcript.store[dataset].select(where=where, pool=pool)
-    names = table["dataset"] if "dataset" in selection.columns else pd.Series(dataset, table.index)
-    positions = table["position"].tolist() if reader_of(selection).per_token else [None] * len(table)
+    names = table["dataset"] if selection.union.has_several else pd.Series(dataset, table.index)
+    positions = table["position"].tolist() if selection.per_token else [None] * len(table)
     points = list(zip(names, table["sequence"].tolist(), positions, strict=True))
     rows = zip(passages(selection, points, whole=False), table["score"].tolist(), strict=True)
     return {"passages": [passage | {"score": score} for passage, score in rows]}

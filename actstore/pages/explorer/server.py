@@ -11,9 +11,9 @@ from importlib.resources import files
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.pages.explorer.workers import Workers
-from actstore.plots.scripts import map_script
+from actstore.plots import map_script
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")  # with any port, since an SSH tunnel may change it
 _SCRIPTS = ("requests.js", "forms.js", "overview.js", "mapping.js", "reading.js", "vectors.js", "main.js")
@@ -40,7 +40,8 @@ async def serve(worker_command: Sequence[str], port: int, open_browser: bool) ->
                 await web.TCPSite(runner, "127.0.0.1", port).start()
             except OSError as error:
                 raise UsageError(
-                    f"Cannot listen on port {port}: {error.strerror}. Choose another with --port, or leave it out."
+                    f"Cannot listen on port {port}: {error.strerror}. Choose another with {flag('port')}, or leave it "
+                    "out."
                 ) from None
             url = f"http://127.0.0.1:{runner.addresses[0][1]}/?token={token}"
             print(url, flush=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from actstore.results import Result
-from actstore.store.store import Store, open_store
+from actstore.store import Store, open_store
 
 
 class Runnable(Protocol):

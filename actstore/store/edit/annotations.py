@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import IncompleteError, UsageError, listing
+from actstore.background import map_ahead
+from actstore.errors import IncompleteError, UsageError, flag, listing
 from actstore.stats import Integers
-from actstore.storage.objects import map_ahead
 from actstore.store.edit.matching import Matches
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.index import AnnotationIndexBuilder
@@ -36,7 +36,7 @@ def write_annotation(
     types = dict(zip(annotation.fields, matches.types, strict=True))
     for field in dataset.sequences(0, kept).select(kept).schema:
         types[field.name] = _merged_type(field, types[field.name], of_tokens)
-    index, rows = AnnotationIndexBuilder(record, annotation), _Rows(matches.rows)
+    index, rows = AnnotationIndexBuilder(record, annotation), _Matched(matches.rows)
 
     def tables() -> Iterator[tuple[int, pa.Table]]:
         for part, sequences in enumerate(dataset.tables(range(record.parts), kept)):
@@ -66,7 +66,7 @@ def _merged_type(old: pa.Field, new: pa.DataType, of_tokens: bool) -> pa.DataTyp
     )
 
 
-class _Rows:
+class _Matched:
     """Matched rows, taken in the order of their sequences."""
 
     def __init__(self, batches: Iterator[pa.RecordBatch]) -> None:
@@ -84,7 +84,7 @@ class _Rows:
             self._held = following
 
 
-def _annotated(sequences: pa.Table, rows: _Rows, types: dict[str, pa.DataType], of_tokens: bool) -> pa.Table:
+def _annotated(sequences: pa.Table, rows: _Matched, types: dict[str, pa.DataType], of_tokens: bool) -> pa.Table:
     """One part's table. `sequences` has the earlier values of the fields that keep some."""
     numbers = sequences["sequence"].to_numpy()
     given = rows.before(numbers[-1] + 1 if len(numbers) else 0)
@@ -118,11 +118,11 @@ def _commit(dataset: Dataset, annotation: AnnotationRecord) -> None:
         storage.delete(annotation.tables_prefix)
         raise IncompleteError(f"{dataset.name!r} was removed while it was being annotated. Run the command again.")
     while (content := storage.create(annotation.key, annotation.encode())) != annotation.encode():
-        other = AnnotationRecord.decode(storage, annotation.key, content)
+        other = AnnotationRecord.decode(storage.url(annotation.key), content)
         if both := [name for name in (*other.columns, *other.token_columns) if name.lower() in ours]:
             storage.delete(annotation.tables_prefix)
             raise UsageError(
                 f"Another annotate wrote {listing(both)} while this one ran, so nothing was changed. To replace "
-                "its values, run this again with --overwrite."
+                f"its values, run this again with {flag('overwrite', True)}."
             )
         annotation = annotation.model_copy(update={"number": annotation.number + 1})

@@ -12,7 +12,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from actstore.errors import StorageError, UsageError
+from actstore.errors import StorageError, UsageError, flag
 from actstore.store.format.dataset import Dataset
 from actstore.store.read.unions import common_type
 
@@ -105,12 +105,12 @@ def _join(sql: duckdb.DuckDBPyConnection, dataset: Dataset, keys: Sequence[str],
     if repeated := shown(f"SELECT {key} FROM distinct_rows WHERE {has_key} GROUP BY ALL HAVING count(*) > 1"):
         raise UsageError(
             f"The keys are ambiguous: the table has several rows with different values for {'; '.join(repeated)}. "
-            "Keep one row for each key, or add another column to --on."
+            f"Keep one row for each key, or add another column to {flag('on')}."
         )
     if of_tokens and (shared := shown(f"SELECT {', '.join(own)} FROM stored GROUP BY ALL HAVING count(*) > 1")):
         raise UsageError(
             f"The keys are ambiguous: {dataset.name!r} has several sequences with {shared[0]}, and a position counts "
-            "within one. Use --on sequence,position."
+            f"within one. Use {flag('on', 'sequence,position')}."
         )
     unmatched = f"distinct_rows g ANTI JOIN stored s ON {fits}"
     missing, examples = count(unmatched), shown(f"SELECT {key} FROM {unmatched}")
@@ -118,7 +118,7 @@ def _join(sql: duckdb.DuckDBPyConnection, dataset: Dataset, keys: Sequence[str],
         theirs = shown(f"SELECT DISTINCT {', '.join(own)} FROM stored")
         raise UsageError(
             f"No key of the table is in {dataset.name!r}. The table has {'; '.join(examples)}. The dataset has "
-            f"{'; '.join(theirs)}. Check --on and the table."
+            f"{'; '.join(theirs)}. Check {flag('on')} and the table."
         )
     joined = f"distinct_rows g JOIN stored s ON {fits}"
     reached = count(joined)

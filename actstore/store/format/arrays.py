@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from actstore.errors import DamagedError
 from actstore.stats import Integers
-from actstore.storage.objects import Piece, Request, Storage
+from actstore.storage import Content, Request, Storage
 from actstore.store.format.layout import SCALE_BYTES, DatasetRecord, ExtractionRecord, Receipt
 
 Values = NDArray[np.floating[Any]]
@@ -233,7 +233,7 @@ def _index(slots: int, chunks: int, chunk_bytes: int) -> bytes:
     return entries.tobytes() + int(google_crc32c.value(entries.tobytes())).to_bytes(_CRC_BYTES, "little")
 
 
-def encode_shard(values: Stored, shard_rows: int, chunk_rows: int, crcs: bytearray) -> Iterator[Piece]:
+def encode_shard(values: Stored, shard_rows: int, chunk_rows: int, crcs: bytearray) -> Iterator[Content]:
     """Yield a shard in pieces, and add each chunk's CRC to `crcs`.
 
     A CRC holds the GIL. So each is taken only when its chunk is about to be written, which lets go of it again.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from actstore.errors import flag
 from actstore.hooks import LOSS
 from actstore.store.format.layout import AnnotationRecord, DatasetRecord, token_field
 
@@ -13,10 +14,12 @@ SPANS = ("char_start", "char_end")
 SEQUENCE_KEY, DOCUMENT_KEY = "actstore.sequence", "actstore.document"
 
 _HOW_TO_GET = {
-    "role": "Only conversations have roles and turns. Extract a file of `messages`, or use --chat.",
-    "turn": "Only conversations have roles and turns. Extract a file of `messages`, or use --chat.",
+    "role": f"Only conversations have roles and turns. Extract a file of `messages`, or use {flag('chat', True)}.",
+    "turn": f"Only conversations have roles and turns. Extract a file of `messages`, or use {flag('chat', True)}.",
     LOSS: "Add it with `actstore extract STORE --name NAME --loss`.",
-    **dict.fromkeys((*SPANS, "from_end"), "It needs rows that are tokens of a text. Extract with --keep all."),
+    **dict.fromkeys(
+        (*SPANS, "from_end"), f"It needs rows that are tokens of a text. Extract with {flag('keep', 'all')}."
+    ),
 }
 
 
@@ -39,6 +42,11 @@ class Columns:
             _without(tokens, own),
             _without([*derived, *([LOSS] if has_loss else [])], [*own, *tokens]),
         )
+
+    @classmethod
+    def of_texts(cls, own: Sequence[str], tokens: Sequence[str]) -> Self:
+        """Of texts that are not stored yet."""
+        return cls(tuple(own), _without(tokens, own), _without(["from_end", *SPANS], [*own, *tokens]))
 
     @property
     def names(self) -> list[str]:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import ClusterError, DamagedError, IncompleteError
+from actstore.errors import ClusterError, DamagedError, IncompleteError, flag
 from actstore.hooks import LOSS, canonical, depth_of, in_order, layer_of, site_of
-from actstore.storage.objects import Request
-from actstore.storage.opening import Storage
+from actstore.records import ModelRecord
+from actstore.storage import Request, Storage
 from actstore.store.format.arrays import HookArray
 from actstore.store.format.columns import Columns
 from actstore.store.format.layout import (
@@ -22,7 +22,6 @@ from actstore.store.format.layout import (
     AnnotationRecord,
     DatasetRecord,
     ExtractionRecord,
-    ModelRecord,
     Receipt,
     dataset_key,
     token_field,
@@ -42,7 +41,7 @@ SEQUENCE_FIELDS = pa.schema(
 )
 
 _REWRITE_TABLES = "Run the command that made the dataset again: it rewrites the tables from the inputs."
-_ANNOTATE_AGAIN = "Run annotate again with --overwrite, and a table that has a value for every row."
+_ANNOTATE_AGAIN = f"Run annotate again with {flag('overwrite', True)}, and a table that has a value for every row."
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Dataset:
         content = storage.read(dataset_key(name))
         if content is None:
             return None
-        record = DatasetRecord.decode(storage, dataset_key(name), content)
+        record = DatasetRecord.decode(storage.url(dataset_key(name)), content)
         if record.name != name:
             raise DamagedError(f"{storage.url(dataset_key(name))} describes {record.name!r}. Use that name.")
         folder = f"catalog/{record.folder}/"
@@ -241,7 +240,7 @@ class Dataset:
 
 
 def _read_extraction(storage: Storage, record: DatasetRecord, key: str) -> ExtractionRecord:
-    extraction = ExtractionRecord.decode(storage, key, storage.read(key) or b"")
+    extraction = ExtractionRecord.decode(storage.url(key), storage.read(key) or b"")
     if extraction.key != key:
         raise DamagedError(f"{storage.url(key)} is a copy of another file. {extraction.advice}")
     if record.shard_rows % extraction.chunk_rows:
@@ -250,7 +249,7 @@ def _read_extraction(storage: Storage, record: DatasetRecord, key: str) -> Extra
 
 
 def _read_annotation(storage: Storage, number: int, key: str) -> AnnotationRecord:
-    annotation = AnnotationRecord.decode(storage, key, storage.read(key) or b"")
+    annotation = AnnotationRecord.decode(storage.url(key), storage.read(key) or b"")
     if annotation.key != key or annotation.number != number:
         raise DamagedError(f"{storage.url(key)} is a copy, or the one before it is missing. {annotation.advice}")
     return annotation

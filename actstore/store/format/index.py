@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,8 +18,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from actstore.errors import DamagedError, StorageError
+from actstore.notes import note
 from actstore.stats import Integers
-from actstore.storage.objects import ForkedError, Request, Storage
+from actstore.storage import Request, Storage
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.layout import AnnotationRecord, DatasetRecord
 from actstore.store.format.tables import read_table, write_table
@@ -138,12 +138,13 @@ def _table(dataset: Dataset, name: str, build: Callable[[Dataset], dict[str, pa.
             dataset.index[name] = read_table(dataset.storage, record.index_key(name), check=lambda _: False)
     if name not in dataset.index:
         if record.parts > _SLOW_PARTS:
-            logging.getLogger("actstore").warning(
+            note(
                 f"Indexing the {record.parts:,} parts of {record.name!r}. Unless the store is read-only, this "
-                "happens once."
+                "happens once.",
+                at_once=True,
             )
         dataset.index.update(tables := build(dataset))
-        with contextlib.suppress(StorageError, ForkedError):  # then it serves this process alone
+        with contextlib.suppress(StorageError):  # then it serves this process alone
             _save(dataset.storage, record, tables)
     return dataset.index[name]
 
@@ -187,6 +188,11 @@ def row_counts(dataset: Dataset, without_first: bool, pooled: bool) -> Integers:
         return counts
     firsts: Integers = sequences if record.per_token and not pooled else single_tokens
     return counts - firsts
+
+
+def row_starts(dataset: Dataset) -> Integers:
+    """The first stored row of each part's piece, and then the number of rows."""
+    return np.append(0, np.cumsum(row_counts(dataset, without_first=False, pooled=False)))
 
 
 def first_positions(dataset: Dataset) -> Iterator[NDArray[np.uint8]]:

@@ -1,18 +1,17 @@
 """Where each object of a store lies, and what its JSON records hold. docs/format.md is the same in words."""
 
 import base64
-import hashlib
-import json
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from actstore.errors import DamagedError, UsageError, listing
+from actstore.errors import DamagedError, UsageError
 from actstore.hooks import LOSS
-from actstore.storage.objects import Storage
+from actstore.records import ModelRecord, Record, fingerprint
+from actstore.storage import Storage
 
 FORMAT = 1
 STORE_KEY = "actstore.json"
@@ -32,68 +31,6 @@ _NAME = re.compile(r"\w[\w.\-]{0,79}")
 _Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 _Hook = Annotated[str, Field(pattern=r"^\w[^/\\\x00]*$")]
 _Size = Annotated[int, Field(gt=0, lt=1 << 48)]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-    advice: ClassVar[str] = "Delete that file and run the command that made it again: finished parts are kept."
-
-    def encode(self) -> bytes:
-        return self.model_dump_json(indent=1).encode() + b"\n"
-
-    @classmethod
-    def decode(cls, storage: Storage, key: str, content: bytes, advice: str | None = None) -> Self:
-        try:
-            return cls.model_validate_json(content)
-        except ValidationError as error:
-            problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "literal_error" and isinstance(problem["input"], str):
-            raise DamagedError(
-                f"{storage.url(key)} seems to be from a newer release: this one does not know the {field} "
-                f"{problem['input']!r:.80}. Upgrade actstore."
-            )
-        cause = f"{field:.80}: {problem['msg']}" if field else problem["msg"]
-        if problem["type"] != "json_invalid" and cls._has_other_fields(content):
-            raise DamagedError(f"{storage.url(key)} seems to be from a newer release ({cause}). Upgrade actstore.")
-        raise DamagedError(f"{storage.url(key)} is damaged ({cause}). {advice or cls.advice}")
-
-    @classmethod
-    def _has_other_fields(cls, content: bytes) -> bool:
-        """Besides all that are required: a name with a flipped bit would stand in the place of one."""
-        fields = json.loads(content)
-        required = {name for name, field in cls.model_fields.items() if field.is_required()}
-        return isinstance(fields, dict) and required <= fields.keys() and not fields.keys() <= cls.model_fields.keys()
-
-
-class ModelRecord(Record):
-    """The model that a store is tied to. All but the name is unknown if arrays were imported without it."""
-
-    name: str
-    weights: str | None = None
-    layers: int | None = None
-    width: int | None = None
-    tokenizer: str | None = None
-    config: dict[str, str] | None = None
-
-    def __hash__(self) -> int:
-        return hash((self.name, self.weights, self.tokenizer))
-
-    def difference(self, other: Self) -> str | None:
-        """What makes the other model give other values, as a clause. What only one record holds is not compared."""
-        if not (self.weights and other.weights):
-            return None if self.name == other.name else "its name differs"
-        if self.weights != other.weights:
-            return "its weights differ"
-        ours, theirs = self.config or {}, other.config or {}
-        if changed := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
-            return listing((f"{name} was {ours[name]:.60} and is now {theirs[name]:.60}" for name in changed), 3)
-        if self.tokenizer and other.tokenizer and self.tokenizer != other.tokenizer:
-            return "its tokenizer differs"
-        return None
-
-    def is_same(self, other: Self) -> bool:
-        return self.difference(other) is None
 
 
 class StoreRecord(Record):
@@ -118,7 +55,7 @@ class DatasetRecord(Record):
     columns: list[str]
     digests: dict[str, str]
     settings: dict[str, Any]
-    token_columns: list[str] = []
+    token_columns: list[str] = Field(default_factory=list)
     products: Literal["float32", "float16", "bfloat16"] | None = None  # None if it was imported, or is from 1.x
 
     @model_validator(mode="after")
@@ -239,7 +176,7 @@ class ExtractionRecord(Record):
     chunk_rows: Annotated[int, Field(gt=0, lt=1 << 31)]
     source: str | None = None  # a digest of the values, if they were imported
     dtype: Dtype | None = None  # None in 1.x, where it is the dataset's
-    standards: dict[str, Standard] = {}  # of each hook that is stored as int8
+    standards: dict[str, Standard] = Field(default_factory=dict)  # of each hook that is stored as int8
 
     @model_validator(mode="after")
     def _has_its_standards(self) -> Self:
@@ -328,7 +265,7 @@ class Receipt(Record):
     def of_part(cls, storage: Storage, key: str, content: bytes | None, part: int, advice: str) -> Self:
         if content is None:
             raise DamagedError(f"{storage.url(key)} is missing. {advice}")
-        receipt = cls.decode(storage, key, content, advice)
+        receipt = cls.decode(storage.url(key), content, advice)
         if receipt.part != part:
             raise DamagedError(f"{storage.url(key)} is a copy of another file. {advice}")
         return receipt
@@ -345,10 +282,6 @@ def token_field(column: str) -> str:
 
 def vector_key(name: str) -> str:
     return f"vectors/{name}.parquet"
-
-
-def fingerprint(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def is_name(name: str) -> bool:

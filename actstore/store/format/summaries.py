@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.stats import Floats, Moments, Summary, UnitSum
-from actstore.storage.opening import Storage
+from actstore.storage import Storage
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.layout import REPAIR
 from actstore.store.format.tables import read_table, write_table

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from actstore.errors import DamagedError
-from actstore.storage.opening import Storage
+from actstore.storage import Storage
 
 _KEY = b"actstore.key"
 _SEAL = "actstore.seal"

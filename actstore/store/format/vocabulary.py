@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from actstore.storage.opening import Storage
-from actstore.store.format.layout import REPAIR, VOCABULARY_KEY, ModelRecord
+from actstore.records import ModelRecord
+from actstore.storage import Storage
+from actstore.store.format.layout import REPAIR, VOCABULARY_KEY
 from actstore.store.format.tables import has_fields, read_table, write_table
 
 _FIELDS = pa.schema({"token_id": pa.int32(), "token": pa.string(), "bytes": pa.binary()})

@@ -3,43 +3,43 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from actstore.stats import Flags
 from actstore.store.format import index
-from actstore.store.members import Member
-from actstore.store.rowset import RowSet
+from actstore.store.format.dataset import Dataset
+from actstore.store.read.steps import DropFirst
+from actstore.store.read.stream import Stream
 
-Bits = NDArray[np.uint8]
-
-
-def selected_bits(rowset: RowSet) -> list[Bits]:
-    """For each dataset, packed as by `numpy.packbits` and filled up to a multiple of 64. Not for means of rows."""
-    return [_bits_of(member, rowset) for member in rowset.members]
+Bits = NDArray[np.uint8]  # packed as by `numpy.packbits`
 
 
-def _bits_of(member: Member, rowset: RowSet) -> Bits:
-    dataset, view, whole, before = member.dataset, rowset.view, member.passes_whole, member.membership.parts
-    record = dataset.record
-    bits, parts = np.zeros(-(-record.rows // 64) * 8, np.uint8), [before + part for part in member.in_doubt()]
-    if rowset.is_sampled or (view.pool and record.per_token):
-        parts = [part for part in rowset.parts() if before <= part < before + record.parts]
-    elif whole.any():
-        starts = np.append(0, np.cumsum(index.row_counts(dataset, without_first=False, pooled=False)))
-        for start, stop in starts[np.flatnonzero(np.diff(whole, prepend=False, append=False))].reshape(-1, 2).tolist():
-            _set_range(bits, start, stop)
-        if view.drops_first and record.has_position_zero:
-            done = 0
-            for firsts in index.first_positions(dataset):
-                some = bits[done : done + len(firsts)]
-                some &= ~firsts[: len(some)]
-                done += len(firsts)
-    for piece in rowset.pieces(parts=parts):
-        first = piece.stored[0] // 8
-        marks = np.zeros(piece.stored[-1] + 1 - 8 * first, bool)
-        marks[piece.stored - 8 * first] = True
-        bits[first : piece.stored[-1] // 8 + 1] |= np.packbits(marks)
-    return bits
+def selected_bits(stream: Stream, multiple: int) -> list[Bits]:
+    """The bits of each dataset, filled up to a multiple of so many rows. Not for means of rows."""
+    without_first = DropFirst() in stream.steps
+    counts = stream.known_counts()
+    is_whole = counts == stream.union.counts(without_first)
+    by_dataset = {}
+    for member in stream.union.members:
+        bits = np.zeros(-(-member.dataset.record.rows // multiple) * multiple // 8, np.uint8)
+        _set_whole_parts(bits, member.dataset, is_whole[member.parts], without_first)
+        by_dataset[member.dataset.name] = bits
+    for piece in stream.pieces(parts=np.flatnonzero(~is_whole & (counts != 0)).tolist()):
+        rows = piece.leaders
+        first = rows[0] // 8
+        marks = np.zeros(rows[-1] + 1 - 8 * first, bool)
+        marks[rows - 8 * first] = True
+        by_dataset[piece.dataset.name][first : rows[-1] // 8 + 1] |= np.packbits(marks)
+    return list(by_dataset.values())
 
 
-def _set_range(bits: Bits, start: int, stop: int) -> None:
-    bits[-(-start // 8) : stop // 8] = 0xFF
-    for row in (*range(start, min(start + 8, stop)), *range(max(stop - 8, start), stop)):
-        bits[row // 8] |= 0x80 >> row % 8
+def _set_whole_parts(bits: Bits, dataset: Dataset, is_whole: Flags, without_first: bool) -> None:
+    edges = index.row_starts(dataset)[np.flatnonzero(np.diff(is_whole, prepend=False, append=False))]
+    for start, stop in edges.reshape(-1, 2).tolist():
+        bits[-(-start // 8) : stop // 8] = 0xFF
+        for row in (*range(start, min(start + 8, stop)), *range(max(stop - 8, start), stop)):
+            bits[row // 8] |= 0x80 >> row % 8
+    if len(edges) and without_first and dataset.record.has_position_zero:
+        done = 0
+        for firsts in index.first_positions(dataset):
+            some = bits[done : done + len(firsts)]
+            some &= ~firsts[: len(some)]
+            done += len(firsts)

@@ -9,45 +9,29 @@ from typing import TypeVar
 import numpy as np
 
 from actstore.errors import StorageError
+from actstore.records import fingerprint
 from actstore.stats import Statistic
-from actstore.store.format.layout import fingerprint
-from actstore.store.members import Member
-from actstore.store.rowset import RowSet
+from actstore.store.read.stream import Stream
 
-VERSION = 1  # raise it when the meaning of a statistic or of a view changes
+VERSION = 2  # raise it when the meaning of a statistic or of a step changes
 
 S = TypeVar("S", bound=Statistic)
 
 
-def _key(rowset: RowSet, hook: str, facts: Sequence[object]) -> str:
+def _key(stream: Stream, hook: str, facts: Sequence[object]) -> str | None:
     """A name made of all that the statistic depends on. The fingerprints cover the model, texts and settings."""
-    view = dataclasses.asdict(rowset.view)
-    if rowset.view.filters:
-        view["time_zone"] = "UTC"  # 1.0.0 filtered in the machine's own, so what it cached is not to be trusted
-    (extraction, name), *others = (member.dataset.source(hook) for member in rowset.members)
-    if others:
-        view["union"] = [(other.dataset, other.fingerprint) for other, _ in others]
-    if any(labels := [_labels(member) for member in rowset.members]):
-        view["labels"] = labels
-    digest = fingerprint(VERSION, extraction.fingerprint, name, view, *facts)
-    return f"cache/{extraction.dataset}/{digest}.npz"
+    steps = [(type(step).__name__, step.facts()) for step in stream.steps]
+    if any(own is None for _, own in steps):
+        return None
+    sources = [dataset.source(hook) for dataset in stream.union.datasets]
+    arrays = [(extraction.dataset, extraction.fingerprint, name) for extraction, name in sources]
+    return f"cache/{stream.union.first.record.folder}/{fingerprint(VERSION, arrays, steps, *facts)}.npz"
 
 
-def _labels(member: Member) -> list[tuple[str, str]]:
-    """What the filters' columns depend on besides the dataset: an annotation, or the other datasets of a union."""
-    dataset, types, labels = member.dataset, member.membership.types, []
-    for name in member.filter_columns:
-        annotations = (dataset.annotated.get(field) for field in dataset.columns.fields([name]))
-        labels += [(name, annotation.fingerprint) for annotation in annotations if annotation]
-        if name in types:
-            labels.append((name, str(types[name]) if name in dataset.columns.names else "absent"))
-    return labels
-
-
-def load(rowset: RowSet, hook: str, facts: Sequence[object], kind: type[S]) -> S | None:
+def load_statistic(stream: Stream, hook: str, facts: Sequence[object], kind: type[S]) -> S | None:
     """`facts` name the statistic, and give all else that it depends on."""
-    key = _key(rowset, hook, facts)
-    content = rowset.union.first.storage.read(key)
+    key = _key(stream, hook, facts)
+    content = key and stream.union.storage.read(key)
     if not content:
         return None
     try:
@@ -58,9 +42,12 @@ def load(rowset: RowSet, hook: str, facts: Sequence[object], kind: type[S]) -> S
         return None
 
 
-def save(rowset: RowSet, hook: str, facts: Sequence[object], statistic: Statistic) -> None:
-    key, content = _key(rowset, hook, facts), io.BytesIO()
+def save_statistic(stream: Stream, hook: str, facts: Sequence[object], statistic: Statistic) -> None:
+    key = _key(stream, hook, facts)
+    if key is None:
+        return
+    content = io.BytesIO()
     fields = {field.name: getattr(statistic, field.name) for field in dataclasses.fields(statistic)}
     np.savez(content, _key=key, **fields)
     with contextlib.suppress(StorageError):  # a read-only store is analysed all the same
-        rowset.union.first.storage.write(key, content.getvalue())
+        stream.union.storage.write(key, content.getvalue())

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from actstore.errors import UsageError, listing, suggestion
+from actstore.errors import UsageError, flag, listing, suggestion
 from actstore.store.format.columns import how_to_get
 
 MAX_FILTER_CHARACTERS = 100_000
@@ -120,7 +120,7 @@ def _names_in(predicate: str) -> tuple[str, ...]:
             raise _refusal(
                 predicate,
                 f"{node['function_name']:.80}() is not a function of one row's values. Leave it out; "
-                "for random rows use --sample.",
+                f"for random rows use {flag('sample')}.",
             )
     bound = {name for node in nodes if node["class"] == "LAMBDA" for name in _references(_nodes(node["lhs"]))}
     if any(name.lower() in _all_functions() for name in bound):  # outside the lambda it would be a call

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.store.read.pieces import Piece, joined
 
 if TYPE_CHECKING:
@@ -31,15 +31,15 @@ def to_frame(
     tables, size, rows, free = [], 0, 0, free_memory()
     shared: list[str] | None = None  # the first piece decides, since the datasets of a union may differ
     for piece in joined(pieces):
-        shared = (piece.texts_among(columns) if per_token else []) if shared is None else shared
-        tables.append(piece.table(columns, shared))
+        shared = (piece.columns.texts_among(columns) if per_token else []) if shared is None else shared
+        tables.append(piece.columns.table(columns, shared))
         as_objects = sum(1 for column in tables[-1].columns if column.null_count and pa.types.is_integer(column.type))
         size += tables[-1].get_total_buffer_size() + _OBJECT_BYTES * as_objects * len(piece) // 2
         rows += len(piece)
         if 2 * size * (count() / rows if rows > _ROWS_TO_JUDGE_BY else 1) > free:
             raise UsageError(
                 f"The table of these rows of {piece.dataset.name!r} would not fit in memory. Narrow it with "
-                "--where or --sample, or read the store's Parquet files with DuckDB."
+                f"{flag('where')} or {flag('sample')}, or read the store's Parquet files with DuckDB."
             )
     table = pa.concat_tables(tables)
     frame: pd.DataFrame = table.to_pandas(integer_object_nulls=True)

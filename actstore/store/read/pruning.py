@@ -13,11 +13,9 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from actstore.stats import Flags
 from actstore.store.read import filters
-
-Flags = NDArray[np.bool_]
 
 _MOST_COMPARISONS = 200  # each is a query; those past this many decide nothing
 _OPERATORS = {

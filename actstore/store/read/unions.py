@@ -2,47 +2,76 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.hooks import HookMenu, canonical, describe_hooks
+from actstore.records import fingerprint
+from actstore.stats import Integers
+from actstore.storage import Storage
+from actstore.store.format import index
+from actstore.store.format.arrays import HookArray
 from actstore.store.format.columns import BUILT_IN
 from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import DatasetRecord, fingerprint
-from actstore.store.read.pieces import ALONE, Membership, Piece
+from actstore.store.format.layout import DatasetRecord
+from actstore.store.read.members import Member
+from actstore.store.read.pieces import Piece
+from actstore.store.read.row_columns import numbers
 
 
 @dataclass(frozen=True)
 class Union:
-    datasets: tuple[Dataset, ...]
-    memberships: tuple[Membership, ...] = (ALONE,)
+    members: tuple[Member, ...]
 
     @classmethod
     def of(cls, datasets: Sequence[Dataset]) -> Union:
         if len(datasets) == 1:
-            return cls(tuple(datasets))
-        for index, other in enumerate(datasets[1:], 1):
-            _require_alike(datasets[:index], other)
-        own = list(datasets[0].storage.map(_types_of, datasets))
-        types, memberships, before = _common_types(own), [], (0, 0, 0)
-        for dataset, its in zip(datasets, own, strict=True):
-            memberships.append(Membership(*before, {name: t for name, t in types.items() if its.get(name) != t}))
-            record = dataset.record
-            before = before[0] + record.parts, before[1] + record.sequences, before[2] + _documents(dataset)
-        union = cls(tuple(datasets), tuple(memberships))
+            return cls((Member(datasets[0]),))
+        for number, other in enumerate(datasets[1:], 1):
+            _require_alike(datasets[:number], other)
+        own_types = list(datasets[0].storage.map(_types_of, datasets))
+        types = _common_types(own_types)
+        members = []
+        firsts = np.zeros(4, np.int64)
+        for dataset, own in zip(datasets, own_types, strict=True):
+            changed = {name: kind for name, kind in types.items() if own.get(name) != kind}
+            part, row, sequence, document = firsts.tolist()
+            members.append(Member(dataset, part, row, sequence, document, changed))
+            firsts += dataset.record.parts, dataset.record.rows, dataset.record.sequences, _documents(dataset)
+        union = cls(tuple(members))
         if not union.hooks and all(dataset.hooks for dataset in datasets):
             each = "; ".join(f"{dataset.name} has {describe_hooks(dataset.hooks)}" for dataset in datasets)
-            raise UsageError(f"The datasets of {union.name} share no hook: {each}. Add one with extract --hooks.")
+            raise UsageError(
+                f"The datasets of {union.name} share no hook: {each}. Add one with extract {flag('hooks')}."
+            )
         return union
 
     def apart(self) -> list[Union]:
         """Each dataset by itself, but with the columns that it has here."""
-        pairs = zip(self.datasets, self.memberships, strict=True)
-        return [Union((dataset,), (Membership(types=membership.types),)) for dataset, membership in pairs]
+        return [Union((Member(member.dataset, types=member.types),)) for member in self.members]
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [member.dataset for member in self.members]
+
+    @property
+    def has_several(self) -> bool:
+        return len(self.members) > 1
+
+    @property
+    def is_complete(self) -> bool:
+        return all(dataset.complete for dataset in self.datasets)
+
+    @property
+    def storage(self) -> Storage:
+        return self.first.storage
 
     @property
     def first(self) -> Dataset:
@@ -51,10 +80,6 @@ class Union:
     @property
     def name(self) -> str:
         return "+".join(dataset.name for dataset in self.datasets)
-
-    @property
-    def parts(self) -> int:
-        return self.memberships[-1].parts + self.datasets[-1].record.parts
 
     @functools.cached_property
     def record(self) -> DatasetRecord:
@@ -82,9 +107,69 @@ class Union:
     def columns(self) -> list[str]:
         own = [dataset.columns for dataset in self.datasets]
         kinds = [*(c.of_sequences for c in own), *(c.of_tokens for c in own), *(c.derived for c in own)]
-        told_apart = ["dataset"] if len(self.datasets) > 1 else []
-        names = [*told_apart, *BUILT_IN, *(name for kind in kinds for name in kind), *self.memberships[0].types]
+        told_apart = ["dataset"] if self.has_several else []
+        names = [*told_apart, *BUILT_IN, *(name for kind in kinds for name in kind), *self.members[0].types]
         return list(dict.fromkeys(names))
+
+    @property
+    def own_columns(self) -> list[str]:
+        """The user's columns of sequences, whether they came with the texts or were annotated."""
+        return list(dict.fromkeys(name for dataset in self.datasets for name in dataset.columns.of_sequences))
+
+    @property
+    def token_columns(self) -> list[str]:
+        """The stored columns of tokens: their labels, and a conversation's `role` and `turn`."""
+        return list(dict.fromkeys(name for dataset in self.datasets for name in dataset.columns.of_tokens))
+
+    def is_token_column(self, name: str) -> bool:
+        return any(dataset.columns.is_of_tokens(name) for dataset in self.datasets)
+
+    def sequence_key(self, dataset: str | None, sequence: int) -> int:
+        """A sequence's number in the union, from the columns of a row. A lone dataset need not be named."""
+        return sequence + next((member.first_sequence for member in self.members if member.dataset.name == dataset), 0)
+
+    def only_sequences(self, keys: Iterable[int]) -> str:
+        """A filter for the sequences that have these numbers in the union."""
+        wanted = np.unique(np.fromiter(keys, np.int64))
+        tests = []
+        for member in self.members:
+            own = wanted - member.first_sequence
+            own = own[(own >= 0) & (own < member.dataset.record.sequences)]
+            if len(own):
+                tests.append(f"dataset = '{member.dataset.name}' AND sequence IN ({', '.join(map(str, own))})")
+        return " OR ".join(tests) or "false"
+
+    def require_rows(self) -> None:
+        """Refuse a dataset that holds statistics alone."""
+        for dataset in self.datasets:
+            if not dataset.record.has_rows:
+                raise UsageError(
+                    f"{dataset.name!r} was extracted with {flag('keep', 'stats')}, and this needs rows. It can give "
+                    "the cosine bias, spectra and mean vectors of all its tokens; for more, extract with "
+                    f"{flag('keep', 'all')}."
+                )
+
+    def require_visible(self) -> None:
+        """On a worker: see that it finds the rows where the driver did."""
+        for dataset in self.datasets:
+            dataset.require_visible()
+
+    def arrays(self, hook: str) -> dict[str, HookArray]:
+        """The stored values of a hook, by dataset."""
+        self.require_rows()
+        return {dataset.name: dataset.array(hook) for dataset in self.datasets}
+
+    def counts(self, without_first: bool = False, pooled: bool = False) -> Integers:
+        """The rows in each part's piece, from the index."""
+        return np.concatenate([index.row_counts(dataset, without_first, pooled) for dataset in self.datasets])
+
+    def pieces(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
+        """Every stored row of the sequences that start in each of these parts. Without columns, no table is read."""
+        firsts = [member.first_part for member in self.members]
+        for number, some in itertools.groupby(parts, lambda part: bisect.bisect_right(firsts, part) - 1):
+            member = self.members[number]
+            own = [part - member.first_part for part in some]
+            yield from _with_tables(member, own, columns) if columns else _without_tables(member, own)
 
     def menu(self, hooks: Sequence[str]) -> HookMenu:
         """The hooks to pick from: all, or those that an earlier selection left."""
@@ -92,6 +177,19 @@ class Union:
             return HookMenu(f"This selection of {self.name!r}", hooks, self.first.layers)
         verb = "import" if self.first.record.is_imported else "extract"
         return HookMenu(repr(self.name), hooks, self.first.layers, f"Add it by running {verb} again with {{flag}}.")
+
+
+def _with_tables(member: Member, parts: Sequence[int], columns: Sequence[str]) -> Iterator[Piece]:
+    dataset = member.dataset
+    for part, table in zip(parts, dataset.tables(parts, dataset.columns.fields(columns)), strict=True):
+        start = table["first_row"][0].as_py() if len(table) else 0
+        count = int(numbers(table, "token_count").sum()) if dataset.record.per_token else len(table)
+        yield Piece(member, member.first_part + part, np.arange(start, start + count), table)
+
+
+def _without_tables(member: Member, parts: Sequence[int]) -> Iterator[Piece]:
+    starts = index.row_starts(member.dataset)
+    return (Piece(member, member.first_part + part, np.arange(starts[part], starts[part + 1])) for part in parts)
 
 
 def _require_alike(earlier: Sequence[Dataset], other: Dataset) -> None:
@@ -103,7 +201,7 @@ def _require_alike(earlier: Sequence[Dataset], other: Dataset) -> None:
         if _rows_are(dataset.record) != _rows_are(other.record):
             raise UsageError(
                 f"{both}: the rows of the first are {_rows_are(dataset.record)}, and those of the second are "
-                f"{_rows_are(other.record)}. Extract both with the same --keep, or name them as two datasets."
+                f"{_rows_are(other.record)}. Extract both with the same {flag('keep')}, or name them as two datasets."
             )
         offered = set(map(canonical, other.hooks))
         for hook in dataset.hooks:
@@ -147,7 +245,8 @@ def _documents(dataset: Dataset) -> int:
 def _types_of(dataset: Dataset) -> dict[str, pa.DataType]:
     names = [name for name in dataset.columns.names if name not in BUILT_IN]
     sequences = dataset.sequences(0, dataset.columns.fields(names))
-    return {field.name: field.type for field in Piece.of(dataset, 0, sequences[:0]).table(names).schema}
+    empty = Piece(Member(dataset), 0, np.zeros(0, np.int64), sequences[:0])
+    return {field.name: field.type for field in empty.columns.table(names).schema}
 
 
 def _common_types(own: Sequence[Mapping[str, pa.DataType]]) -> dict[str, pa.DataType]:

@@ -1,0 +1,2 @@
+from .classification import classify as classify
+from .probes import probe as probe

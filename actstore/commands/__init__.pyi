@@ -1,0 +1,12 @@
+from .annotation import annotate as annotate
+from .exploring import explore as explore
+from .table import COMMANDS as COMMANDS, GROUPS as GROUPS, STEPS as STEPS, Command as Command
+from .tour import demo as demo
+from .upkeep import info as info, remove as remove, verify as verify
+from .vectors import (
+    export_vector as export_vector,
+    import_vector as import_vector,
+    list_vectors as list_vectors,
+    make_vector as make_vector,
+    remove_vector as remove_vector,
+)

@@ -1,0 +1,13 @@
+from .documents import Corpus as Corpus, Documents as Documents, read_table as read_table
+from .paths import (
+    Format as Format,
+    exists as exists,
+    find_files as find_files,
+    local_files as local_files,
+    unreadable as unreadable,
+)
+from .picking import InputKind as InputKind
+from .records import MAX_CHARACTERS as MAX_CHARACTERS, check_unicode as check_unicode, fold as fold
+from .spool import Spool as Spool
+from .structured import Structured as Structured
+from .values import WHITE_SPACE as WHITE_SPACE

@@ -1,0 +1,38 @@
+from .chat import ChatTemplate as ChatTemplate, as_messages as as_messages, read_template as read_template
+from .devices import (
+    download as download,
+    empty as empty,
+    full_float32 as full_float32,
+    half_the_threads as half_the_threads,
+    is_out_of_memory as is_out_of_memory,
+    upload as upload,
+)
+from .engines import choose_hooks as choose_hooks, make_engine as make_engine, require_loss as require_loss
+from .engines.protocol import Engine as Engine, Pass as Pass, Take as Take
+from .grams import gram_for as gram_for
+from .lens import attention_patterns as attention_patterns, run_alone as run_alone
+from .model import DEFAULT_MODEL as DEFAULT_MODEL, Model as Model, find_model as find_model
+from .packing import lengths_of as lengths_of, positions_in as positions_in
+from .precision import (
+    PrecisionOption as PrecisionOption,
+    Products as Products,
+    products_for as products_for,
+    settled_precision as settled_precision,
+)
+from .prompts import (
+    PromptForm as PromptForm,
+    Wrapping as Wrapping,
+    explain_opening as explain_opening,
+    prompt_ids as prompt_ids,
+)
+from .spelling import exact_vocabulary as exact_vocabulary
+from .steering.additions import hugging_face_model as hugging_face_model, steered as steered
+from .steering.edits import Edit as Edit, Edits as Edits
+from .steering.generation import Generator as Generator, Prompt as Prompt
+from .steering.sampling import Sampling as Sampling
+from .steering.scoring import Passage as Passage, Scorer as Scorer
+from .weights import (
+    attention_scale as attention_scale,
+    gpt2_weights as gpt2_weights,
+    input_embeddings as input_embeddings,
+)

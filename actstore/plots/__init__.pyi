@@ -1,0 +1,7 @@
+from .colorings import Coloring as Coloring, makes_colors as makes_colors
+from .figures import plot as plot
+from .maps import map_data as map_data
+from .pages import image as image, render as render
+from .planes import plane as plane
+from .scripts import map_script as map_script
+from .style import short as short

@@ -1,0 +1,73 @@
+from .copies import Original as Original, StoredRows as StoredRows, read_rows as read_rows
+from .edit.annotations import write_annotation as write_annotation
+from .edit.matching import matches as matches
+from .format.arrays import Stored as Stored, Values as Values
+from .format.columns import (
+    BUILT_IN as BUILT_IN,
+    DOCUMENT_KEY as DOCUMENT_KEY,
+    SEQUENCE_KEY as SEQUENCE_KEY,
+    SPANS as SPANS,
+    Columns as Columns,
+    for_grouping as for_grouping,
+)
+from .format.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS, Dataset as Dataset
+from .format.index import IndexBuilder as IndexBuilder
+from .format.layout import (
+    DATASET_FOLDERS as DATASET_FOLDERS,
+    POOLED as POOLED,
+    SCALE_BYTES as SCALE_BYTES,
+    VOCABULARY_KEY as VOCABULARY_KEY,
+    DatasetRecord as DatasetRecord,
+    Dtype as Dtype,
+    ExtractionRecord as ExtractionRecord,
+    Keep as Keep,
+    Precision as Precision,
+    Standard as Standard,
+    check_name as check_name,
+    dataset_key as dataset_key,
+    is_name as is_name,
+    token_field as token_field,
+)
+from .format.summaries import Summaries as Summaries, stored_summary as stored_summary
+from .format.vocabulary import Vocabulary as Vocabulary, write_vocabulary as write_vocabulary
+from .read.cache import load_statistic as load_statistic, save_statistic as save_statistic
+from .read.filters import columns_of as columns_of
+from .read.frames import free_memory as free_memory
+from .read.pairing import in_step as in_step
+from .read.pieces import Block as Block, Piece as Piece
+from .read.row_columns import RowColumns as RowColumns
+from .read.steps import Filter as Filter
+from .read.stream import RowStep as RowStep
+from .selection import Selection as Selection, Selections as Selections, as_list as as_list
+from .store import (
+    Store as Store,
+    dataset_line as dataset_line,
+    open_store as open_store,
+    store_of as store_of,
+    stored_model as stored_model,
+)
+from .verify import (
+    Problem as Problem,
+    check_parts as check_parts,
+    check_records as check_records,
+    check_store as check_store,
+    damaged_parts as damaged_parts,
+)
+from .writing import (
+    CHUNK_ROWS as CHUNK_ROWS,
+    check_model as check_model,
+    claim_hooks as claim_hooks,
+    has_sequences as has_sequences,
+    is_intact as is_intact,
+    new_extraction as new_extraction,
+    remove_dataset as remove_dataset,
+    require_room as require_room,
+    widen as widen,
+    write_extraction as write_extraction,
+    write_mark as write_mark,
+    write_part as write_part,
+    write_rows as write_rows,
+    write_sequences as write_sequences,
+    write_store as write_store,
+    zarr_documents as zarr_documents,
+)

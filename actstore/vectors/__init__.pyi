@@ -1,0 +1,8 @@
+from .files import MALFORMED as MALFORMED, SUFFIXES as SUFFIXES, from_table as from_table
+from .origins import Origin as Origin, Pool as Pool, View as View
+from .vector import (
+    Vector as Vector,
+    as_vectors as as_vectors,
+    pooling_of as pooling_of,
+    preparation_of as preparation_of,
+)
