@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from actstore.errors import StorageError
+from actstore.errors import StorageError, UsageError
 from actstore.notes import note
 from actstore.storage.clouds import google_opener, s3_opener
 from actstore.storage.objects import Content, Range, Request, Storage
@@ -45,7 +45,7 @@ class _Connection:
     noted: float = -math.inf
 
 
-_connections: dict[tuple[int, str], _Connection] = {}  # by process, since a fork inherits no threads
+_connections: dict[str, _Connection] = {}
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,14 @@ class Bucket(Storage):
         return self._call("read", key, ask)
 
     def keys(self, prefix: str) -> list[str]:
-        """Without empty objects, which some tools make to stand for folders."""
+        """Without the empty objects that some tools make to stand for folders."""
         start = len(self._path(prefix))
-        return sorted(entry["path"][start:] for page in self._pages(prefix) for entry in page if entry["size"])
+        sizes = {entry["path"][start:]: entry["size"] for page in self._pages(prefix) for entry in page}
+        # obstore lists a folder without its last slash, so only a read tells it from an empty file.
+        empty = [key for key, size in sizes.items() if key and not size]
+        contents = self.read_many(Request(prefix + key) for key in empty)
+        empty_files = {key for key, content in zip(empty, contents, strict=True) if content is not None}
+        return sorted(key for key, size in sizes.items() if size or key in empty_files)
 
     def _pages(self, prefix: str) -> Iterator[list[dict[str, Any]]]:
         """Each page is a call of its own, so that a failure does not begin a long listing again."""
@@ -181,7 +186,7 @@ class Bucket(Storage):
             stalls += _is_stalled(error)
             waited = failures[-1] - failures[0]
             if not _may_pass(error, connection.has_answered) or stalls == _STALLS or waited >= BUSY_SECONDS:
-                _connections.pop((os.getpid(), self.location), None)  # the next try looks for credentials again
+                _connections.pop(self.location, None)  # the next try looks for credentials again
                 raise StorageError(f"Cannot {action} {self.url(key)}: {_advice(error)}") from error
             time.sleep(min(max(waited / 2, 0.1), NOTE_SECONDS))
             future = None
@@ -197,8 +202,12 @@ class Bucket(Storage):
             )
 
     def _connection(self) -> _Connection:
-        name = os.getpid(), self.location
-        connection = _connections.get(name)
+        if _first_process() != os.getpid():  # a request would wait for ever
+            raise UsageError(
+                f"{self.location} cannot be used from a forked process. Start processes by 'spawn': "
+                "for a DataLoader, pass multiprocessing_context='spawn'."
+            )
+        connection = _connections.get(self.location)
         if connection is None:
             scheme, _, bucket, *_ = self.location.split("/")
             opener = google_opener(bucket) if scheme == "gs:" else s3_opener(bucket)
@@ -206,8 +215,14 @@ class Bucket(Storage):
                 opener(client_options=_timeouts(seconds), retry_config={"max_retries": 0})
                 for seconds in (STALL_SECONDS, _UPLOAD_SECONDS)
             )
-            connection = _connections.setdefault(name, _Connection(*stores))
+            connection = _connections.setdefault(self.location, _Connection(*stores))
         return connection
+
+
+@functools.cache
+def _first_process() -> int:
+    """The process that started obstore's threads. A fork inherits this answer, and not the threads."""
+    return os.getpid()
 
 
 def _timeouts(silence: float) -> dict[str, str]:

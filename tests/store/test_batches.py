@@ -124,12 +124,38 @@ def test_a_worker_can_be_forked_after_other_threads_have_filtered(made):
     )
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_a_worker_reads_from_a_bucket_that_its_parent_has_used(bucket, context):
-    values = np.arange(80, dtype=np.float32).reshape(40, 2)
-    epoch = put(bucket, values).batches(10)
-    loader = DataLoader(epoch, batch_size=None, num_workers=1, multiprocessing_context=context, timeout=120)
-    assert (np.concatenate(list(loader)) == values).all()
+def test_a_forked_worker_on_a_bucket_is_told_to_spawn(bucket):
+    epoch = put(bucket, np.ones((40, 2), np.float32)).batches(10)
+    with pytest.raises(UsageError, match="multiprocessing_context='spawn'"):
+        list(DataLoader(epoch, batch_size=None, num_workers=1, multiprocessing_context="fork", timeout=120))
+    assert len(list(DataLoader(epoch, batch_size=None, num_workers=1, multiprocessing_context="spawn"))) == 4
+
+
+def test_workers_keep_an_unshuffled_order_and_each_reads_its_share(made, monkeypatch):
+    shares = []
+    for worker in range(3):
+        info = SimpleNamespace(id=worker, num_workers=3)
+        monkeypatch.setattr("actstore.store.read.batches.get_worker_info", lambda info=info: info)
+        with counting_reads() as reads:
+            shares.append(numbers(made.batches(200)))
+        assert sum(size for key, size in reads if ".zarr" in key) < 0.6 * ROWS * 8
+    assert [row for turn in itertools.zip_longest(*shares, fillvalue=[]) for batch in turn for row in batch] == TRAINED
+
+
+def test_a_larger_buffer_reads_longer_runs_and_mixes_as_many_of_them(tmp_path, monkeypatch):
+    values = np.arange(1 << 17, dtype=np.float32)[:, None]
+    rows = put(tmp_path, values)
+    monkeypatch.setattr("actstore.store.read.batches._SHUFFLED_BYTES", 4 * 2048)
+
+    def measured(buffer_rows):
+        with counting_reads() as reads:
+            batches = [batch[:, 0].long() for batch in rows.batches(256, shuffle=True, buffer_rows=buffer_rows)]
+        assert torch.cat(batches).sort().values.tolist() == list(range(1 << 17))
+        return len(reads), np.mean([len((batch // 256).unique()) for batch in batches])
+
+    (many, mixed), (few, also_mixed) = measured(None), measured(8 * 2048)
+    assert few < many / 6
+    assert also_mixed >= mixed
 
 
 @pytest.mark.parametrize("start", [0, 5])
@@ -139,7 +165,7 @@ def test_split_workers_each_read_their_own_share_and_can_resume(made, monkeypatc
             "actstore.store.read.batches.get_worker_info", lambda: SimpleNamespace(id=worker, num_workers=3)
         )
         with counting_reads() as reads:
-            given = numbers(made.batches(100, shuffle=True, buffer_rows=256, split_workers=True, start=start))
+            given = numbers(made.batches(100, shuffle=True, buffer_rows=256, start=start))
         assert sum(size for key, size in reads if ".zarr" in key) < 0.5 * ROWS * 8
         return given
 

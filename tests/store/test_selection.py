@@ -177,3 +177,15 @@ def test_a_wrong_selection_says_what_to_do(store, options, message):
 def test_values_are_read_as_floats_only(tmp_path, dtype):
     with pytest.raises(ax.ActstoreError, match="Use float16"):
         put(tmp_path, random_rows(3)).to_numpy(dtype)
+
+
+@pytest.mark.parametrize("pool", [None, "last", "mean"])
+def test_a_selection_after_a_sample_only_narrows_and_its_origin_gives_it_again(store, pool):
+    sample = store["stories"].select(layers=1, pool=pool, sample=12, seed=3)
+    filtered = sample.select(where="genre = 'fantasy'")
+    expected = (sample.rows["genre"] == "fantasy").to_numpy()
+    np.testing.assert_array_equal(filtered.to_numpy(), sample.to_numpy()[expected])
+    fewer = filtered.select(sample=2)
+    assert len(fewer) == 2 < expected.sum()
+    assert (fewer.to_numpy()[:, None] == filtered.to_numpy()).all(axis=2).any(axis=1).all()
+    np.testing.assert_array_equal(store.rows_of(fewer.origin).select(layers=1).to_numpy(), fewer.to_numpy())
