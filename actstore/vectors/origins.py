@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from actstore.errors import UsageError
 
-Pool = Literal["last", "mean"]
+Pool = Literal["last", "mean", "max"]
 
 
 class _Open(BaseModel):
@@ -22,7 +22,10 @@ class View(_Open):
     filters: list[str] = []
     drop_first: bool = False  # as analyses and pooling do
     keep_first: bool = False
+    drop_massive: bool = False  # as analyses do
+    keep_massive: bool = False
     pool: Pool | None = None
+    per: str | None = None
     sample: int | None = None
     seed: int = 0
     center_rows: bool = False
@@ -35,6 +38,8 @@ class Origin(_Open):
     fingerprint: str = ""
     view: View = View()
     annotations: list[int] = []  # how many each dataset had
+    labels: list[dict[str, str]] = []  # for each dataset, a digest of each annotated field that the steps read
+    sources: list[dict[str, str]] = []  # for each dataset, a digest of each imported hook's values
 
 
 class Term(Origin):
