@@ -1,12 +1,27 @@
 """Work that goes on in threads while its earlier results are being used."""
 
 import collections
-from collections.abc import Callable, Generator, Iterable, Iterator
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_LIMITS = ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def thread_limit(environment: Mapping[str, str]) -> int | None:
+    """The lowest limit on threads that a user has set in an environment, if there is one."""
+    given = (environment.get(name, "").partition(",")[0].strip() for name in _LIMITS)
+    return min((int(text) for text in given if text.isdecimal() and int(text)), default=None)
+
+
+def usable_cores() -> int:
+    """How many threads may compute at once: one for each core that this process may use, within the user's limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, thread_limit(os.environ) or cores)
 
 
 def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int, ahead: int = 0) -> Generator[U]:

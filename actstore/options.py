@@ -18,6 +18,7 @@ import docstring_parser
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from actstore.drafts import check_output
 from actstore.errors import UsageError, flag
 from actstore.notes import collected_notes, note
 from actstore.version import __version__
@@ -104,6 +105,10 @@ class Option:
     @property
     def is_path(self) -> bool:
         return PATH in _leaves(self.annotation)
+
+    @property
+    def is_output(self) -> bool:
+        return self.name in ("output", "plot", "predictions")
 
     @property
     def is_of_any_store(self) -> bool:
@@ -270,6 +275,8 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
         for name, option in options_of(function).items():
             if name in bound.arguments:
                 bound.arguments[name] = option.check(bound.arguments[name])
+            if option.is_output and bound.arguments.get(name) is not None:
+                check_output(bound.arguments[name])
         result = None
         try:
             with collected_notes() as notes:
@@ -277,7 +284,8 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
             return result
         finally:
             if isinstance(result, _Finishable):
-                result._finish(notes, _record_of(function.__name__, bound.arguments))
+                bound.apply_defaults()
+                result._finish(notes, record_of(function.__name__, bound.arguments))
             else:
                 for message in notes:
                     note(message)
@@ -290,7 +298,7 @@ class _Finishable(Protocol):
     def _finish(self, notes: Iterable[str], made_by: dict[str, Any]) -> None: ...
 
 
-def _record_of(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def record_of(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A call as JSON. Selections and vectors describe themselves, and large values are cut short."""
     rows = []
 

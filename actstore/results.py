@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import csv
+import dataclasses
 import functools
 import html
 import json
+import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from actstore.drafts import local_path, replacing
+from actstore.about import About, about_path, read_about, sha256_of, write_about
+from actstore.drafts import local_path, replacing, require_whole
 from actstore.errors import UsageError, flag, listing, worded
 
 if TYPE_CHECKING:
@@ -19,9 +24,10 @@ TABLE_SUFFIXES = (".csv", ".parquet", ".json")
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf", ".html")
 
 # A spreadsheet would run a cell that starts like this. Leading apostrophes count, so that the guard can be undone.
-_FORMULA = r"'*(?:\s*[=+\-@]|[\t\r])"
+FORMULA = r"'*(?:[ \t\r\n\f\v]*[=+\-@]|[\t\r])"
+_GUARDED = f"^'({FORMULA})"
 
-_KIND = b"actstore.kind"  # in a Parquet file's metadata
+_KIND, _ABOUT = b"actstore.kind", b"actstore.about"  # in a Parquet file's metadata
 _SLICE_CHARACTERS = 1 << 24
 
 
@@ -35,8 +41,7 @@ class Result:
         hidden: Columns that the command line leaves out when it prints the table for people.
         digest: A shorter table that the command line prints for people instead, such as one row per layer.
         failed: Whether the command line exits non-zero, as `verify` does while a problem is left.
-        kind: Which analysis made it, such as "cosine", or None. `plot` chooses the figure by it. A .parquet file
-            keeps it; .csv and .json have no room for it.
+        kind: Which analysis made it, such as "cosine", or None. `plot` chooses the figure by it.
         made_by: The `command` and the `options` that made it, actstore's `version`, and where its `rows` came from.
     """
 
@@ -85,13 +90,16 @@ class Result:
         return records
 
     def to_json(self) -> str:
-        """The table as a JSON list, with one record per line."""
+        """The table as a JSON list, with one record per line. JSON has no infinity, so that is null."""
         return "".join(self._json_pieces())
+
+    def _each_record(self) -> Iterator[dict[str, Any]]:
+        return iter(self.records())
 
     def _json_pieces(self) -> Iterator[str]:
         yield "["
-        for index, record in enumerate(self.records()):
-            yield (",\n " if index else "") + json.dumps(record, default=str)
+        for index, record in enumerate(self._each_record()):
+            yield (",\n " if index else "") + _as_json(record)
         yield "]"
 
     def _shown(self, most: int) -> list[dict[str, Any]]:
@@ -103,42 +111,54 @@ class Result:
     def save(self, path: str | Path) -> None:
         """Write the table as .csv, .parquet or .json; for a query, .npy writes the values of its rows.
 
-        In CSV, a text that a spreadsheet would run as a formula gets an apostrophe in front.
+        The notes, `kind` and `made_by` are saved too: within a .parquet file, and otherwise beside the file, as
+        .NAME.about. In CSV, a text that a spreadsheet would run as a formula gets an apostrophe in front.
         """
         suffix = check_suffix(path, (*TABLE_SUFFIXES, ".npy") if self._save_values else TABLE_SUFFIXES)
+        about = About(self.kind, self.notes, self.made_by)
         with replacing(path) as draft:
-            if self._save_values and suffix == ".npy":
+            if self._save_values and suffix not in TABLE_SUFFIXES:
                 self._save_values(draft)
             elif suffix == ".json":
                 with draft.open("w", encoding="utf-8") as file:
                     file.writelines(self._json_pieces())
                     file.write("\n")
             elif suffix == ".parquet":
-                _write_parquet(self.table, self.kind, draft)
+                _write_parquet(self.table, about, draft)
             else:
-                categories = dict.fromkeys(self.table.select_dtypes("category"), object)
-                guarded = self.table.astype(categories).replace(f"^({_FORMULA})", r"'\1", regex=True)
-                guarded.columns = guarded.columns.str.replace(f"^({_FORMULA})", r"'\1", regex=True)
-                guarded.to_csv(draft, index=False, lineterminator="\r\n")
+                _write_csv(self.table, draft)
+            has_side_file = suffix != ".parquet" and about != About()
+            if has_side_file:
+                require_whole(draft)
+                write_about(path, dataclasses.replace(about, sha256=sha256_of(draft)))
+        if not has_side_file:
+            about_path(path).unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: str | Path) -> Result:
-        """Read a table that `save` wrote."""
+        """Read what `save` wrote."""
         import pandas as pd
 
         suffix = check_suffix(path, TABLE_SUFFIXES)
         try:
             if suffix == ".json":
-                return cls(pd.DataFrame(json.loads(local_path(path).read_bytes())))
-            if suffix == ".parquet":
-                return cls(pd.read_parquet(path), kind=_saved_kind(path))
-            texts = dict.fromkeys(("dataset", "fit", "model", "text", "token"), "str")
-            table = pd.read_csv(path, dtype=texts, keep_default_na=False, na_values=[""])
-            return cls(table.replace(f"^'({_FORMULA})", r"\1", regex=True))
+                table = pd.DataFrame(json.loads(local_path(path).read_bytes()))
+            elif suffix == ".parquet":
+                table = pd.read_parquet(path)
+            else:
+                texts = dict.fromkeys(("dataset", "fit", "model", "text", "token"), "str")
+                table = pd.read_csv(path, dtype=texts, keep_default_na=False, na_values=[""])
+                table = table.replace(_GUARDED, r"\1", regex=True).rename(
+                    columns=lambda name: re.sub(_GUARDED, r"\1", name)
+                )
+            about = _about_parquet(path) if suffix == ".parquet" else read_about(path)
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"Cannot read {path}: {error}. Name a result that was saved with {flag('output')}."
             ) from None
+        result = cls(table, notes=map(str, about.notes), kind=about.kind)
+        result.made_by = about.made_by
+        return result
 
     def __repr__(self) -> str:
         return "\n".join([repr(self._for_people()), *self.notes])
@@ -151,7 +171,41 @@ class Result:
         return f"{self._for_people().to_html(max_rows=30, index=False, notebook=True)}{notes}"
 
 
-def _write_parquet(table: pd.DataFrame, kind: str | None, path: Path) -> None:
+def _as_json(record: dict[str, Any]) -> str:
+    try:
+        return json.dumps(record, default=_plain, allow_nan=False)
+    except ValueError:
+        return json.dumps(_finite(record), default=_plain, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    """What JSON lacks: NumPy's numbers and arrays as Python's, and anything else as text."""
+    return _finite(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _write_csv(table: pd.DataFrame, path: Path) -> None:
+    """If a text got an apostrophe, the first name alone is put in quotes. By that, actstore knows to take it off."""
+    texts = table.astype(dict.fromkeys(table.select_dtypes("category"), object))
+    guarded = texts.replace(f"^({FORMULA})", r"'\1", regex=True)
+    given = list(map(str, table.columns))
+    names = [re.sub(f"^({FORMULA})", r"'\1", name) for name in given]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if names != given or not guarded.equals(texts):
+            first = names.pop(0).replace('"', '""')
+            file.write(f'"{first}",' if names else f'"{first}"')
+        csv.writer(file).writerow(names)
+        guarded.to_csv(file, header=False, index=False, lineterminator="\r\n")
+
+
+def _write_parquet(table: pd.DataFrame, about: About, path: Path) -> None:
     """A slice at a time: many rows may refer to one long Python string, which Arrow copies for each of them."""
     import numpy as np
     import pandas as pd
@@ -165,8 +219,7 @@ def _write_parquet(table: pd.DataFrame, kind: str | None, path: Path) -> None:
             sizes += column.str.len().fillna(0).to_numpy(np.int64)
             emptied[name] = pd.Series("", table.index, column.dtype)
     schema = pa.Schema.from_pandas(emptied, preserve_index=False)
-    if kind is not None:
-        schema = schema.with_metadata({**schema.metadata, _KIND: kind})
+    schema = schema.with_metadata({**schema.metadata, _KIND: about.kind or "", _ABOUT: about.encode()})
     cuts = (np.flatnonzero(np.diff(np.cumsum(sizes) // _SLICE_CHARACTERS)) + 1).tolist()
     with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
         for start, stop in zip([0, *cuts], [*cuts, len(table)], strict=True):
@@ -174,14 +227,14 @@ def _write_parquet(table: pd.DataFrame, kind: str | None, path: Path) -> None:
             writer.write_table(pa.Table.from_pandas(rows, schema, preserve_index=False))
 
 
-def _saved_kind(path: str | Path) -> str | None:
+def _about_parquet(path: str | Path) -> About:
     import pyarrow.parquet as pq
 
     if not local_path(path).is_file():
-        return None
+        return About()
     with local_path(path).open("rb") as content:
-        kind: bytes = (pq.read_schema(content).metadata or {}).get(_KIND, b"")
-    return kind.decode() or None
+        metadata = pq.read_schema(content).metadata or {}
+    return dataclasses.replace(About.decode(metadata.get(_ABOUT, b"")), kind=metadata.get(_KIND, b"").decode() or None)
 
 
 def with_columns(rows: pd.DataFrame, /, **ours: Any) -> pd.DataFrame:

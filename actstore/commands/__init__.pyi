@@ -1,5 +1,13 @@
 from .annotation import annotate as annotate
 from .exploring import explore as explore
+from .paths import (
+    Change as Change,
+    NamedPath as NamedPath,
+    Role as Role,
+    check_outputs as check_outputs,
+    paths_of as paths_of,
+    with_paths as with_paths,
+)
 from .table import COMMANDS as COMMANDS, GROUPS as GROUPS, STEPS as STEPS, Command as Command
 from .tour import demo as demo
 from .upkeep import info as info, remove as remove, verify as verify

@@ -18,12 +18,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from actstore.commands.paths import check_outputs, paths_of
 from actstore.errors import UsageError, flag, listing, speaking_to, suggestion
 from actstore.hooks import parse_layers
-from actstore.options import Location, Number, Option, options_of, split_names
+from actstore.options import Location, Number, Option, options_of, record_of, split_names
 from actstore.results import FIGURE_SUFFIXES, TABLE_SUFFIXES, Result, check_suffix
 from actstore.store import Selection, Store, open_store
 from actstore.vectors import SUFFIXES as VECTOR_SUFFIXES, Vector
+
+Opener = Callable[[str | Path], Store]
 
 _STORE = Option("store", Location, inspect.Parameter.empty, True, "A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.")
 _OUTPUT = Option("output", Location | None, None, False, "Save the table to this .csv, .parquet or .json file.")
@@ -39,6 +42,7 @@ class Command:
     figures: tuple[str, ...] = ()  # if it has several; the first is the default
     suffixes: tuple[str, ...] = TABLE_SUFFIXES  # of -o
     serves: bool = False  # it runs until it is stopped, and gives no table
+    also_reads: str | None = None  # MODULE:FUNCTION, which lists the paths that it uses besides those in its values
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -138,12 +142,16 @@ class Command:
         return value
 
     @speaking_to("terminal")
-    def run(self, values: Mapping[str, Any]) -> Result:
+    def run(self, values: Mapping[str, Any], opener: Opener = open_store) -> Result:
         """Run it, and write the files that `output` and `plot` name."""
         values = self.check(values)
-        store = open_store(values["store"]) if self._has_store else None
+        paths = paths_of(self.options, values)
+        if self.also_reads and values.get("output") is not None:
+            paths += pkgutil.resolve_name(f"actstore.{self.also_reads}")(values)
+        check_outputs(paths)
+        store = opener(values["store"]) if self._has_store else None
         arguments = {
-            name: self._argument(parameter, values, store)
+            name: self._argument(parameter, values, store, opener)
             for name, parameter in self._parameters.items()
             if values.get(name) is not None or Store in parameter.types
         }
@@ -153,7 +161,7 @@ class Command:
         if "output" in self._parameters:
             return Result([{"output": str(values["output"])}])
         assert isinstance(result, Result)
-        result.made_by["command"] = self.name
+        result.made_by = record_of(self.name, self._with_defaults(values)) | {"rows": result.made_by.get("rows", [])}
         if values.get("output") is not None:
             result.save(values["output"])
         if values.get("plot") is not None:
@@ -161,6 +169,11 @@ class Command:
 
             plot(result, output=values["plot"], figure=values.get("figure", self.figures[0] if self.figures else None))
         return result
+
+    def _with_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """All that decides the table."""
+        files = ("output", "plot", "figure")
+        return {name: values.get(name, option.default) for name, option in self.options.items() if name not in files}
 
     def line(self, values: Mapping[str, Any]) -> str:
         """What a user would type in a shell to run it with these values."""
@@ -177,12 +190,12 @@ class Command:
         words = [*flags, "--", *arguments] if looks_like_flag else [*arguments, *flags]
         return f"actstore {self.name} {shlex.join(words)}"
 
-    def _argument(self, parameter: Option, values: Mapping[str, Any], store: Store | None) -> Any:
+    def _argument(self, parameter: Option, values: Mapping[str, Any], store: Store | None, opener: Opener) -> Any:
         value: Any = values.get(parameter.name)
         if parameter.is_path and Any in parameter.types:  # a str could be taken for a text
             return Path(value) if isinstance(value, str | Path) else [Path(item) for item in value]
         if store is None:
-            return open_store(value[0])[value[1]] if Selection in parameter.types else value
+            return opener(value[0])[value[1]] if Selection in parameter.types else value
         if Store in parameter.types:
             return store
         if Vector in parameter.types:
@@ -190,7 +203,7 @@ class Command:
         if Selection in parameter.types:
             chosen = {name: values[name] for name in self._selecting if name in values}
             if parameter.is_of_any_store:
-                store, value = open_store(value[0]), value[1]
+                store, value = opener(value[0]), value[1]
             named = [store[name] for name in ([value] if isinstance(value, str) else value)]
             selections = [selection.select(**chosen, name=selection.name) for selection in named]
             return selections if parameter.repeats else selections[0]
@@ -274,8 +287,8 @@ COMMANDS = {
         Command("probe", "classifiers:probe", "Train a linear probe at each hook.", plots=True),
         Command("report", "pages:report", "Write an overview of a store as one HTML file.", suffixes=(".html",)),
         Command("explore", "commands:explore", "Look through a store in your browser.", serves=True),
-        Command("job run", "jobs:run_job", "Run a job file on this machine."),
-        Command("job submit", "jobs:submit_job", "Run a job file on a Ray cluster."),
+        Command("job run", "jobs:run_job", "Run a job file on this machine.", also_reads="jobs:paths_of_job"),
+        Command("job submit", "jobs:submit_job", "Run a job file on a Ray cluster.", also_reads="jobs:paths_of_job"),
         Command("job list", "jobs:list_jobs", "List a cluster's jobs."),
         Command("job status", "jobs:job_status", "Show a job's step, progress and time left."),
         Command("job logs", "jobs:job_logs", "Print a job's log."),

@@ -1,4 +1,5 @@
 from .files import run_job as run_job
+from .needs import paths_of_job as paths_of_job
 from .submission import (
     job_logs as job_logs,
     job_status as job_status,

@@ -1,10 +1,13 @@
 """What a job's steps need of each other and of the machine, checked before the first of them runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
+from actstore.commands import NamedPath, check_outputs
 from actstore.errors import UsageError, listing, suggestion
 from actstore.inputs import find_files
-from actstore.jobs.steps import Job, JobStep
+from actstore.jobs.steps import Job, JobStep, read_job
 from actstore.jobs.written import Written
 from actstore.options import options_of, split_names
 from actstore.storage import open_storage
@@ -37,7 +40,14 @@ def outside_inputs(job: Job) -> Iterator[tuple[JobStep, str, str]]:
                 written.add(path)
 
 
-def check_outputs(job: Job) -> None:
+def paths_of_job(values: Mapping[str, Any]) -> list[NamedPath]:
+    """The paths in the job file of a `job run` or `job submit`, none of which its own output may replace."""
+    job = read_job(values["file"], {"store": values.get("store")})
+    paths = [one for step in job.steps for one in step.named_paths]
+    return [one._replace(role="input") if one.role == "output" else one for one in paths]
+
+
+def check_writers(job: Job) -> None:
     writers: dict[str, JobStep] = {}
     for step in job.steps:
         for key, path in step.paths("output"):
@@ -50,10 +60,16 @@ def check_outputs(job: Job) -> None:
 
 def check_needs(job: Job) -> None:
     """Refuse a file, a dataset or a vector that is neither there nor made by an earlier step."""
-    check_outputs(job)
+    check_writers(job)
+    kept = {NamedPath("file", "input", str(Path(job.folder, job.name)))}
+    kept |= {one for step in job.steps for one in step.named_paths if one.role in ("store", "model")}
     for step, key, path in outside_inputs(job):
+        kept.add(NamedPath(key, "input", path))
         with step.blamed(key):
             find_files([path])
+    for step in job.steps:
+        with step.blamed():
+            check_outputs([*kept, *step.named_paths])
     contents: dict[str, _Contents] = {}
     for step in job.steps:
         if step.name == "demo":

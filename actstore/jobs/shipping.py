@@ -7,10 +7,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from actstore.commands import Role
 from actstore.errors import ClusterError, UsageError, flag
 from actstore.inputs import exists, local_files, unreadable
-from actstore.jobs.needs import check_outputs, outside_inputs
-from actstore.jobs.steps import Job, Role
+from actstore.jobs.needs import check_writers, outside_inputs
+from actstore.jobs.steps import Job
 from actstore.jobs.written import Written
 
 MANIFEST = "job.json"
@@ -80,7 +81,7 @@ def mirrored(folder: Path, path: str) -> str:
 
 def pack(job: Job, id: str, archive: Path) -> tuple[Shipment, list[str]]:
     """Write a job and its small inputs to a zip file. Also returns the inputs that the cluster must have itself."""
-    check_outputs(job)
+    check_writers(job)
     files: dict[Path, int] = {}
     shipped, left, total = [], [], 0
     for step, key, path in outside_inputs(job):

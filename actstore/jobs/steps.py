@@ -4,21 +4,18 @@ import dataclasses
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 from pydantic import BaseModel
 
-from actstore.commands import COMMANDS, STEPS, Command
+from actstore.commands import COMMANDS, STEPS, Change, Command, NamedPath, Role, paths_of, with_paths
 from actstore.errors import ActstoreError, UsageError, listing, message_of, speaking_to, suggestion
 from actstore.jobs.syntax import Entry, JobText, Value
-from actstore.options import Option
 from actstore.store import check_name
-
-Role = Literal["store", "model", "input", "output"]  # of a path
 
 SHARED = ("store", "workers", "address")  # at the top of a file, these go to every step that takes them
 _SHAPE = "A job has `steps:`, a list of entries such as `- extract: {inputs: [a.csv], name: a}`."
@@ -42,35 +39,17 @@ class JobStep(BaseModel):
         except ActstoreError as error:
             raise type(error)(f"{self.place}{f', {key!r}' if key else ''}: {message_of(error)}") from None
 
+    @property
+    def named_paths(self) -> list[NamedPath]:
+        return paths_of(self.command.options, self.values)
+
     def paths(self, role: Role) -> list[tuple[str, str]]:
         """Each key, and a path that it holds."""
-        pairs: list[tuple[str, str]] = []
+        return [(one.option, one.path) for one in self.named_paths if one.role == role]
 
-        def collect(key: str, its_role: Role, path: str) -> str:
-            if its_role == role:
-                pairs.append((key, path))
-            return path
-
-        self.with_paths(collect)
-        return pairs
-
-    def with_paths(self, change: Callable[[str, Role, str], str]) -> "JobStep":
+    def with_paths(self, change: Change) -> "JobStep":
         """This step with `change(key, role, path)` in place of each path."""
-        values = dict(self.values)
-        for key, value in self.values.items():
-            option = self.command.options[key]
-            if tuple in option.origins:  # a store, and a dataset in it
-                values[key] = [change(key, "store", value[0]), value[1]]
-            elif option.is_path and not (float in option.types and _is_number(value)):
-                role = self._role(option)
-                many = isinstance(value, list)
-                values[key] = [change(key, role, item) for item in value] if many else change(key, role, value)
-        return self.model_copy(update={"values": values})
-
-    def _role(self, option: Option) -> Role:
-        if option.name in ("store", "destination") or (self.name == "demo" and option.positional):
-            return "store"
-        return "output" if option.name in ("output", "plot") else "model" if option.name == "model" else "input"
+        return self.model_copy(update={"values": with_paths(self.command.options, self.values, change)})
 
 
 class Job(BaseModel):
@@ -179,11 +158,3 @@ class _Paths:
             path = os.path.normpath(Path(glob.escape(str(self.folder)), written))
         self.relative[path] = written
         return path
-
-
-def _is_number(value: Any) -> bool:
-    try:
-        float(value)
-    except (TypeError, ValueError):
-        return False
-    return True

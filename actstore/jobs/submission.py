@@ -150,7 +150,7 @@ def _entrypoint(file: Path) -> str:
     """A head that shares the file and this Python uses it, since its own PATH may lack the virtual environment."""
     ours = shlex.quote(sys.executable)
     choose = f"python=python; test -f {shlex.quote(str(file))} && test -x {ours} && python={ours}"
-    # Ray would hold the steps that run on the head, such as steering, to one thread.
+    # Ray would hold the work on the head to one thread. The job sets the limit again if it was the user's.
     return f'{choose}; unset OMP_NUM_THREADS; exec "$python" -m actstore.jobs.submitted'
 
 

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from actstore.errors import ActstoreError, speaking_to
 from actstore.jobs.files import run_steps
 from actstore.jobs.needs import check_needs
 from actstore.jobs.shipping import MANIFEST, Shipment, mirrored
 from actstore.jobs.status import Reporter
 from actstore.jobs.steps import JobStep
-from actstore.runtime import keep_working_folder_from_workers, sigterm_interrupts
+from actstore.runtime import keep_working_folder_from_workers, sigterm_interrupts, thread_limit_of_node
 from actstore.storage import open_storage
 from actstore.store import stored_model
 
@@ -45,6 +47,9 @@ def run(shipment: Shipment, scratch: Path, reporter: Reporter) -> bool:
 
 def main() -> None:
     os.environ["RAY_COLOR_PREFIX"] = "0"
+    if (threads := thread_limit_of_node()) is not None:
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        threadpool_limits(threads)  # of the libraries that are loaded already
     reporter = Reporter()
     try:
         keep_working_folder_from_workers()  # they need no inputs: they read the plan from the store

@@ -10,6 +10,7 @@ from actstore.drafts import replacing
 from actstore.errors import UsageError, flag, listing
 from actstore.options import Location, checked
 from actstore.plots import attention, control, curves, geometry, maps, pages, similarity
+from actstore.plots.labels import labels_of
 from actstore.plots.style import Figure, look
 from actstore.results import FIGURE_SUFFIXES, Result, check_suffix
 
@@ -104,8 +105,8 @@ def plot(
 ) -> Figure:
     """Draw one result, or several results of the same kind in one figure.
 
-    If they come from different models, layers are shown by relative depth, from 0 to 1. In Python it returns a
-    matplotlib figure.
+    They are labelled by what differs between the commands that made them. If they come from different models, layers
+    are shown by relative depth, from 0 to 1. In Python it returns a matplotlib figure.
 
     Args:
         results: Files that were saved with -o. In Python, also results, or a dict that maps labels to results.
@@ -141,20 +142,19 @@ def plot(
 
 def _joined(results: Any) -> tuple[str, pd.DataFrame, Mapping[str, Any]]:
     """The kind of the results and one table of them. `source` tells apart those that their own columns do not."""
-    items = list(
-        results.values()
-        if isinstance(results, Mapping)
-        else results
-        if isinstance(results, list | tuple)
-        else [results]
-    )
+    items = list(results.values()) if isinstance(results, Mapping) else results
+    if not isinstance(items, list | tuple):
+        items = [items]
     if not items or not all(isinstance(item, Result | str | Path) for item in items):
         raise UsageError(f"Expected results or their files, not {results!r:.80}. Pass what an analysis returned.")
-    labels = [f"result {i}" if isinstance(item, Result) else Path(item).stem for i, item in enumerate(items, 1)]
-    if isinstance(results, Mapping) or len(set(labels)) < len(labels):
-        labels = list(map(str, results))
     loaded = [item if isinstance(item, Result) else Result.load(item) for item in items]
-    kinds = list(dict.fromkeys(_kind(result, label) for result, label in zip(loaded, labels, strict=True)))
+    if isinstance(results, Mapping):
+        labels = list(map(str, results))
+    else:
+        files = [item for item in items if not isinstance(item, Result)]
+        by_file = [[Path(file).stem for file in files], list(map(str, files))]
+        labels = labels_of(loaded, by_file if len(files) == len(items) else [])
+    kinds = list(dict.fromkeys(map(_kind, loaded, items)))
     if len(kinds) > 1:
         raise UsageError(f"These results are of several kinds: {listing(kinds)}. Plot one kind at a time.")
     tables = [result.table.assign(source=label) for result, label in zip(loaded, labels, strict=True)]
@@ -166,9 +166,10 @@ def _joined(results: Any) -> tuple[str, pd.DataFrame, Mapping[str, Any]]:
     return kinds[0], table, loaded[0].details if len(loaded) == 1 else {}
 
 
-def _kind(result: Result, label: str) -> str:
+def _kind(result: Result, given: Result | str | Path) -> str:
     guesses = (kind for kind, columns in _COLUMNS_OF_KINDS.items() if columns <= set(result.table.columns))
     kind = result.kind or next(guesses, None)
     if kind not in FIGURES or not len(result):
+        label = given if not isinstance(given, Result) else f"this result of {result.made_by.get('command', 'yours')}"
         raise UsageError(f"There is no figure for {label}. Plot a result of analyze, sweep, classify or probe.")
     return kind

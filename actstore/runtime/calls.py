@@ -12,6 +12,7 @@ import ray
 from actstore.errors import ActstoreError, ClusterError, StorageError, flag
 from actstore.notes import collected_notes, note
 from actstore.runtime.placement import Placement, require_same_actstore
+from actstore.runtime.ray_internals import thread_limit_of_node
 
 RETRIED: dict[str, Any] = {"max_retries": 5, "retry_exceptions": [StorageError]}
 _PAUSE_SECONDS = 1  # Ray retries at once, and would use up its tries before a storage error has passed
@@ -34,7 +35,8 @@ class Call(Generic[T, U]):
         if self.placement.threads is not None:
             import torch
 
-            torch.set_num_threads(self.placement.threads)  # Ray gives a worker one thread unless told otherwise
+            # Ray gives a worker one thread unless told otherwise.
+            torch.set_num_threads(min(self.placement.threads, thread_limit_of_node() or self.placement.threads))
         try:
             with collected_notes(also_urgent=True) as notes:
                 if self.placement.gpus:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import math
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from actstore.background import usable_cores
 from actstore.errors import ActstoreError, ClusterError, flag, message_of
 from actstore.notes import note
 from actstore.runtime.session import private_workers, require_local_ray_alive
@@ -91,9 +91,8 @@ def place(device: str) -> Placement:
             f"{flag('device', 'cuda')} was asked for, but no node has a GPU. Add one, or drop the option.{step}"
         )
     if workers is not None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         share = math.floor(1000 / math.ceil(workers / gpus)) / 1000 if use_gpus else 0
-        return Placement(1, share, max(cores // workers, 1), private=True)
+        return Placement(1, share, max(usable_cores() // workers, 1), private=True)
     if use_gpus:
         return Placement(0, 1, None)
     sizes = [int(node["Resources"]["CPU"]) for node in live_nodes() if node["Resources"].get("CPU", 0) >= 1]

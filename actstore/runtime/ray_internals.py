@@ -4,6 +4,7 @@ A release of Ray may rename any of them, and some keep a private Ray off the net
 missing name, is an error. Ray is imported late here, because it reads some settings only when it is imported.
 """
 
+import functools
 import json
 import os
 import pkgutil
@@ -14,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from actstore.background import thread_limit
 from actstore.errors import ClusterError
 from actstore.notes import note
 from actstore.printing import harmless
@@ -144,6 +146,19 @@ def local_services() -> dict[str, psutil.Process]:
                 siblings = parent.children() if parent is not None and parent.pid != 1 else []
                 return {"raylet": process} | {p.name(): p for p in siblings if p.name() == "gcs_server"}
     return {}
+
+
+@functools.cache
+def thread_limit_of_node() -> int | None:
+    """In a worker or a submitted job: the limit under which the user started this node.
+
+    Ray sets OMP_NUM_THREADS in its workers if the user has not, so their own environment does not tell.
+    """
+    for process in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if process.name() == "raylet":
+                return thread_limit(process.environ())
+    return None
 
 
 def is_ray_client() -> bool:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.base
+import dask.config
 from dask.callbacks import Callback
 from dask.delayed import Delayed, delayed
 from dask.system import CPU_COUNT
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
+from actstore.background import usable_cores
 from actstore.runtime.bars import Advance
 
 
@@ -32,8 +34,13 @@ def stretches(parts: Sequence[int], most: int) -> list[list[int]]:
 def _on_threads(results: Sequence[Delayed], leaves: Sequence[Delayed], advance: Advance) -> list[Any]:
     keys = {leaf.key for leaf in leaves}
     counter = Callback(posttask=lambda key, *_: advance(int(key in keys)))
-    with threadpool_limits(max(CPU_COUNT // max(len(leaves), 1), 1), "blas"):
-        return list(dask.base.compute(*results, scheduler="threads", callbacks=[counter._callback]))
+    blas = ThreadpoolController().select(user_api="blas")
+    cores = min(CPU_COUNT, usable_cores(), *(library["num_threads"] for library in blas.info()))
+    threads = min(cores, dask.config.get("num_workers", None) or cores)
+    with blas.limit(limits=cores // min(max(len(leaves), 1), threads)):
+        return list(
+            dask.base.compute(*results, scheduler="threads", num_workers=threads, callbacks=[counter._callback])
+        )
 
 
 def on_ray(

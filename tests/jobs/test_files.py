@@ -199,7 +199,7 @@ def test_the_thesis_example_runs_from_extraction_to_steering(tmp_path, tiny):
     result = ax.run_job(folder / "thesis.yaml")
 
     outputs = [Path(path) for line in result.records() for path in line["outputs"].split(", ") if path]
-    assert sorted(outputs) == sorted((folder / "results").iterdir())
+    assert sorted(outputs) == sorted((folder / "results").glob("[!.]*"))
     assert set(ax.open_store(folder / "acts").vectors) == {"plain", "centred", "isolated"}
     assert not pd.read_csv(folder / "results/auc.csv")["seen"].any()
     steered = pd.read_csv(folder / "results/steered.csv")

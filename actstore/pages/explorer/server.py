@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import os
 import secrets
+import tempfile
 import webbrowser
-from collections.abc import Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 from importlib.resources import files
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -45,11 +48,23 @@ async def serve(worker_command: Sequence[str], port: int, open_browser: bool) ->
                 ) from None
             url = f"http://127.0.0.1:{runner.addresses[0][1]}/?token={token}"
             print(url, flush=True)
-            if open_browser:
-                await asyncio.to_thread(webbrowser.open, url)
-            await asyncio.Event().wait()
+            with _page_leading_to(url) if open_browser else nullcontext() as page:
+                if page is not None:
+                    await asyncio.to_thread(webbrowser.open, page)
+                await asyncio.Event().wait()
         finally:
             await runner.cleanup()
+
+
+@contextmanager
+def _page_leading_to(url: str) -> Iterator[str]:
+    """The URL of a file that only this user can read. Every user can read a browser's command line."""
+    # A browser from Snap or Flatpak sees neither /tmp nor hidden folders, but it sees the home folder.
+    folder = Path.home() if os.access(Path.home(), os.W_OK) else None
+    with tempfile.NamedTemporaryFile("w", prefix="actstore-explorer-", suffix=".html", dir=folder) as file:
+        file.write(f'<!doctype html><meta http-equiv="refresh" content="0;url={url}"><a href="{url}">Open actstore</a>')
+        file.flush()
+        yield Path(file.name).as_uri()
 
 
 def _application(workers: Workers, token: str) -> web.Application:
