@@ -2,26 +2,39 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from actstore.errors import UsageError, flag, listing, suggestion
 from actstore.options import Layers, Names, split_names
 
 SITES = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")  # in the order a block computes them
-STREAM_SITES = ("resid_pre", "resid_post")  # the stream between blocks
+OWN_INPUT = "resid_in"  # what resid_pre is called where it is not the output of the block before, as in RWKV
+STREAM_SITES = (OWN_INPUT, "resid_pre", "resid_post")  # the stream between blocks
 HEAD_OUTPUTS = "attn.hook_z"  # the end of the name of the hook at each head's output
 HIDDEN_UNITS = "mlp.hook_post"  # and of the one at the MLP's hidden units
 LOSS = "loss"  # each token's loss is computed and stored like a hook of width 1, but is read as a column
 
 # How the sites of a block start, in the order that it computes them.
-_STAGES = ("resid_pre", "ln1", "attn.", "attn_out", "resid_mid", "ln2", "mlp.", "mlp_out", "resid_post")
+_STAGES = (OWN_INPUT, "resid_pre", "ln1", "attn.", "attn_out", "resid_mid", "ln2", "mlp.", "mlp_out", "resid_post")
 _BLOCK = re.compile(r"blocks\.(\d+)\.(.+)")
+_HEAD = re.compile(r"(.+):(\d{1,4}|\*)")
 _LAYER_RANGE = re.compile(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?")
 
 
 def hook_name(layer: int, site: str) -> str:
     return f"blocks.{layer}.hook_{site}"
+
+
+def head_of(hook: str) -> int | None:
+    """The head that a hook names, as `blocks.3.attn.hook_z:5` does."""
+    match = _HEAD.fullmatch(hook)
+    return int(match[2]) if match and match[2] != "*" and _BLOCK.match(hook) else None
+
+
+def stored_hook(hook: str) -> str:
+    """A hook's name without its head."""
+    return hook if head_of(hook) is None else hook.rpartition(":")[0]
 
 
 def layer_of(hook: str) -> int | None:
@@ -31,9 +44,14 @@ def layer_of(hook: str) -> int | None:
 
 
 def site_of(hook: str) -> str:
-    """A hook's name without its block: `resid_post`, `attn.z`."""
-    match = _BLOCK.fullmatch(hook)
+    """A hook's name without its block and its head: `resid_post`, `attn.z`."""
+    match = _BLOCK.fullmatch(stored_hook(hook))
     return (match[2] if match else hook).replace("hook_", "")
+
+
+def is_residual(hook: str) -> bool:
+    """Whether a hook's rows are the residual stream, between blocks or inside one."""
+    return site_of(hook) in (*STREAM_SITES, "resid_mid")
 
 
 def are_of_stream(hooks: Iterable[str]) -> bool:
@@ -46,7 +64,7 @@ def depth_of(hook: str, layers: int) -> float:
     layer, site = layer_of(hook), site_of(hook)
     if layer is None:
         return 1.0 if "final" in site or "unembed" in site else 0.0
-    return (layer + {"resid_pre": 0.0, "mlp_out": 1.0, "resid_post": 1.0}.get(site, 0.5)) / layers
+    return (layer + {OWN_INPUT: 0.0, "resid_pre": 0.0, "mlp_out": 1.0, "resid_post": 1.0}.get(site, 0.5)) / layers
 
 
 def canonical(hook: str) -> str:
@@ -58,11 +76,12 @@ def canonical(hook: str) -> str:
 def in_order(hooks: Iterable[str]) -> list[str]:
     """Hooks by layer and site, without repeats."""
 
-    def key(hook: str) -> tuple[float, int, str]:
+    def key(hook: str) -> tuple[float, int, str, int]:
         layer, site = layer_of(hook), site_of(hook)
         outside = float("inf") if depth_of(hook, 1) else -1
         stage = next((number for number, start in enumerate(_STAGES) if site.startswith(start)), len(_STAGES))
-        return outside if layer is None else layer, stage, hook
+        head = head_of(hook)
+        return outside if layer is None else layer, stage, stored_hook(hook), -1 if head is None else head
 
     return sorted(set(hooks), key=key)
 
@@ -93,13 +112,20 @@ def _as_option(layers: str) -> str:
 
 def describe_hooks(hooks: Iterable[str]) -> str:
     """Hooks in short: 'resid_pre 0, resid_post 0-11'."""
-    layers: dict[str, list[int]] = {}
+    heads: dict[str, list[int]] = {}
+    layers: dict[tuple[str, str], list[int]] = {}
     for hook in in_order(hooks):
-        if (layer := layer_of(hook)) is None:
-            layers[hook] = []
+        if (head := head_of(hook)) is None:
+            heads[hook] = []
         else:
-            layers.setdefault(site_of(hook), []).append(layer)
-    return listing(f"{site} {format_layers(found)}".strip() for site, found in layers.items())
+            heads.setdefault(f"{stored_hook(hook)}:0", []).append(head)
+    for hook, some in heads.items():
+        which = f"{'heads' if len(some) > 1 else 'head'} {format_layers(some)}" if some else ""
+        if (layer := layer_of(hook)) is None:
+            layers[hook, which] = []
+        else:
+            layers.setdefault((site_of(hook), which), []).append(layer)
+    return listing(f"{site} {format_layers(found)} {which}".strip() for (site, which), found in layers.items())
 
 
 @dataclass(frozen=True)
@@ -110,15 +136,21 @@ class HookMenu:
     hooks: Sequence[str]
     layers: int | None = None  # the model's, if known
     advice: str = "Choose among those."  # the next step when something is missing; may hold {flag}
+    heads: Callable[[str], int] | None = None  # how many heads a hook has, if single ones can be picked from it
+    breaks: Sequence[int] | None = None  # the model's blocks whose input is not the output of the block before
 
     def second_names(self) -> list[str]:
         """The other name of each offered hook that has two."""
         names = []
+        breaks = self.breaks or ()
         for hook in self.hooks:
             layer = layer_of(hook)
-            if layer is not None and site_of(hook) == "resid_post" and layer + 1 != self.layers:
+            if layer is not None and site_of(hook) == "resid_post" and layer + 1 not in (self.layers, *breaks):
                 names.append(hook_name(layer + 1, "resid_pre"))
-            names.append(canonical(hook))
+            if layer is not None and site_of(hook) == OWN_INPUT:
+                names.append(hook_name(layer, "resid_pre"))
+            if layer not in breaks:
+                names.append(canonical(hook))
         return [name for name in names if name not in self.hooks]
 
     def pick(self, patterns: Names | None, layers: Layers | None) -> list[str]:
@@ -143,7 +175,8 @@ class HookMenu:
                 picked += [hook for hook in found if layer_of(hook) in wanted]
             else:
                 picked += found
-        return in_order(picked)
+        own = {hook.replace(OWN_INPUT, "resid_pre"): hook for hook in self.hooks if site_of(hook) == OWN_INPUT}
+        return in_order(own.get(hook, hook) for hook in picked)
 
     def _match(self, pattern: str) -> list[str]:
         names = [*self.hooks, *self.second_names()]
@@ -151,9 +184,27 @@ class HookMenu:
             return [hook for hook in names if site_of(hook) == "resid_post" or hook == hook_name(0, "resid_pre")]
         if pattern in names:
             return [pattern]
+        if of_heads := _HEAD.fullmatch(pattern):
+            return self._match_heads(of_heads[1], of_heads[2])
         if of_site := [hook for hook in names if site_of(hook) == pattern.replace("hook_", "")]:
             return of_site
         return fnmatch.filter(self.hooks, pattern) or fnmatch.filter(names, pattern)
+
+    def _match_heads(self, pattern: str, wanted: str) -> list[str]:
+        """Of the heads that are offered as hooks of their own, and of those inside the offered hooks."""
+        layers = HookMenu(self.owner, list(dict.fromkeys(map(stored_hook, self.hooks))))._match(pattern)
+        found = [hook for hook in self.hooks if head_of(hook) is not None and stored_hook(hook) in layers]
+        for hook in layers:
+            count = self.heads(hook) if self.heads and hook in self.hooks else 0
+            if count and wanted != "*" and int(wanted) >= count:
+                raise UsageError(f"{hook} has no head {wanted}. Choose one from 0 to {count - 1}.")
+            found += [f"{hook}:{head}" for head in range(count)]
+        if layers and not found:
+            raise UsageError(
+                f"Single heads of {describe_hooks(layers)} cannot be picked from {self.owner}. Store a per-head hook "
+                f"whole, as in {flag('hooks', 'attn.z')}, and pick its heads when you read it."
+            )
+        return [hook for hook in found if wanted == "*" or head_of(hook) == int(wanted)]
 
     def _missing(self, what: str, option: str, close: str = "") -> UsageError:
         step = close.strip() or self.advice.format(flag=option)
