@@ -66,6 +66,12 @@ class Command:
         return {name: option for name, option in options_of(Selection.select).items() if name != "name"}
 
     @functools.cached_property
+    def objects(self) -> dict[str, Option]:
+        """The options that name datasets or vectors, with the types that they have in Python."""
+        given = self._selecting | self._parameters
+        return {name: option for name, option in given.items() if {Selection, Vector} & set(option.types)}
+
+    @functools.cached_property
     def options(self) -> dict[str, Option]:
         """By name, the positional ones in their order."""
         options = {"store": _STORE} if self._has_store else {}
@@ -160,7 +166,10 @@ class Command:
             return Result([])
         if "output" in self._parameters:
             return Result([{"output": str(values["output"])}])
-        assert isinstance(result, Result)
+        return self.deliver(result, values)
+
+    def deliver(self, result: Result, values: Mapping[str, Any]) -> Result:
+        """Note in a result that these checked values made it, and write the files that they name."""
         result.made_by = record_of(self.name, self._with_defaults(values)) | {"rows": result.made_by.get("rows", [])}
         if values.get("output") is not None:
             result.save(values["output"])

@@ -7,9 +7,12 @@ from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from actstore.errors import UsageError, speaking_to
+from actstore.jobs.forecasts import Forecaster
 from actstore.jobs.needs import check_needs
 from actstore.jobs.status import start_of
 from actstore.jobs.steps import Job, JobStep, read_job
+from actstore.jobs.variables import Set
+from actstore.jobs.views import JobView
 from actstore.notes import note
 from actstore.options import Address, Location, Workers, checked
 from actstore.printing import show
@@ -24,6 +27,7 @@ def run_job(
     file: Location,
     *,
     store: Location | None = None,
+    set: Set = None,
     dry_run: bool = False,
     workers: Workers = None,
     address: Address = None,
@@ -31,24 +35,33 @@ def run_job(
     """Check a whole job file, and then run its commands one after another.
 
     Each step prints its table on stderr. The job's own table has one row per step. In Python, `details["results"]`
-    holds the result of each step. When a job is run again, it extracts only what is missing and reuses cached
-    statistics.
+    holds the result of each step. When a job is run again, it extracts only what is missing, reuses cached
+    statistics, and gives what it would give on a fresh store.
 
     Args:
         file: The job file, in YAML. Paths in it are relative to the file's folder.
         store: Use this store instead of the one at the top of the file.
-        dry_run: Check the job and list its steps, but run nothing.
+        dry_run: Say which steps are done, which would run, and which would be refused and why. It reads the inputs,
+            fetches the models and writes nothing.
 
     Examples:
         actstore job run job.yaml --dry-run
         actstore job run job.yaml --store other-acts
     """
-    job = read_job(file, {"store": absolute(store), "workers": workers, "address": address})
+    job = read_job(file, {"store": absolute(store), "workers": workers, "address": address}, set)
     check_needs(job)
     if dry_run:
         _ray_of(job)
-        return Result([_row(step) for step in job.steps], notes=[f"{file} passed its checks. Nothing was run."])
+        return _dry_run(job)
     return run_steps(job)
+
+
+def _dry_run(job: Job) -> Result:
+    forecaster = Forecaster(job)
+    rows = [{**_row(step), **forecaster.forecast(step)._asdict()} for step in job.steps]
+    refused = [row for row in rows if row["status"] == "refused"]
+    outcome = f"would end at step {refused[0]['step']}" if refused else "passed its checks"
+    return Result(rows, notes=[f"{job.name} {outcome}. Nothing was run."], hidden=["outputs"], failed=bool(refused))
 
 
 def absolute(store: str | Path | None) -> str | None:
@@ -59,13 +72,13 @@ def absolute(store: str | Path | None) -> str | None:
 @speaking_to("terminal")
 def run_steps(job: Job, around: Callable[[JobStep], AbstractContextManager[object]] = nullcontext) -> Result:
     """Run the steps on one Ray, up to the first that fails."""
-    rows, results = [], []
+    rows, results, view = [], [], JobView(job)
     with ray_session(*_ray_of(job)), redirect_stdout(sys.stderr):
         for step in job.steps:
             note(str(start_of(step, len(job.steps))), at_once=True)
             start = time.perf_counter()
             with step.blamed(), around(step):
-                results.append(step.command.run(step.values))
+                results.append(view.run(step))
                 show(results[-1])
             rows.append({**_row(step), "seconds": round(time.perf_counter() - start, 2)})
             if results[-1].failed:

@@ -2,27 +2,27 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from actstore.commands import NamedPath, check_outputs
 from actstore.errors import UsageError, listing, suggestion
 from actstore.inputs import find_files
-from actstore.jobs.steps import Job, JobStep, read_job
+from actstore.jobs.steps import Job, JobStep, members, read_job
 from actstore.jobs.written import Written
-from actstore.options import options_of, split_names
+from actstore.options import split_names
 from actstore.storage import open_storage
 from actstore.store import Selection, Store, stored_model
 from actstore.vectors import Vector
 
-# By command: what kind of thing, and the option that names it
-_MAKES = {
-    **dict.fromkeys(["extract", "import"], ("dataset", "name")),
-    **dict.fromkeys(["vector make", "vector import"], ("vector", "name")),
-    "probe": ("vector", "save"),
-}
 _REMOVES = {"remove": "dataset", "vector remove": "vector"}
 
-_Contents = dict[str, set[str]]  # a store's names, by their kind
+
+class Name(NamedTuple):
+    """Of a dataset or a vector."""
+
+    store: str
+    kind: str
+    name: str
 
 
 def outside_inputs(job: Job) -> Iterator[tuple[JobStep, str, str]]:
@@ -42,7 +42,7 @@ def outside_inputs(job: Job) -> Iterator[tuple[JobStep, str, str]]:
 
 def paths_of_job(values: Mapping[str, Any]) -> list[NamedPath]:
     """The paths in the job file of a `job run` or `job submit`, none of which its own output may replace."""
-    job = read_job(values["file"], {"store": values.get("store")})
+    job = read_job(values["file"], {"store": values.get("store")}, values.get("set"))
     paths = [one for step in job.steps for one in step.named_paths]
     return [one._replace(role="input") if one.role == "output" else one for one in paths]
 
@@ -70,61 +70,65 @@ def check_needs(job: Job) -> None:
     for step in job.steps:
         with step.blamed():
             check_outputs([*kept, *step.named_paths])
-    contents: dict[str, _Contents] = {}
+    stores: set[str] = set()
+    present: set[Name] = set()
     for step in job.steps:
         if step.name == "demo":
             return  # which datasets and vectors it makes is not known here
         for key, store in step.paths("store"):
             with step.blamed(key):
-                if store not in contents:
-                    contents[store] = _contents(store)
-        _check_names(step, contents)
-        _apply(step, contents)
+                present |= set() if store in stores else _contents(store)
+            stores.add(store)
+        _check_names(step, present)
+        present.update(names_made(step))
+        present.difference_update(names_removed(step))
 
 
-def _contents(location: str) -> _Contents:
+def _contents(location: str) -> set[Name]:
     storage = open_storage(location)
     if (model := stored_model(storage)) is None:
-        return {"dataset": set(), "vector": set()}
+        return set()
     store = Store(storage, model)
-    return {"dataset": set(store), "vector": set(store.vectors)}
+    return {Name(location, "dataset", name) for name in store} | {
+        Name(location, "vector", name) for name in store.vectors
+    }
 
 
-def _check_names(step: JobStep, contents: dict[str, _Contents]) -> None:
-    for key, store, kind, name in _names_used(step):
-        if name not in (present := contents[store][kind]):
-            advice = suggestion(name, present) or f" At this step it has {listing(sorted(present))}."
+def _check_names(step: JobStep, present: set[Name]) -> None:
+    for key, (store, kind, name) in names_used(step):
+        if (store, kind, name) not in present:
+            others = sorted(one.name for one in present if (one.store, one.kind) == (store, kind))
+            advice = suggestion(name, others) or f" At this step it has {listing(others)}."
             with step.blamed(key):
                 raise UsageError(f"{store} has no {kind} {name!r:.100}, and no earlier step makes one.{advice}")
 
 
-def _apply(step: JobStep, contents: dict[str, _Contents]) -> None:
-    """Add the names that the step makes, and take away those that it removes."""
+def names_made(step: JobStep) -> list[Name]:
+    """What a step makes or changes."""
     values = step.values
-    if step.name in _MAKES:
-        kind, key = _MAKES[step.name]
-        contents[values["store"]][kind] |= {values[key]} if values.get(key) else set()
-    elif step.name in _REMOVES:
-        contents[values["store"]][_REMOVES[step.name]].discard(values["name"])
-    elif step.name == "copy":
-        contents[values["destination"]]["dataset"].add(values.get("name") or "-".join(_members(values["dataset"])))
+    if step.name in ("extract", "import", "annotate"):
+        return [Name(values["store"], "dataset", values["name"])]
+    if step.name == "copy":
+        return [Name(values["destination"], "dataset", step.copy_name)]
+    return [] if step.saved_vector is None else [Name(values["store"], "vector", step.saved_vector)]
 
 
-def _names_used(step: JobStep) -> Iterator[tuple[str, str, str, str]]:
-    """The key, the store, the kind and the name of each dataset or vector that a step reads."""
+def names_removed(step: JobStep) -> list[Name]:
+    return [Name(step.values["store"], _REMOVES[step.name], step.values["name"])] if step.name in _REMOVES else []
+
+
+def names_used(step: JobStep) -> Iterator[tuple[str, Name]]:
+    """Each dataset or vector that a step reads, with the key that names it."""
     store = step.values.get("store", "")
-    if step.name in _REMOVES or step.name == "annotate":
-        yield "name", store, _REMOVES.get(step.name, "dataset"), step.values["name"]
-    for key, parameter in options_of(step.command.function).items():
+    resumes = step.name == "extract" and "inputs" not in step.values
+    if step.name in _REMOVES or step.name == "annotate" or resumes:
+        yield "name", Name(store, _REMOVES.get(step.name, "dataset"), step.values["name"])
+    for key, parameter in step.command.objects.items():
         if (value := step.values.get(key)) is None:
             continue
-        if Vector in parameter.types:
-            yield from ((key, store, "vector", name) for name in split_names(value))
+        if Vector in parameter.types and not parameter.is_path:
+            yield from ((key, Name(store, "vector", name)) for name in split_names(value))
         elif Selection in parameter.types:
             is_pair = tuple in step.command.options[key].origins
             its_store, *named = value if is_pair else [store, value] if isinstance(value, str) else [store, *value]
-            yield from ((key, its_store, "dataset", name) for dataset in named for name in _members(dataset))
-
-
-def _members(dataset: str) -> list[str]:
-    return [name.strip() for name in dataset.partition("[")[0].split("+")]
+            yield from ((key, Name(its_store, "dataset", name)) for dataset in named for name in members(dataset))

@@ -13,11 +13,13 @@ import yaml
 from pydantic import BaseModel
 
 from actstore.commands import COMMANDS, STEPS, Change, Command, NamedPath, Role, paths_of, with_paths
-from actstore.errors import ActstoreError, UsageError, listing, message_of, speaking_to, suggestion
-from actstore.jobs.syntax import Entry, JobText, Value
+from actstore.errors import ActstoreError, UsageError, flag, listing, message_of, speaking_to, suggestion
+from actstore.jobs.syntax import Entry, JobText
+from actstore.jobs.variables import NAME, Settings, Value, Variables, parse_settings
 from actstore.store import check_name
 
 SHARED = ("store", "workers", "address")  # at the top of a file, these go to every step that takes them
+SAVES_VECTOR = {"vector make": "name", "vector import": "name", "probe": "save"}  # the option that names it
 _SHAPE = "A job has `steps:`, a list of entries such as `- extract: {inputs: [a.csv], name: a}`."
 
 
@@ -30,6 +32,17 @@ class JobStep(BaseModel):
     @property
     def command(self) -> Command:
         return COMMANDS[self.name]
+
+    @property
+    def saved_vector(self) -> str | None:
+        """The name under which it saves a vector, if it does."""
+        name: str | None = self.values.get(SAVES_VECTOR.get(self.name, ""))
+        return name
+
+    @property
+    def copy_name(self) -> str:
+        """Of the dataset that a `copy` makes."""
+        return str(self.values.get("name") or "-".join(members(self.values["dataset"])))
 
     @contextmanager
     def blamed(self, key: str | None = None) -> Iterator[None]:
@@ -52,6 +65,11 @@ class JobStep(BaseModel):
         return self.model_copy(update={"values": with_paths(self.command.options, self.values, change)})
 
 
+def members(dataset: str) -> list[str]:
+    """The stored datasets in a name such as "a+b[genre = 'x']"."""
+    return [name.strip() for name in dataset.partition("[")[0].split("+")]
+
+
 class Job(BaseModel):
     name: str
     folder: str
@@ -60,19 +78,26 @@ class Job(BaseModel):
 
 
 @speaking_to("terminal")
-def read_job(file: str | Path, given: Mapping[str, Any]) -> Job:
-    """Check all of a job file that needs no other file. `given` takes the place of the settings at its top."""
+def read_job(file: str | Path, given: Mapping[str, Any], settings: Settings | None = None) -> Job:
+    """Check all of a job file that needs no other file.
+
+    Args:
+        given: Takes the place of `store`, `workers` and `address` at its top.
+        settings: Take the place of its variables.
+    """
     path = Path(os.path.expanduser(file))  # noqa: PTH111 (Path raises on ~unknown)
     text, folder = JobText(path, str(file)), path.absolute().parent.resolve()
     if not isinstance(text.root, yaml.MappingNode):
         raise UsageError(f"{file} is not a job. {_SHAPE}")
     top = text.entries(text.root)
     for key, entry in top.items():
-        if key not in (known := (*SHARED, "steps")):
+        if key not in (known := (*SHARED, "vars", "steps")):
             advice = suggestion(key, known) or f" The settings are {listing(known)}."
             raise text.error(entry, f"a job has no setting {entry.key!r:.100}.{advice}")
     if "steps" not in top or not isinstance(top["steps"].node, yaml.SequenceNode) or not top["steps"].node.value:
         raise UsageError(f"{file} has no steps. {_SHAPE}")
+    replaced = parse_settings(settings)
+    variables = _read_variables(text, top.get("vars"), replaced, str(file))
     shared = {key: text.value(top[key]) for key in SHARED if key in top}
     for key, value in shared.items():
         _check(text, top[key], COMMANDS["verify"], key, value, "")  # a command that takes them all
@@ -85,7 +110,27 @@ def read_job(file: str | Path, given: Mapping[str, Any]) -> Job:
         _read_step(text, node, number, str(file), shared).with_paths(paths.resolve)
         for number, node in enumerate(top["steps"].node.value, 1)
     ]
+    if unused := [name for name in replaced if name not in variables.used]:
+        raise UsageError(f"No value in {file} names ${{{unused[0]}}}, so {flag('set')} would change nothing.")
     return Job(name=path.name, folder=str(folder), steps=steps, relative=paths.relative)
+
+
+def _read_variables(text: JobText, block: Entry | None, replaced: Mapping[str, Value], file: str) -> Variables:
+    """Each may name those before it."""
+    variables = Variables()
+    if block is not None:
+        text.variables = variables
+        for entry in text.entries(block.node, "vars").values():
+            if not re.fullmatch(NAME, entry.key):
+                raise text.error(
+                    entry, f"{entry.key!r:.100} cannot name a variable. Use letters, digits, _ and -.", "vars"
+                )
+            variables.values[entry.key] = replaced[entry.key] if entry.key in replaced else text.value(entry, "vars")
+    for name in replaced:
+        if name not in variables.values:
+            step = suggestion(name, variables.values) or f" Its `vars` has {listing(variables.values)}."
+            raise UsageError(f"{file} has no variable {name!r:.100}.{step}")
+    return variables
 
 
 def _read_step(text: JobText, node: yaml.Node, number: int, file: str, shared: Mapping[str, Value]) -> JobStep:

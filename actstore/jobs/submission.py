@@ -20,6 +20,7 @@ from actstore.jobs.files import absolute
 from actstore.jobs.shipping import Shipment, pack
 from actstore.jobs.status import last_status, repeats_outcome, without_data
 from actstore.jobs.steps import read_job
+from actstore.jobs.variables import Set
 from actstore.notes import note
 from actstore.options import Location, checked
 from actstore.printing import harmless
@@ -42,7 +43,7 @@ _STOP_SECONDS = 60
 @checked
 @speaking_to("terminal")
 def submit_job(
-    file: Location, *, address: Dashboard = None, store: Location | None = None, wait: bool = False
+    file: Location, *, address: Dashboard = None, store: Location | None = None, set: Set = None, wait: bool = False
 ) -> Result:
     """Run a job file on a Ray cluster. The file and up to 100 MB of its local inputs are sent to the cluster.
 
@@ -57,7 +58,7 @@ def submit_job(
     Examples:
         actstore job submit job.yaml --address http://127.0.0.1:8265 --wait
     """
-    job = read_job(file, {"store": absolute(store)})
+    job = read_job(file, {"store": absolute(store)}, set)
     id = f"actstore-{secrets.token_hex(4)}"
     with tempfile.TemporaryDirectory() as scratch:
         shipment, left = pack(job, id, archive := Path(scratch, "job.zip"))

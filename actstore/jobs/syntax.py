@@ -10,15 +10,16 @@ from pathlib import Path
 
 import yaml
 
-from actstore.errors import UsageError
-
-Value = str | list[str] | None
+from actstore.errors import UsageError, message_of
+from actstore.jobs.variables import NAME, Value, Variables
 
 _MOST_BYTES = 1 << 20
 # Aliases and ranges can make a job far larger than its file, so it is measured with both written out.
 _MOST = {"values": 100_000, "characters": 10_000_000, "numbers in ranges": 2_000_000}
 _RANGE = re.compile(r"(?<!\d)(\d{1,5})-(\d{1,5})(?!\d)")
 _NOTHING = ("null", "Null", "NULL", "~")
+# Inside { }, YAML would take the braces of ${NAME} for its own. It is shown two characters of no meaning instead.
+_BRACED, _MASKED = re.compile(rf"\$\{{({NAME})\}}"), re.compile(f"\\$\ue000({NAME})\ue001")
 _QUOTE = "Put quotes around a value that holds any of , : # [ ] { } or starts with one of ! & * % @."
 
 
@@ -32,13 +33,14 @@ class Entry:
 class JobText:
     def __init__(self, path: Path, shown: str) -> None:
         self._shown, self._size = shown, Counter[str]()
+        self.variables: Variables | None = None  # without them, ${NAME} is a text like any other
         try:
             with path.open("rb") as file:
                 content = file.read(_MOST_BYTES + 1)
             if len(content) > _MOST_BYTES:
                 raise UsageError(f"{shown} is over {_MOST_BYTES >> 20} MB. Keep a job's texts in separate files.")
             self._text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            self.root: yaml.Node | None = yaml.compose(self._text, yaml.BaseLoader)
+            self.root: yaml.Node | None = yaml.compose(_BRACED.sub("$\ue000\\1\ue001", self._text), yaml.BaseLoader)
         except OSError as error:
             raise UsageError(f"Cannot read {shown}: {error.strerror}. Name a job file.") from None
         except (UnicodeError, yaml.reader.ReaderError, RecursionError):
@@ -77,7 +79,7 @@ class JobText:
             name = key.value.replace("-", "_")
             if name in own:
                 raise self.error(key, f"{key.value!r} is on line {own[name].line} already. Give it once.", within)
-            own[name] = Entry(key.value, key.start_mark.line + 1, value)
+            own[name] = Entry(_unmasked(key.value), key.start_mark.line + 1, value)
             if name == "<<":
                 for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self.entries(other, within, depth + 1) | merged
@@ -85,6 +87,18 @@ class JobText:
         return merged | own
 
     def value(self, entry: Entry, within: str = "") -> Value:
+        """An entry's value, with the variables put in."""
+        written = self._written(entry, within)
+        if self.variables is None:
+            return written
+        try:
+            value = self.variables.filled(written, lambda characters: self._count("characters", characters))
+        except UsageError as error:
+            raise self.error(entry, message_of(error), within) from None
+        self._grow("values", len(value) if isinstance(value, list) and value != written else 0, entry, within)
+        return value
+
+    def _written(self, entry: Entry, within: str) -> Value:
         node = entry.node
         if is_blank(node):
             step = "Write `NAME: VALUE`. Inside { }, a comma ends a value: write [1, 10], or use quotes."
@@ -103,7 +117,7 @@ class JobText:
         if _is_plain(node) and re.match(r" #[\d{]", self._text[end : end + 3]):  # as in "We are #1"
             raise self.error(node, f"in {key!r}, YAML drops all from the # on as a comment. {_QUOTE}", within)
         try:  # JSON, which is YAML too, writes an emoji as a surrogate pair
-            return str(node.value).encode("utf-16-le", "surrogatepass").decode("utf-16-le")
+            return _unmasked(node.value).encode("utf-16-le", "surrogatepass").decode("utf-16-le")
         except UnicodeError:
             raise self.error(node, f"{key!r} holds half of a surrogate pair. Type the character.", within) from None
 
@@ -114,9 +128,15 @@ class JobText:
             self._grow("numbers in ranges", sum(spans), entry, within)
 
     def _grow(self, what: str, amount: int, where: yaml.Node | Entry, within: str) -> None:
+        try:
+            self._count(what, amount)
+        except UsageError as error:
+            raise self.error(where, message_of(error), within) from None
+
+    def _count(self, what: str, amount: int) -> None:
         self._size[what] += amount
         if self._size[what] > _MOST[what]:
-            raise self.error(where, f"the job has over {_MOST[what]:,} {what}, counting each alias. Split it.", within)
+            raise UsageError(f"the job has over {_MOST[what]:,} {what}, counting each alias. Split it.")
 
     def _visit(self, node: yaml.Node, within: str) -> None:
         self._grow("values", 1, node, within)
@@ -124,6 +144,10 @@ class JobText:
             self._grow("characters", len(node.value), node, within)
         if self._text.startswith("!", node.start_mark.index) or not node.tag.endswith((":str", ":seq", ":map")):
             raise self.error(node, f"YAML tags are not read. {_QUOTE}", within)
+
+
+def _unmasked(text: str) -> str:
+    return _MASKED.sub(r"${\1}", text)
 
 
 def is_blank(node: yaml.Node) -> bool:

@@ -27,6 +27,7 @@ from .format.layout import (
     dataset_key as dataset_key,
     is_name as is_name,
     token_field as token_field,
+    vector_key as vector_key,
 )
 from .format.summaries import Summaries as Summaries, stored_summary as stored_summary
 from .format.vocabulary import Vocabulary as Vocabulary, write_vocabulary as write_vocabulary

@@ -67,7 +67,7 @@ def test_a_rerun_neither_runs_the_model_nor_reads_activations(write, tmp_path, m
         ("job run: {file: job.yaml}", r"step 2: 'job run' is not a command that a job can run"),
         ("analyze cosine: {dataset: stories}", r"step 2 \(analyze cosine\): there is no option 'dataset'\. Did you"),
         ("analyze cosine: {layers: 1}", r"step 2 \(analyze cosine\): analyze cosine needs 'datasets'"),
-        ("analyze cosine: {datasets: stories, pool: max}", r"step 2 \(analyze cosine\), 'pool': it should be"),
+        ("analyze cosine: {datasets: stories, pool: sum}", r"step 2 \(analyze cosine\), 'pool': it should be"),
         ("analyze cosine: {datasets: stories, layers: x}", r"step 2 \(analyze cosine\), 'layers': "),
         ("analyze cosine: {datasets: stories, output: a.txt}", r"step 2 \(analyze cosine\), 'output': Cannot tell"),
         ("analyze cosine: {datasets: storys}", r"'datasets': .* no dataset 'storys', .* Did you mean 'stories'"),
