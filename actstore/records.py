@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from typing import ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -50,15 +51,40 @@ class ModelRecord(Record):
     width: int | None = None
     tokenizer: str | None = None
     config: dict[str, str] | None = None
+    breaks: tuple[int, ...] | None = None  # the blocks whose input is not the output of the block before
+    commit: str | None = None  # on the Hugging Face Hub
+    xet_weights: str | None = None  # what 1.x recorded as `weights`, if the Hub's client stored the files with Xet
 
     def __hash__(self) -> int:
         return hash((self.name, self.weights, self.tokenizer))
 
+    @property
+    def is_encoder(self) -> bool:
+        """False if its configuration is unknown."""
+        written = self.config or {}
+        text = {name.removeprefix("text_config."): value for name, value in written.items() if "text_config." in name}
+        return bool(written) and is_encoder({name: json.loads(value) for name, value in (written | text).items()})
+
+    @property
+    def pinned(self) -> str:
+        """The name that gives these very files, wherever the Hub's branches have moved."""
+        return (
+            f"{self.name.partition('@')[0]}@{self.commit}"
+            if self.commit and not self.name.startswith("/")
+            else self.name
+        )
+
     def difference(self, other: Self) -> str | None:
         """What makes the other model give other values, as a clause. What only one record holds is not compared."""
+        difference = self._difference(other)
+        if difference and self.commit and self.name == other.name and self.commit != other.commit:
+            return f"{difference} (it was {self.pinned})"
+        return difference
+
+    def _difference(self, other: Self) -> str | None:
         if not (self.weights and other.weights):
             return None if self.name == other.name else "its name differs"
-        if self.weights != other.weights:
+        if not {self.weights, self.xet_weights or self.weights} & {other.weights, other.xet_weights}:
             return "its weights differ"
         ours, theirs = self.config or {}, other.config or {}
         if changed := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
@@ -69,6 +95,17 @@ class ModelRecord(Record):
 
     def is_same(self, other: Self) -> bool:
         return self.difference(other) is None
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    """Whether a token sees those after it, as in BERT, by a language model's configuration."""
+    if config.get("use_bidirectional_attention") in (True, "all") or config.get("is_causal") is False:
+        return True
+    if config.get("model_type") == "gpt2" or config.get("is_encoder_decoder") or config.get("is_decoder"):
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    return config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def fingerprint(*facts: object) -> str:

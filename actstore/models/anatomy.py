@@ -6,15 +6,16 @@ tokens in its place, and the second is its MLP.
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from actstore.hooks import HEAD_OUTPUTS, HIDDEN_UNITS
-from actstore.models.loading import blocks_of, body_of, language_model_class, quietly
+from actstore.hooks import HEAD_OUTPUTS, HIDDEN_UNITS, OWN_INPUT, hook_name
+from actstore.models.loading import blocks_of, body_of, config_for, language_model_class, quietly
 from actstore.models.meta_tensors import HollowTensors
 from actstore.models.taps import Tap
 from actstore.models.tracing import ModuleCall, Value, traced
@@ -25,40 +26,100 @@ _SCALING = {"mul", "imul", "rmul"}
 _ATTENDING = {"softmax", "scaled_dot_product_attention"}
 _ROUTING = {"topk", "sort"}
 
-_known: dict[str, dict[str, Tap]] = {}
+
+@dataclass(frozen=True)
+class Anatomy:
+    taps: dict[str, Tap]  # by hook
+    breaks: tuple[int, ...] = ()  # the blocks whose input is not shown to be the output of the block before
+    reserved_positions: int = 0  # RoBERTa counts its positions from past the padding's id
+    fault: str | None = None  # why it has no taps, as a clause
 
 
-def taps_of(config: Any, only_stream: bool) -> dict[str, Tap]:
-    """Return the taps of a model with this configuration. Those between its blocks need no trace."""
-    text = config.get_text_config()
-    ends = {
-        "hook_resid_pre": Tap("", "input", text.hidden_size),
-        "hook_resid_post": Tap("", "output", text.hidden_size),
-    }
-    taps = {f"blocks.{layer}.{end}": tap for layer in range(text.num_hidden_layers) for end, tap in ends.items()}
-    if only_stream:
-        return taps
+_known: dict[str, Anatomy] = {}
+
+
+def anatomy_of(config: Any) -> Anatomy:
+    """Return what a traced pass shows of a model with this configuration. It needs no weights."""
     key = config.to_json_string(use_diff=False)
     if key not in _known:
-        _known[key] = _inner_taps(config)
-    return taps | _known[key]
+        _known[key] = _examined(config)
+    return _known[key]
 
 
-def _inner_taps(config: Any) -> dict[str, Tap]:
-    """It needs no weights: the pass runs on a twin whose large tensors take no memory."""
+def taps_of(config: Any, only_stream: bool = False) -> dict[str, Tap]:
+    return anatomy_of(config).taps
+
+
+def _examined(config: Any) -> Anatomy:
+    """The pass runs on a twin whose large tensors take no memory."""
+    text = config.get_text_config()
+    reserved = 0
     try:
         with quietly(), torch.no_grad(), torch.device("cpu"), HollowTensors():  # type: ignore[no-untyped-call]
+            model_class = language_model_class(config)
             how = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
-            twin = language_model_class(config)._from_config(copy.deepcopy(config), **how).eval()
-            blocks = blocks_of(twin) or nn.ModuleList()
+            twin = model_class._from_config(copy.deepcopy(config_for(model_class, config)), **how).eval()
+            if (blocks := blocks_of(twin)) is None:
+                return Anatomy(
+                    {}, fault=f"its {text.num_hidden_layers} layers are not a list of blocks that each run once"
+                )
+            body = body_of(twin)
+            reserved = _reserved_positions(body)
             with traced(blocks) as trace:
-                body_of(twin)(input_ids=torch.full(_TRIAL_SHAPE, 3), use_cache=False)
-    except Exception:  # each architecture that cannot run so fails in a way of its own, and has no inner sites
-        return {}
+                body(input_ids=torch.full(_TRIAL_SHAPE, 3), use_cache=False)
+    except Exception:  # each architecture that cannot run so fails in a way of its own. Its real weights may yet run.
+        layers = range(text.num_hidden_layers)
+        return Anatomy(_stream_taps(layers, layers[1:], text.hidden_size), tuple(layers[1:]), reserved)
     calls = [call for call in trace.children if call.path.isdigit()]
-    if [call.module for call in calls] != list(blocks):
-        return {}
-    return {f"blocks.{call.path}.{end}": tap for call in calls for end, tap in _block_taps(call)}
+    if fault := _fault(trace, calls, text.hidden_size):
+        return Anatomy({}, fault=fault)
+    by_layer = {int(call.path): call for call in calls}  # Mllama skips its blocks for images
+    breaks = tuple(layer for layer, call in by_layer.items() if layer and not _follows(call, by_layer.get(layer - 1)))
+    inner = {f"blocks.{call.path}.{end}": tap for call in calls for end, tap in _block_taps(call)}
+    return Anatomy(_stream_taps(by_layer, breaks, text.hidden_size) | inner, breaks, reserved)
+
+
+def _stream_taps(layers: Iterable[int], breaks: Container[int], width: int) -> dict[str, Tap]:
+    taps = {}
+    for layer in layers:
+        taps[hook_name(layer, OWN_INPUT if layer in breaks else "resid_pre")] = Tap("", "input", width)
+        taps[hook_name(layer, "resid_post")] = Tap("", "output", width)
+    return taps
+
+
+def _reserved_positions(body: nn.Module) -> int:
+    tables: Any = (part for name, part in body.named_modules() if name.endswith("position_embeddings"))
+    return next((table.padding_idx + 1 for table in tables if getattr(table, "padding_idx", None) is not None), 0)
+
+
+def _fault(trace: ModuleCall, calls: list[ModuleCall], width: int) -> str | None:
+    """Return why these calls are not those of blocks that pass on a residual stream, if they are not."""
+    layers = [int(call.path) for call in calls]
+    if not layers or layers != sorted(set(layers)):
+        return "its forward pass does not call each of its blocks once"
+    sums = [{term.origin for term in value.inputs} for value in trace.values if value.operation in _ADDING]
+    for call in calls:
+        if call.input is None or call.result is None:
+            return "its blocks do not take and give a tensor"
+        if shapes := {call.input.shape, call.result.shape} - {(*_TRIAL_SHAPE, width)}:
+            count, length = _TRIAL_SHAPE
+            return (
+                f"its blocks do not pass on one vector for each token, but give {count} texts of {length} tokens the "
+                f"shape {min(shapes)}"
+            )
+        if {call.input.origin, call.result.origin} in sums:
+            return "it adds to its residual stream outside any block"
+    return None
+
+
+def _follows(block: ModuleCall, before: ModuleCall | None) -> bool:
+    """Whether a block reads the output of the one before. Gemma 4 takes a slice of it, which is all of it."""
+    if before is None or before.result is None or block.input is None:
+        return False
+    given = block.input.origin
+    if given.operation == "getitem" and len(given.inputs) == 1:
+        given = given.inputs[0].origin
+    return given is before.result.origin
 
 
 def _block_taps(block: ModuleCall) -> Iterator[tuple[str, Tap]]:

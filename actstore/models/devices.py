@@ -1,6 +1,7 @@
 """Where a model runs, and in which number type."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,16 +13,42 @@ from rich.filesize import decimal
 
 from actstore.errors import UsageError, flag
 from actstore.models.model import Model
+from actstore.rehearsal import before_work
 
 _OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_OLDEST_IN_PYPI_BUILD = (7, 5)  # CUDA 13 dropped the V100 and all before it
+_CUDA_12 = "https://download.pytorch.org/whl/cu126"
 
 
 def choose_device(device: str = "auto") -> torch.device:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise UsageError(
-            f"{flag('device', 'cuda')} was asked for, but torch sees no GPU here. Drop it to run on the CPU."
-        )
-    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+    """A GPU that cannot be used is an error even for `auto`, since its owner expects its speed."""
+    before_work()
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if fault := gpu_fault():
+        raise UsageError(f"{fault} To run on the CPU instead, pass {flag('device', 'cpu')}.")
+    return torch.device("cuda")
+
+
+def gpu_fault() -> str | None:
+    """Run one kernel. Return why no GPU can be used here, with the next step, or None if one can."""
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} sees no GPU here. Check `nvidia-smi`, and that torch was built for CUDA."
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own, about the same fault
+            torch.ones(1, device="cuda").add_(1).item()
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        if "no kernel image" not in reason:
+            return (
+                f"The GPU cannot run a kernel ({reason:.200}). Check its driver and its free memory with `nvidia-smi`."
+            )
+        major, minor = torch.cuda.get_device_capability()
+        fault = f"torch {torch.__version__} has no kernels for this GPU, whose compute capability is {major}.{minor}."
+        if (major, minor) < _OLDEST_IN_PYPI_BUILD:
+            return f"{fault} Install one for CUDA 12: `pip install --force-reinstall torch --index-url {_CUDA_12}`."
+        return f"{fault} Install the newest torch: `pip install --upgrade --force-reinstall torch`."
+    return None
 
 
 @contextmanager

@@ -5,7 +5,10 @@ import json
 import re
 import textwrap
 import time
+from collections.abc import Iterable
 from pathlib import Path
+
+from safetensors import safe_open
 
 from actstore.errors import StorageError, UsageError, flag
 
@@ -14,6 +17,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 _NEEDED = ["config.json", "generation_config.json", "token*", "special_tokens_map.json", "vocab*", "merges.txt"]
 _ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 _WEIGHTS = {"model*.safetensors": "model.safetensors.index.json", "pytorch_model*.bin": "pytorch_model.bin.index.json"}
+_HASH = re.compile("[0-9a-f]{64}")
 _PAUSES = (1, 3, 9)  # seconds before each new try, while the Hub answers that it is busy or broken
 
 
@@ -29,12 +33,12 @@ def find_folder(name: str, download: bool) -> tuple[str, Path]:
             wanted = "model.safetensors" if (folder / "config.json").is_file() else _ADAPTER_WEIGHTS[0]
             raise UsageError(f"{name} has no {wanted}, or lacks a shard. Save the model there with save_pretrained.")
         return str(folder.resolve()), folder.resolve()
-    if folder.is_absolute() or name.startswith(".") or len(folder.parts) > 2:
+    if folder.is_absolute() or name.startswith(".") or len(Path(name.partition("@")[0]).parts) > 2:
         raise UsageError(
             f"Cannot find the model {name!r}: it is no folder with a config.json. Name one with {flag('model')}."
         )
     # The short names that TransformerLens users type
-    name = re.sub(r"^pythia-", "EleutherAI/pythia-", re.sub(r"^gpt2-small$", "gpt2", name))
+    name = re.sub(r"^pythia-", "EleutherAI/pythia-", re.sub(r"^gpt2-small(?=@|$)", "gpt2", name))
     failure: Exception | None = None
     # The last try is for a machine without a network, whose cache may have all but the chat template.
     for offline, extra in ((True, ["chat_template*"]), (False, ["chat_template*"]), (True, [])):
@@ -127,8 +131,36 @@ def _has_all(shards: list[re.Match[str]], index: Path) -> bool:
         return {int(shard[1]) for shard in shards} >= set(range(1, int(shards[0][2]) + 1))
 
 
+def commit_of(folder: Path) -> str | None:
+    """Return the commit of a folder in the Hub's cache."""
+    return folder.name if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name) else None
+
+
 def digest(file: Path) -> str:
-    if re.fullmatch("[0-9a-f]{64}", blob := file.resolve().name):
-        return blob  # the Hub's cache names a large file by its SHA-256
+    """Return the SHA-256 of a file, which the Hub's cache knows already.
+
+    There a large file links to a blob that is named by it. That blob may link on, to one that is named by its Xet hash.
+    """
+    if file.is_symlink():
+        blob = file.parent / file.readlink()
+        if blob.parent.name == "blobs" and _HASH.fullmatch(blob.name):
+            return blob.name
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def xet_hash(file: Path) -> str | None:
+    """Return the name that a file has among the blobs that the Hub's cache shares between models, if it lies there."""
+    blob = file.resolve()
+    return blob.name if blob.parent.parent.name == "blobs" and _HASH.fullmatch(blob.name) else None
+
+
+def tensor_kinds(weights: Iterable[Path]) -> dict[str, tuple[str, list[int]]]:
+    """Return the type and the shape of each tensor in those of these files that are safetensors, from their headers."""
+    kinds = {}
+    for file in weights:
+        if file.suffix == ".safetensors":
+            with safe_open(file, "np") as tensors:
+                parts = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118
+                kinds |= {name: (part.get_dtype(), part.get_shape()) for name, part in parts.items()}
+    return kinds

@@ -6,12 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from actstore.errors import UsageError
-from actstore.hooks import LOSS
-from actstore.models.devices import choose_device, fitting, full_float32
+from actstore.hooks import LOSS, describe_hooks, in_order, site_of
+from actstore.models.devices import choose_device, fitting, full_float32, upload
+from actstore.models.engines import served_hooks
+from actstore.models.engines.reference import Reference
+from actstore.models.engines.tapping import TappedModel
 from actstore.models.loading import load_whole, loading
 from actstore.models.losses import padded_losses
 from actstore.models.model import Model
@@ -21,7 +25,7 @@ from actstore.stats import Floats
 @functools.lru_cache(maxsize=1)
 def load_bridge(model: Model, version: str) -> Any:
     """The model in TransformerLens, in float32. `version` is the model's, since a folder may be saved over."""
-    return boot_bridge(model, hf_model=load_whole(model) if model.adapter else None)
+    return boot_bridge(model, hf_model=load_whole(model) if model.adapter or model.quantisation else None)
 
 
 def boot_bridge(model: Model, **options: Any) -> Any:
@@ -39,9 +43,38 @@ def boot_bridge(model: Model, **options: Any) -> Any:
         return TransformerBridge.boot_transformers(folder, device="cpu", dtype=torch.float32, **options).eval()
 
 
-def bridge_on(model: Model, device: torch.device) -> Any:
+def bridge_on(model: Model, device: torch.device, hooks: Iterable[str] = ()) -> Any:
+    """Return the bridge, if it agrees with the unchanged model on the last block's output and on these hooks."""
+    served = served_hooks(model)
+    last = in_order(hook for hook in served if site_of(hook) == "resid_post")[-1]
+    compared = (last, *in_order(hook for hook in hooks if hook != last and (hook in served or hook == LOSS)))
+    reference = _reference(model, model.version, compared)
     with fitting(model, device):
-        return load_bridge(model, model.version).to(device, print_details=False)
+        bridge = load_bridge(model, model.version).to(device, print_details=False)
+        present = [hook for hook in compared if hook in bridge.hook_dict or hook == LOSS]
+        with loading(model), full_float32():
+            taken = run_with_hooks(bridge, upload(np.stack(reference.sequences), device), present)
+    rows = {hook: list(values.flatten(2).cpu()) for hook, values in taken.items()}
+    differing = [hook for hook in compared if not reference.agrees_at(hook, rows)]
+    if last in differing:
+        raise UsageError(
+            f"This needs TransformerLens, whose run of {model.name} does not agree with Hugging Face's. Keep to the "
+            f"hooks that need none: {describe_hooks(served)}."
+        )
+    if differing:
+        raise UsageError(
+            f"Some of these hooks need TransformerLens, which does not give {describe_hooks(differing)} of "
+            f"{model.name} as Hugging Face does. Use that in a command of its own."
+        )
+    return bridge
+
+
+@functools.lru_cache(maxsize=1)
+def _reference(model: Model, version: str, hooks: tuple[str, ...]) -> Reference:
+    """Taken on the CPU, from a model that is let go before the bridge is loaded."""
+    tapped = TappedModel(model, hooks, torch.float32, torch.device("cpu"))
+    with loading(model), full_float32():
+        return Reference(tapped)
 
 
 @contextlib.contextmanager

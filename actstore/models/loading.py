@@ -1,21 +1,25 @@
 """Loading a Hugging Face model: whole for generating, or lean for extracting."""
 
 import contextlib
+import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from inspect import signature
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from actstore.errors import UsageError, listing
+from actstore.models.files import tensor_kinds
 from actstore.models.layers.linear import Arithmetic, Linear
 from actstore.models.layers.weights import Embedding, Experts
 from actstore.models.model import Model
+from actstore.models.quantisation import widening_settings
+from actstore.models.weights import require_used
 
 _HALF = {"BF16": torch.bfloat16, "F16": torch.float16}
 _MOST_WIDENED_BYTES = 2 << 30  # of float32 weights. A larger half-precision model is widened a layer at a time.
@@ -57,15 +61,36 @@ def loading(model: Model) -> Iterator[None]:
 
 def body_of(module: Any) -> Any:
     """The language model without its head, and without the vision tower of a multimodal model."""
-    body = getattr(module.base_model, "language_model", module.base_model)
-    return getattr(body, "decoder", body)  # OPT's head calls its decoder directly
+    kind = type(module.config.get_text_config())
+    models = (part for part in module.modules() if isinstance(part, transformers.PreTrainedModel))
+    bodies = [one for one in models if type(one.config) is kind and "input_ids" in signature(one.forward).parameters]
+    return bodies[-1] if bodies else module  # the innermost
 
 
 def blocks_of(module: Any) -> nn.ModuleList | None:
     """The list of a language model's blocks, if it has one."""
-    count = module.config.get_text_config().num_hidden_layers
-    lists = (part for part in body_of(module).modules() if isinstance(part, nn.ModuleList) and len(part) == count)
-    return next(lists, None)
+    config = module.config.get_text_config()
+
+    def lists(part: nn.Module) -> Iterator[nn.ModuleList]:
+        if isinstance(part, _FirstBlocks) or (
+            isinstance(part, nn.ModuleList) and len(part) == config.num_hidden_layers
+        ):
+            yield part
+        for child in part.children():
+            if not isinstance(child, transformers.PreTrainedModel) or type(child.config) is type(config):
+                yield from lists(child)
+
+    return next(lists(body_of(module)), None)
+
+
+class _FirstBlocks(nn.ModuleList):
+    """A list of blocks that has lost its end, and so cannot be told by its length."""
+
+
+def _cut(blocks: nn.ModuleList, depth: int) -> None:
+    if depth < len(blocks):
+        del blocks[depth:]
+        blocks.__class__ = _FirstBlocks
 
 
 def config_of(model: Model) -> Any:
@@ -92,17 +117,19 @@ def _class_of(model: Model, config: Any, with_head: bool) -> Any:
 
 
 def language_model_class(config: Any, auto_class: Any = transformers.AutoModel) -> Any:
+    """A few families, such as Emu3, have no class without a head."""
+    if auto_class is transformers.AutoModel and type(config) not in auto_class._model_mapping:
+        auto_class = transformers.AutoModelForCausalLM
     if type(config) not in auto_class._model_mapping:
         raise ValueError(f"transformers has no {auto_class.__name__} for the type {config.model_type}")
     classes = auto_class._model_mapping[type(config)]
     return classes[0] if isinstance(classes, tuple | list) else classes
 
 
-def skeleton_of(model: Model) -> Any:
-    """The model's modules, with no memory behind their weights."""
-    with loading(model), torch.device("meta"):
-        config = config_of(model)
-        return _class_of(model, config, with_head=False)._from_config(config)
+def config_for(model_class: Any, config: Any) -> Any:
+    """The class for a multimodal checkpoint may be that of its text alone, as Qwen3.5's causal one is."""
+    text = config.get_text_config()
+    return text if model_class.config_class is type(text) else config
 
 
 def load_whole(model: Model) -> Any:
@@ -119,11 +146,14 @@ def _load(model: Model, depth: int, with_head: bool, dtype: torch.dtype) -> tupl
         original.__init__(self, *args, **kwargs)
         blocks = blocks_of(self) or blocks
         if not model.adapter:  # which may have weights for any block
-            del blocks[depth:]
+            _cut(blocks, depth)
 
     with loading(model):
         config = config_of(model)
         original = _class_of(model, config, with_head)
+        config = config_for(original, config)
+        if widening := widening_settings(model):
+            config.quantization_config = widening
         shallow: Any = type(original.__name__, (original,), {"__init__": build, "__module__": original.__module__})
         # torch's fused attention has no soft cap, and transformers would leave it out without a word.
         attention = "eager" if model.config.get("attn_logit_softcapping") else None
@@ -132,9 +162,10 @@ def _load(model: Model, depth: int, with_head: bool, dtype: torch.dtype) -> tupl
         )
         module.__class__ = original
         _require_weights(model, module, report["missing_keys"], with_head)
+        require_used(model, _unused(module, blocks, report["unexpected_keys"]))
         if model.adapter:
             module = _merged(model, module)
-            del blocks[depth:]
+            _cut(blocks, depth)
     return module.eval().requires_grad_(False), blocks
 
 
@@ -151,15 +182,33 @@ def _require_weights(model: Model, module: Any, missing: set[str], with_head: bo
         )
 
 
+def _unused(module: Any, blocks: nn.ModuleList, unexpected: Iterable[str]) -> list[str]:
+    """Return those of the tensors that nothing took which lie in a loaded block, in the embeddings or in the head."""
+    paths = {part: path for path, part in module.named_modules()}
+    ends = [body_of(module).get_input_embeddings(), module.get_output_embeddings()]
+    patterns = []
+    for path in (paths[part] for part in [*blocks, *ends] if part in paths):
+        # A checkpoint may name the wrappers around the language model, or leave them out.
+        *outer, name = re.split(r"\.(?!\d)", path)
+        wrappers = "|".join({*outer, module.base_model_prefix, "model", "language_model"})
+        patterns.append(rf"(({wrappers})\.)*{re.escape(name)}\.")
+    within = re.compile("|".join(patterns))
+    return [name for name in unexpected if within.match(name)]
+
+
 def _merged(model: Model, module: Any) -> Any:
     import peft
 
+    if model.vocabulary_size != model.config["vocab_size"]:  # the adapter has all the rows
+        module.resize_token_embeddings(model.vocabulary_size, mean_resizing=False)
     config = peft.LoraConfig.from_pretrained(str(model.adapter))
     config.task_type = config.task_type if config.task_type in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS") else None
     with warnings.catch_warnings(action="ignore"):  # of the base model's path, and of what is checked below
         adapted = peft.get_peft_model(module, config)
         report = adapted.load_adapter(str(model.adapter), "default", torch_device="cpu")
-        if strays := [*report.unexpected_keys, *report.missing_keys]:
+        # With added tokens, peft saves a retrained table again under the names of its wrapper's parts.
+        unexpected = [name for name in report.unexpected_keys if not re.search("modules_to_save|original_module", name)]
+        if strays := [*unexpected, *report.missing_keys]:
             raise UsageError(
                 f"The adapter {model.name} does not fit its base model: only one of them has {listing(strays, 2)}. "
                 "Check base_model_name_or_path and task_type in its adapter_config.json."
@@ -200,14 +249,8 @@ def load_lean(
 
 def _stored_dtype(model: Model) -> torch.dtype:
     """The half precision that all the weights are stored in, or else float32. config.json is often wrong about it."""
-    if model.weight_files[0].suffix != ".safetensors":
-        return torch.float32
-    kinds = set()
     with loading(model):
-        for file in model.weight_files:
-            with safe_open(file, "pt") as tensors:
-                kinds |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
-    floats = {kind for kind in kinds if "F" in kind}
+        floats = {kind for kind, _ in tensor_kinds(model.weight_files).values() if "F" in kind}
     return _HALF.get(floats.pop(), torch.float32) if len(floats) == 1 else torch.float32
 
 
@@ -218,7 +261,7 @@ def _restore_buffers(model: Model, module: Any) -> None:
     from accelerate import init_empty_weights  # type: ignore[import-untyped]
 
     with loading(model), init_empty_weights(include_buffers=False):
-        twin = type(module)._from_config(config_of(model), dtype=torch.float32)
+        twin = type(module)._from_config(config_for(type(module), config_of(model)), dtype=torch.float32)
     saved, exact = module.state_dict().keys(), dict(twin.named_buffers())
     for name, buffer in module.named_buffers():
         if buffer.dtype in _HALF.values():

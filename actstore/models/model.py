@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +17,15 @@ from tokenizers import Tokenizer
 from actstore.errors import UsageError, flag
 from actstore.models import files
 from actstore.models.identity import settings_of, tokenizer_digest
+from actstore.records import is_encoder
 
 DEFAULT_MODEL = "gpt2"
 GPT2_ACTIVATIONS = {"gelu_new": "tanh_gelu", "gelu_pytorch_tanh": "tanh_gelu", "gelu": "gelu"}  # to our names
 
-_POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
+NO_LIMIT = 2**31 - 1  # the context of a model that names none
+
+_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
+_TOKEN_TABLE = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.(base_layer\.)?weight$")
 _GPT2_DEFAULTS = {
     "n_layer": 12,
     "n_head": 12,
@@ -59,13 +65,14 @@ class Model:
 
             whole = AutoConfig.from_pretrained(self.checkpoint, trust_remote_code=False)
             config = whole.get_text_config()
+            limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
             return whole.to_dict(), config.to_dict() | {
                 "model_type": config.model_type,
                 "n_layer": config.num_hidden_layers,
                 "n_head": getattr(config, "num_attention_heads", 0),
                 "n_embd": config.hidden_size,
                 "n_inner": getattr(config, "intermediate_size", None),
-                "n_positions": getattr(config, "max_position_embeddings", 2048),
+                "n_positions": next((limit for limit in limits if limit and limit > 0), NO_LIMIT),
                 "vocab_size": config.vocab_size,
             }
         except Exception as error:  # transformers checks a configuration with errors of many kinds
@@ -87,13 +94,7 @@ class Model:
     @functools.cached_property
     def is_encoder(self) -> bool:
         """Whether a token sees those after it, as in BERT."""
-        if self.config.get("use_bidirectional_attention") in (True, "all") or self.config.get("is_causal") is False:
-            return True
-        if self.config["model_type"] == "gpt2" or self.config.get("is_decoder") or self.is_encoder_decoder:
-            return False
-        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-        return self.config["model_type"] in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return not self.is_encoder_decoder and is_encoder(self.config)
 
     @property
     def rope_switches(self) -> list[int]:
@@ -124,15 +125,44 @@ class Model:
         """Of one block's MLP."""
         return int(self.config["n_inner"] or 4 * self.width)
 
-    @property
-    def context(self) -> int:
-        if self.config["model_type"] in _POSITIONS_AFTER_PADDING:
-            return int(self.config["n_positions"] - (self.config.get("pad_token_id") or 0) - 1)
-        return int(self.config["n_positions"])
+    @functools.cached_property
+    def _layout(self) -> tuple[int, tuple[int, ...]]:
+        """What only its modules show: how many positions no token gets, and its breaks."""
+        if self.config["model_type"] == "gpt2" or self.is_encoder_decoder:
+            return 0, ()
+        from actstore.models.anatomy import anatomy_of
+        from actstore.models.loading import config_of
+
+        anatomy = anatomy_of(config_of(self))
+        return anatomy.reserved_positions, anatomy.breaks
 
     @property
+    def context(self) -> int:
+        """The most tokens in a sequence, or NO_LIMIT."""
+        return int(self.config["n_positions"]) - self._layout[0]
+
+    @property
+    def breaks(self) -> tuple[int, ...]:
+        """The blocks whose input is not the output of the block before."""
+        return self._layout[1]
+
+    @functools.cached_property
     def vocabulary_size(self) -> int:
+        """The rows of its embeddings. An adapter that was trained with added tokens brings a table of its own."""
+        if self.adapter and (weights := files.adapter_weights(self.adapter)):
+            try:
+                kinds = files.tensor_kinds([weights])
+            except Exception as error:  # the library raises nothing narrower
+                raise self.unusable(error) from error
+            for name, (_, shape) in kinds.items():
+                if _TOKEN_TABLE.search(name):
+                    return shape[0]
         return int(self.config["vocab_size"])
+
+    @property
+    def quantisation(self) -> dict[str, Any]:
+        """How its weights were quantised. Empty if they were not."""
+        return dict(self._settings[0].get("quantization_config") or self.config.get("quantization_config") or {})
 
     @property
     def bos(self) -> int:
@@ -148,7 +178,19 @@ class Model:
         generation = (_read_json(folder / "generation_config.json") for folder in {self.checkpoint, self.folder})
         named = [config.get("eos_token_id") for config in (*self._settings, *generation)]
         tokens = (token for ends in named for token in (ends if isinstance(ends, list) else [ends]))
-        return {token for token in tokens if isinstance(token, int)}
+        return {token for token in (*tokens, self.special_token("eos_token")) if isinstance(token, int)}
+
+    @functools.cached_property
+    def tokenizer_settings(self) -> dict[str, Any]:
+        older, newer = (self.folder / name for name in ("special_tokens_map.json", "tokenizer_config.json"))
+        return _read_json(older) | _read_json(newer)
+
+    def special_token(self, role: str) -> int | None:
+        """Return the id of the token that the tokenizer's files name as `bos_token`, say."""
+        name = self.tokenizer_settings.get(role)
+        if isinstance(name, dict):
+            name = name.get("content")
+        return self.tokenizer.token_to_id(name) if isinstance(name, str) and self.tokenizer else None
 
     @property
     def weight_files(self) -> list[Path]:
@@ -157,26 +199,34 @@ class Model:
     @property
     def is_plain_gpt2(self) -> bool:
         """Whether its weights can be read by GPT-2's names, without transformers."""
-        is_gpt2 = self.config["model_type"] == "gpt2" and not self.is_encoder
+        is_gpt2 = self.config["model_type"] == "gpt2" and not self.is_encoder and not self.quantisation
         return is_gpt2 and not self.adapter and self.weight_files[0].suffix == ".safetensors"
 
     @functools.cached_property
     def weights(self) -> str:
         """A digest of the weight files and the adapter's, the same for any copy of them."""
+        return _joined(self._digests.values())
+
+    @functools.cached_property
+    def _digests(self) -> dict[Path, str]:
         adapter = self.adapter and files.adapter_weights(self.adapter)
+        weights = [*self.weight_files, adapter] if adapter else self.weight_files
         with ThreadPoolExecutor() as pool:
-            digests = pool.map(files.digest, [*self.weight_files, adapter] if adapter else self.weight_files)
-        return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
+            return dict(zip(weights, pool.map(files.digest, weights), strict=True))
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What a store and a vector record of it: all that decides its values."""
         config = {"is_causal": True, **self._settings[0]}  # any decoder obeys it, though few name it
+        xet_weights = _joined(files.xet_hash(file) or digest for file, digest in self._digests.items())
         return {
             "name": self.name,
+            "commit": None if Path(self.name).is_absolute() else files.commit_of(self.adapter or self.folder),
             "weights": self.weights,
+            "xet_weights": None if xet_weights == self.weights else xet_weights,
             "layers": self.layers,
             "width": self.width,
+            "breaks": self.breaks or None,
             "tokenizer": tokenizer_digest(self.tokenizer) if self.tokenizer else None,
             "config": settings_of(config, self.adapter_config),
         }
@@ -214,9 +264,20 @@ class Model:
     def encode(self, texts: list[str]) -> list[Any]:
         tokenizer = self.require_tokenizer()
         try:
-            return list(tokenizer.encode_batch(texts, add_special_tokens=False))
+            encoded = list(tokenizer.encode_batch(texts, add_special_tokens=False))
         except Exception as error:  # the library raises nothing narrower
             raise UsageError(f"The tokenizer of {self.name} cannot read a text: {error}. Check the input.") from None
+        self.require_embedded(max((max(one.ids, default=0) for one in encoded), default=0))
+        return encoded
+
+    def require_embedded(self, token: int) -> None:
+        """Refuse a token that was added to the tokenizer and not to the model."""
+        if token >= self.vocabulary_size:
+            raise UsageError(
+                f"A text has the token {self.require_tokenizer().id_to_token(token)!r:.80}, which the tokenizer of "
+                f"{self.name} knows and its {self.vocabulary_size:,} embeddings lack. Take it out of the texts, or "
+                "save the model again after resize_token_embeddings."
+            )
 
     def decode(self, ids: list[int]) -> str:
         return str(self.require_tokenizer().decode(ids, skip_special_tokens=False))
@@ -237,7 +298,9 @@ class Model:
 
     def unusable(self, error: Exception) -> UsageError:
         reason = str(error).partition("\n")[0]
-        return UsageError(f"Cannot load {self.name}: {reason:.300}. Name a language model that transformers runs.")
+        return UsageError(
+            f"Cannot load {self.name}: {reason.rstrip('.'):.300}. Check its files, or choose another model."
+        )
 
 
 def find_model(name: str, *, download: bool = True) -> Model:
@@ -265,6 +328,10 @@ def find_model(name: str, *, download: bool = True) -> Model:
     if not files.weight_files(base):
         raise UsageError(f"{name} is an adapter for another adapter, {base_name}. Merge that one with peft first.")
     return Model(name, folder if _has_tokenizer(folder) else base, base, folder)
+
+
+def _joined(digests: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
 
 
 def _has_tokenizer(folder: Path) -> bool:

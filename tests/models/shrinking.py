@@ -38,6 +38,7 @@ SIZES = {
 }
 CHANGED = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "deberta-v2": {"conv_kernel_size": 3},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
@@ -45,6 +46,7 @@ CHANGED = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "rwkv": {"rescale_every": 2},
 }
 
 

@@ -5,46 +5,68 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from actstore.errors import UsageError, flag
-from actstore.hooks import LOSS, STREAM_SITES, HookMenu, are_of_stream, canonical, describe_hooks, in_order, site_of
+from actstore.hooks import (
+    HEAD_OUTPUTS,
+    HIDDEN_UNITS,
+    LOSS,
+    SITES,
+    STREAM_SITES,
+    HookMenu,
+    canonical,
+    describe_hooks,
+    in_order,
+    layer_of,
+    site_of,
+)
 from actstore.models.engines import gpt2
 from actstore.models.engines.protocol import Engine
 from actstore.models.model import Model
 from actstore.models.precision import Products
+from actstore.models.quantisation import widening_settings
 from actstore.options import Device, Layers, Names, split_names
 
-__all__ = ["Engine", "choose_hooks", "make_engine", "require_loss"]
+__all__ = ["Engine", "choose_hooks", "make_engine", "require_loss", "served_hooks"]
+
+OWN_SITES = (*SITES, *STREAM_SITES, site_of(HEAD_OUTPUTS), site_of(HIDDEN_UNITS))  # only a model's anatomy says where
 
 
 def choose_hooks(model: Model, patterns: Names, layers: Layers | None) -> dict[str, int]:
     """The hooks to extract and their widths. A hook that is asked for by both its names is taken once."""
-    if model.is_encoder_decoder:
-        raise UsageError(
-            f"{model.name} is an encoder-decoder model, whose decoder reads a second text, and actstore runs one. "
-            "Choose a decoder, such as GPT-2 or Llama, or an encoder, such as BERT."
-        )
+    widths = served_hooks(model)
     names = [pattern.replace("hook_", "") for pattern in split_names(patterns)]
-    only_stream = all(name.endswith(("resid", *STREAM_SITES)) for name in names)
-    widths = _served_hooks(model, only_stream)
-    sites = ("resid", *set(map(site_of, widths)))
-    if not widths or not all(name.endswith(sites) for name in names):
-        from actstore.models.engines.lens import probe_hooks
+    if not all(name.endswith(("resid", *OWN_SITES)) for name in names):
+        widths = _lens_hooks(model, patterns, widths) | widths
+    picked = HookMenu(model.name, in_order(widths), model.layers, breaks=model.breaks).pick(patterns, layers)
+    once = (hook for hook in picked if canonical(hook) == hook or canonical(hook) not in picked)
+    return {hook: widths[hook] for hook in once}
 
-        try:
-            widths, others = probe_hooks(model)
-        except UsageError as error:
-            if not widths:
-                raise
-            raise UsageError(
-                f"{flag('hooks', ','.join(split_names(patterns))[:200])} needs TransformerLens, which cannot run "
-                f"{model.name}. Choose among the hooks that need none: {describe_hooks(widths)}."
-            ) from error
-        if refused := others.intersection(split_names(patterns)):
-            raise UsageError(
-                f"{min(refused)} is not one vector per token, so it cannot be stored. For attention patterns, "
-                "use `actstore analyze attention`."
-            )
-    picked = HookMenu(model.name, in_order(widths), model.layers).pick(patterns, layers)
-    return {hook: widths[hook] for hook in picked if canonical(hook) == hook or canonical(hook) not in picked}
+
+def _lens_hooks(model: Model, patterns: Names, served: dict[str, int]) -> dict[str, int]:
+    """Return the widths of the hooks that only TransformerLens gives.
+
+    It names sites that a block lacks, such as the hidden units of a mixture of experts, and gives something else there.
+    """
+    from actstore.models.engines.lens import probe_hooks
+
+    try:
+        widths, others = probe_hooks(model)
+    except UsageError as error:
+        raise UsageError(
+            f"{flag('hooks', ','.join(split_names(patterns))[:200])} needs TransformerLens, which cannot run "
+            f"{model.name}. Choose among the hooks that need none: {describe_hooks(served)}."
+        ) from error
+    if refused := others.intersection(split_names(patterns)):
+        raise UsageError(
+            f"{min(refused)} is not one vector per token, so it cannot be stored. For attention patterns, "
+            "use `actstore analyze attention`."
+        )
+
+    def is_real(hook: str) -> bool:
+        if site_of(hook).startswith("mlp.pre"):
+            return f"blocks.{layer_of(hook)}.{HIDDEN_UNITS}" in served
+        return site_of(hook) not in OWN_SITES
+
+    return {hook: width for hook, width in widths.items() if is_real(hook)}
 
 
 def require_loss(model: Model) -> None:
@@ -54,17 +76,26 @@ def require_loss(model: Model) -> None:
         )
 
 
-def _served_hooks(model: Model, only_stream: bool) -> dict[str, int]:
-    """The hooks that need no TransformerLens, and their widths. Those of the stream are quicker to find."""
+def served_hooks(model: Model) -> dict[str, int]:
+    """Return the widths of the hooks that need no TransformerLens. A model that has none is refused."""
+    if model.is_encoder_decoder:
+        raise UsageError(
+            f"{model.name} is an encoder-decoder model, whose decoder reads a second text, and actstore runs one. "
+            "Choose a decoder, such as GPT-2 or Llama, or an encoder, such as BERT."
+        )
     if served := gpt2.served_hooks(model):
         return served
-    from actstore.models.anatomy import taps_of
-    from actstore.models.loading import blocks_of, config_of, skeleton_of
+    from actstore.models.anatomy import anatomy_of
+    from actstore.models.loading import config_of
 
-    has_streams = any((model.config.get(name) or 1) > 1 for name in ("altup_num_inputs", "hc_mult"))
-    if has_streams or blocks_of(skeleton_of(model)) is None:
-        return {}
-    return {hook: tap.width for hook, tap in taps_of(config_of(model), only_stream).items()}
+    widening_settings(model)  # so that a driver, which loads no weights, refuses what its workers would
+    anatomy = anatomy_of(config_of(model))
+    if anatomy.fault:
+        raise UsageError(
+            f"actstore cannot find the residual stream of {model.name}: {anatomy.fault}. Choose another model, or "
+            "compute the activations yourself and store them with `actstore import`."
+        )
+    return {hook: tap.width for hook, tap in anatomy.taps.items()}
 
 
 def make_engine(model: Model, hooks: Sequence[str], products: Products, device: Device) -> Engine:
@@ -74,9 +105,9 @@ def make_engine(model: Model, hooks: Sequence[str], products: Products, device: 
     from actstore.models.devices import choose_device, fitting
 
     wanted, chosen, dtype = set(hooks) - {LOSS}, choose_device(device), getattr(torch, products)
-    served = _served_hooks(model, are_of_stream(wanted))
+    served = served_hooks(model)
     with fitting(model, chosen):
-        if not served or not wanted <= served.keys():
+        if not wanted <= served.keys():
             from actstore.models.engines.lens import LensEngine
 
             return LensEngine(model, hooks, dtype, chosen)

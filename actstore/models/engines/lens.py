@@ -9,6 +9,7 @@ import torch
 from actstore.models.devices import full_float32, upload
 from actstore.models.engines.protocol import Pass, Take
 from actstore.models.lens import boot_bridge, bridge_on, load_bridge, run_with_hooks
+from actstore.models.loading import loading
 from actstore.models.meta_tensors import HollowTensors
 from actstore.models.model import Model
 from actstore.models.packing import apart_by_length, length_batches, padded
@@ -24,7 +25,8 @@ def probe_hooks(model: Model) -> tuple[dict[str, int], set[str]]:
         with HollowTensors():  # type: ignore[no-untyped-call]
             return _probe(boot_bridge(model, load_weights=False))
     except Exception:  # a model that cannot be built without its weights. Any other fault shows again here.
-        return _probe(load_bridge(model, model.version))
+        with loading(model):
+            return _probe(load_bridge(model, model.version))
 
 
 def _probe(bridge: Any) -> tuple[dict[str, int], set[str]]:
@@ -59,7 +61,7 @@ class LensEngine:
         self.budget = 8192 if device.type == "cuda" else 1024
         self._model = model
         self._hooks = list(hooks)
-        self._bridge = bridge_on(model, device)
+        self._bridge = bridge_on(model, device, hooks)
         self._dtype = dtype
         self._pads = not model.is_encoder and self._is_causal()
         self.may_cut = self._pads and not model.rope_switches

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from actstore.hooks import LOSS, are_of_stream, layer_of
+from actstore.hooks import LOSS, layer_of
 from actstore.models.anatomy import taps_of
 from actstore.models.loading import body_of, config_of, load_lean
 from actstore.models.model import Model
+from actstore.models.taps import Change, Tap
 
 
 class _AllTaken(Exception):
@@ -25,11 +27,15 @@ class TappedModel:
         self.device = device
         self.has_loss = LOSS in hooks
         wanted = [hook for hook in hooks if hook != LOSS]
-        taps = taps_of(config_of(model), are_of_stream(wanted))
+        taps = taps_of(config_of(model))
         self._taps = {hook: taps[hook] for hook in wanted}
         depth = model.layers if self.has_loss else 1 + max(layer_of(hook) or 0 for hook in wanted)
         self.whole, self.blocks = load_lean(model, depth, self.has_loss, dtype, device)
         self.body = body_of(self.whole)
+
+    def changing_input(self, change: Change) -> RemovableHandle:
+        """Change the first block's input, within a `with` block."""
+        return Tap("", "input", self.model.width).attach(self.blocks[0], change)
 
     def run(self, module: Any, take: Callable[[str, Tensor], None], **inputs: Any) -> Any:
         """Call `whole` or `body`, and hand over a row for each token. The output is computed only for the loss."""
