@@ -18,6 +18,7 @@ from .feature_vectors import (
     mean_row_lengths as mean_row_lengths,
     model_of as model_of,
     term_of as term_of,
+    with_means as with_means,
 )
 from .head_scores import SCORES as SCORES, heads as heads
 from .nearest import nearest_tokens as nearest_tokens

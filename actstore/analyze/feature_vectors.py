@@ -8,10 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from actstore.analyze.components import principal_axes
-from actstore.analyze.massive_rows import scan_moments
 from actstore.analyze.provenance import selection_of
-from actstore.analyze.scan import SUM, UNIT_SUM, Measure, scan
-from actstore.analyze.subjects import analysed, at_hooks_of, single_selection, unlike_rows
+from actstore.analyze.scan import MOMENTS, SUM, UNIT_SUM, Measure, scan
+from actstore.analyze.subjects import analysed, at_hooks_of, single_selection
 from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks
 from actstore.models import Model, find_model
@@ -20,8 +19,8 @@ from actstore.options import Address, Location, Workers, checked
 from actstore.records import ModelRecord
 from actstore.runtime import Executor
 from actstore.stats import Floats, Moments, Sum
-from actstore.store import Selection, Selections, Store, open_store, store_of
-from actstore.vectors import Vector
+from actstore.store import Selection, Selections, as_list, open_store, store_of
+from actstore.vectors import Vector, mixed_settings, shared_settings
 
 MovedModel = Annotated[
     Location | None, Field(description="The folder or name of the vector's model, if the model has moved.")
@@ -37,6 +36,7 @@ Component = Annotated[
     int, Field(ge=0, le=1_000_000, description="With --method pca, which component to take. The first is 0.")
 ]
 
+_PICKING = {"last": "last tokens", "max": "the largest values of each text"}
 _LENGTH_SUM = Measure(
     Sum, lambda block: Sum.of(np.linalg.norm(block.rows, axis=1, keepdims=True)), ("length sum",), merges=True
 )
@@ -56,15 +56,17 @@ def feature_vector(
 
     A baseline of general text removes what all text has in common (mean-centring). A baseline of related datasets
     leaves only what sets this one apart. Every row has the same weight, so pool first to give every text the same
-    weight. A baseline is read at the dataset's hooks, but it keeps its own pooling and centring, and a note says when
-    those differ. It reads the activations once. Memory grows with the width for a mean, and otherwise with its square.
+    weight. A baseline is read like the dataset: at its hooks, and with its last tokens or its centring if it has
+    those. It reads the activations once. Memory grows with the width for a mean, and otherwise with its square.
 
     Args:
         dataset: The texts that have the feature.
         baseline: The texts to compare them with. For a principal component, they decide only its sign.
     """
     feature = single_selection(dataset)
-    selections = [feature, *at_hooks_of(feature, [] if baseline in (None, [], ()) else analysed(baseline))]
+    baselines = [] if baseline in (None, [], ()) else as_list(baseline)
+    alike = [_taken_like(feature, one) for one in baselines]
+    selections = [feature, *at_hooks_of(feature, analysed(alike) if alike else [])]
     if component and method != "pca":
         raise UsageError(
             f"{flag('component')} picks a principal component. Add {flag('method', 'pca')}, or leave it out."
@@ -74,17 +76,18 @@ def feature_vector(
     executor = Executor(workers, address)
     with executor.session():
         needing = {"mean": [], "whitened": selections, "pca": [feature]}[method]
-        moments, warnings = scan_moments(needing, executor, warn=method == "pca")
+        scanned = scan(needing, [MOMENTS], executor) if needing else []
+        moments = [{hook: one for hook, (one,) in by_hook.items()} for by_hook in scanned]
         # Sums come along with moments, so a selection whose moments were taken is not read again.
         sums = scan(selections, [SUM, UNIT_SUM], executor)
-    for warning in [*unlike_rows(selections), *warnings]:
-        note(warning)
 
-    counts = [by_hook[feature.hooks[0]][0].count for by_hook in sums]
-    weights = [1.0, *(-count / sum(counts[1:]) for count in counts[1:])]
+    totals = {hook: [by_hook[hook][0] for by_hook in sums] for hook in feature.hooks}
+    differences = {hook: np.dot(_weights(some), [total.mean for total in some]) for hook, some in totals.items()}
+    means = {hook: functools.reduce(Sum.merge, some).mean for hook, some in totals.items()}
     lengths = [{hook: units.lengths / total.count for hook, (total, units) in by_hook.items()} for by_hook in sums]
-    differences = {hook: np.dot(weights, [by_hook[hook][0].mean for by_hook in sums]) for hook in feature.hooks}
-    terms, model = tuple(map(term_of, selections, weights, counts, lengths)), feature.model
+    first = totals[feature.hooks[0]]
+    terms = tuple(map(term_of, selections, _weights(first), [total.count for total in first], lengths))
+    model = feature.model
     if method == "pca":
         signs = differences if len(selections) > 1 else None
         directions = _components(feature.name, moments[0], component, signs)
@@ -95,7 +98,42 @@ def feature_vector(
         if method == "whitened":
             directions = {hook: whitened(differences[hook], [one[hook] for one in moments]) for hook in feature.hooks}
     name = f"pca {component}" if method == "pca" else method
-    return Vector(directions, model, terms, name)._in_store(store_of(feature).location)
+    return Vector(directions, model, terms, name, means=means)._in_store(store_of(feature).location)
+
+
+def _weights(totals: Sequence[Sum]) -> list[float]:
+    """Of the dataset's mean, and of each baseline's. They differ by hook, as each hook has its own massive rows."""
+    baseline_rows = sum(total.count for total in totals[1:])
+    return [1.0, *(-total.count / baseline_rows for total in totals[1:])]
+
+
+def _taken_like(feature: Selection, baseline: Selection) -> Selection:
+    """Rows that are taken in different ways differ whatever their texts say, and that would become the vector."""
+    wanted: dict[str, Any] = {}
+    if feature.view.center_rows:
+        wanted["center_rows"] = True
+    if baseline.per_token and feature.pooling in _PICKING:
+        wanted["pool"] = feature.pooling
+    if baseline.record.per_token and feature.includes_first:
+        wanted["keep_first"] = True
+    if wanted and baseline.record.has_rows:
+        baseline = baseline.select(**wanted, name=baseline.name)
+    ours = _way(feature)
+    theirs = _way(baseline)
+    if ours != theirs and "pooled" not in (feature.record.pooling, baseline.record.pooling):
+        raise UsageError(
+            f"The rows of {feature.name} are {ours}, and those of its baseline {baseline.name} are {theirs}. That "
+            "would set them apart whatever their texts say. Select both in the same way, or extract them with the "
+            f"same {flag('keep')}."
+        )
+    return baseline
+
+
+def _way(selection: Selection) -> str:
+    """A text's mean stands for all its tokens, so the two can be compared."""
+    all_tokens = f"all tokens, {'with' if selection.includes_first else 'without'} position 0"
+    rows = _PICKING.get(selection.pooling or "", all_tokens)
+    return f"{rows}, centred" if selection.view.center_rows else rows
 
 
 def whitened(difference: Floats, moments: Sequence[Moments]) -> Floats:
@@ -139,41 +177,73 @@ def _components(
 
 def term_of(selection: Selection, weight: float, rows: int, lengths: Mapping[str, float]) -> dict[str, Any]:
     """What a vector records of a selection. `lengths` is its rows' mean length at each hook, or NaN."""
-    settings = {**selection.record.settings, "keep": selection.record.keep}
-    known = {canonical(hook): length for hook, length in lengths.items() if np.isfinite(length)}
-    return {"weight": weight, **selection.origin.model_dump(), "rows": rows, "settings": settings, "lengths": known}
+    records = [dataset.record for dataset in selection.union.datasets]
+    settings = [{**record.settings, "keep": record.keep} for record in records]
+    return {
+        "weight": weight,
+        **selection.origin.model_dump(),
+        "rows": rows,
+        "settings": shared_settings(settings),
+        "mixed": mixed_settings(settings),
+        "lengths": {canonical(hook): length for hook, length in lengths.items() if np.isfinite(length)},
+    }
 
 
 def mean_row_lengths(vector: Vector, hooks: Sequence[str]) -> dict[str, float]:
     """The mean length of all the rows that a vector was made from. What it does not record is measured in its store."""
-    rows = [term["rows"] for term in vector.terms]
-    if not sum(rows):
-        raise UsageError(
-            f"The vector does not record the rows that it was made from. Leave out {flag('relative', True)}."
-        )
+    option = flag("relative", True)
+    rows = _row_counts(vector, option)
     lengths = []
     for term in vector.terms:
         recorded = dict(term["lengths"])
         if missing := [hook for hook in hooks if canonical(hook) not in recorded]:
-            recorded |= _measured(term, missing, None if vector._store is None else open_store(vector._store))
+            measured = _measured(vector, term, missing, _LENGTH_SUM, option)
+            recorded |= {hook: float(mean[0]) for hook, mean in measured.items()}
         lengths.append([recorded[canonical(hook)] for hook in hooks])
     return dict(zip(hooks, np.average(lengths, axis=0, weights=rows).tolist(), strict=True))
 
 
-def _measured(term: dict[str, Any], hooks: Sequence[str], store: Store | None) -> dict[str, float]:
-    selection = None if store is None else selection_of(term, store)
+def with_means(vector: Vector, hooks: Sequence[str]) -> Vector:
+    """Return the vector with the mean of its rows at these hooks. What it does not record is measured in its store."""
+    missing = [hook for hook in hooks if canonical(hook) not in vector.means]
+    if not missing:
+        return vector
+    option = flag("mode", "level")
+    rows = _row_counts(vector, option)
+    of_terms = [_measured(vector, term, missing, SUM, option) for term in vector.terms]
+    means = {hook: np.average([means[hook] for means in of_terms], 0, rows) for hook in of_terms[0]}
+    return vector._with(means={**vector.means, **means})
+
+
+def _row_counts(vector: Vector, option: str) -> list[int]:
+    rows = [term["rows"] for term in vector.terms]
+    if not sum(rows):
+        raise UsageError(f"The vector does not record the rows that it was made from. Leave out {option}.")
+    return rows
+
+
+def _measured(
+    vector: Vector, term: dict[str, Any], hooks: Sequence[str], measure: Measure, option: str
+) -> dict[str, Floats]:
+    """The mean of a measure over a term's rows, by hook."""
+    selection = None if vector._store is None else selection_of(term, open_store(vector._store))
     if selection is None or not selection.record.has_rows:
         raise UsageError(
-            f"{flag('relative', True)} needs the lengths of the rows of {term['selection']}. The vector does not "
-            "record them, and its store does not hold those rows. Make the vector again with `actstore vector make "
-            f"--overwrite` from datasets that keep their rows, or leave out {flag('relative', True)}."
+            f"{option} needs the rows of {term['selection']}. The vector does not record enough about them, and its "
+            "store does not hold them. Make the vector again with `actstore vector make --overwrite` from datasets "
+            f"that keep their rows, or leave out {option}."
         )
-    (sums,) = scan([selection.select(hooks=hooks)], [_LENGTH_SUM], Executor())
-    return {canonical(hook): float(total.mean[0]) for hook, (total,) in sums.items()}
+    (sums,) = scan([selection.select(hooks=hooks)], [measure], Executor())
+    return {canonical(hook): total.mean for hook, (total,) in sums.items()}
 
 
 def model_of(vector: Vector, model: object = None) -> Model:
     """The model that a vector was made with: by its recorded name, or at `model` if it has moved."""
+    if model is None and vector._hides_model_path:
+        raise UsageError(
+            f"The vector's file does not say where its model, {vector.model.name}, lies. Name the model's folder "
+            f"with {flag('model')}."
+        )
     checkpoint = find_model(str(model or vector.model.name))
     vector._require_model(ModelRecord(**checkpoint.identity))
     return checkpoint

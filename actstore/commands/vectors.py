@@ -7,7 +7,7 @@ import numpy as np
 from actstore.analyze import Component, Method, feature_vector
 from actstore.errors import UsageError
 from actstore.hooks import SITES, canonical, describe_hooks, site_of
-from actstore.interventions import Relative, scaled
+from actstore.interventions import Relative, prepared
 from actstore.options import Address, Layers, Location, Names, Number, Workers, checked
 from actstore.results import Result
 from actstore.store import Selection, Selections, Store, check_name
@@ -117,14 +117,15 @@ def export_vector(
 ) -> None:
     """Write a vector to a file.
 
-    Every format but .npy also records the model and what the vector was made from.
+    Every format but .npy also records the model and the method. No file holds a filter, a prompt or a path.
 
     Args:
         vector: The name of the vector.
         output: The .parquet, .safetensors, .gguf or .npy file to write. A .gguf file is a control vector for llama.cpp.
             A .npy file holds an array of shape (hooks, width), or (width,) if there is one hook.
         hooks: The hooks to write: full names, globs, or sites such as resid_post. Default: all.
-        layers: Write only these layers, as in 0-3,7.
+        layers: Write only these layers, as in 0-3,7. A .gguf file needs them, since llama.cpp adds all of its layers
+            at once.
         coefficient: Multiply the vector by this, so that the file steers as strongly as `steer` does with it.
 
     Examples:
@@ -132,9 +133,7 @@ def export_vector(
         actstore vector export acts fantasy --layers 6 --coefficient 2 -o fantasy.gguf
     """
     chosen = vector.select(hooks=hooks, layers=layers)
-    if relative:
-        directions = scaled(chosen, chosen.hooks, "add", relative).directions
-        chosen = chosen._with(directions=directions, method=f"rescaled {chosen.method}", decision=None)
+    chosen = prepared(chosen, chosen.hooks, "add", relative)
     (chosen if coefficient == 1 else coefficient * chosen).save(output)
 
 

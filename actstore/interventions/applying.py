@@ -2,38 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from actstore.analyze import mean_row_lengths
+from actstore.analyze import mean_row_lengths, with_means
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, describe_hooks, in_order
-from actstore.models import Edit, Edits
-from actstore.options import Layers, Names, Number, checked
-from actstore.stats import Floats
+from actstore.hooks import canonical
+from actstore.models import At, Coefficient, Intervention, Mode, SteeredHooks, intervention_of, steered_hooks
+from actstore.options import Layers, Names, checked
 from actstore.vectors import Vector, as_vectors
 
-At = Annotated[
-    Literal["all", "first", "prompt", "last"],
-    Field(
-        description="Which tokens to steer: 'all' of them, only the 'first', those of the 'prompt', or the prompt's "
-        "'last' token and every token after it."
-    ),
-]
-SteeredHooks = Annotated[Names, Field(description="The hooks to steer: sites, or full names.")]
-Coefficient = Annotated[
-    Number | Sequence[Number],
-    Field(description="Multiply the vector by this. With several vectors, give one number, or one for each."),
-]
-Mode = Annotated[
-    Literal["add", "ablate"],
-    Field(
-        description="'add' the vector to the activations, or 'ablate' it: remove their component along it. To remove "
-        "all of that component, use a coefficient of 1."
-    ),
-]
 Relative = Annotated[
     bool,
     Field(
@@ -43,47 +23,36 @@ Relative = Annotated[
 ]
 
 
-def scaled(vector: Vector, hooks: Sequence[str], mode: str, relative: bool) -> Vector:
-    """The vector at these hooks, as a coefficient of 1 applies it."""
-    if relative and mode == "ablate":
-        raise UsageError(f"Ablation does not depend on the vector's length. Leave out {flag('relative', True)}.")
-    directions = {hook: vector[hook] for hook in hooks}
-    if (relative or mode == "ablate") and not any(direction.any() for direction in directions.values()):
-        raise UsageError(f"The vector is zero at {describe_hooks(hooks)}, so it has no direction. Choose other layers.")
-    if relative:
-        for hook, length in mean_row_lengths(vector, hooks).items():
-            directions[hook] *= length / (np.linalg.norm(directions[hook]) or 1)
-    return Vector(directions, vector.model)
+def prepared(vector: Vector, hooks: Sequence[str], mode: Mode, relative: bool) -> Vector:
+    """Return the vector as a coefficient of 1 applies it at these hooks, with all that the mode needs of its rows."""
+    if relative and mode != "add":
+        raise UsageError(
+            f"{flag('mode', mode)} does not depend on the vector's length. Leave out {flag('relative', True)}."
+        )
+    if mode == "level":
+        return with_means(vector, hooks)
+    if not relative:
+        return vector
+    vector._require_direction_at(hooks)
+    lengths = mean_row_lengths(vector, list(map(canonical, hooks)))
+    directions = dict(vector)
+    for hook, direction in directions.items():
+        if canonical(hook) in lengths and direction.any():
+            direction *= lengths[canonical(hook)] / np.linalg.norm(direction)
+    return vector._with(directions=directions, method=f"rescaled {vector.method}", decision=None)
 
 
-def edit_of(directions: Sequence[Floats], coefficients: Sequence[float], mode: str) -> Edit:
-    return (Edit.ablating if mode == "ablate" else Edit.adding)(directions, coefficients)
-
-
-def edits_of(
+def intervention_for(
     vectors: Sequence[Vector],
-    hooks: Names,
+    hooks: Names | None,
     layers: Layers | None,
     coefficient: float | Sequence[float],
-    mode: str,
+    mode: Mode,
+    at: At,
     relative: bool,
-) -> Edits:
-    """What to do at each hook. A vector acts where it was measured, and once, whichever name the hook has."""
-    factors = list(coefficient) if isinstance(coefficient, Sequence) else [coefficient]
-    if len(factors) not in (1, len(vectors)):
-        raise UsageError(
-            f"There are {len(factors)} coefficients for {len(vectors)} vectors. Give one coefficient, or one for "
-            "each vector."
-        )
-    acting: dict[str, list[tuple[Floats, float]]] = {}
-    for vector, factor in zip(vectors, factors * len(vectors), strict=False):
-        vector._require_model(vectors[0].model)
-        picked = vector._menu().pick(hooks, layers)
-        if mode == "add" and layers is None and len(picked) > 1 and not all(hook in str(hooks) for hook in picked):
-            raise UsageError(f"The vector has {describe_hooks(picked)}. Say where to add it with {flag('layers')}.")
-        for hook, direction in scaled(vector, in_order(map(canonical, picked)), mode, relative).items():
-            acting.setdefault(hook, []).append((direction, factor))
-    return {hook: edit_of([d for d, _ in pairs], [c for _, c in pairs], mode) for hook, pairs in acting.items()}
+) -> Intervention:
+    ready = [prepared(vector, steered_hooks(vector, hooks, layers), mode, relative) for vector in vectors]
+    return intervention_of(ready, hooks=hooks, layers=layers, coefficient=coefficient, mode=mode, at=at)
 
 
 @checked
@@ -93,7 +62,7 @@ def steering(
     *,
     layers: Layers | None = None,
     coefficient: Coefficient = 1.0,
-    hooks: SteeredHooks = "resid_post",
+    hooks: SteeredHooks = None,
     at: At = "all",
     mode: Mode = "add",
     relative: Relative = False,
@@ -101,21 +70,25 @@ def steering(
     """Steer your own model inside a `with` block. Afterwards the model is unchanged, even after an error.
 
     The model must have the same shape as the vector's model, but its weights may be fine-tuned. Give padded batches an
-    attention mask. A call without a KV cache counts as a new prompt, unless its tokens are those of the previous call
-    plus one.
+    attention mask. The prompt is what `generate` is given. If you call the model yourself, a call without a KV cache
+    counts as a new prompt, unless its tokens are those of the previous call plus one.
 
     Args:
         model: A Hugging Face model, or a TransformerLens bridge. Only a bridge shows hooks outside the seven sites.
         vector: One vector, or a list of them.
-        layers: The layers to steer, as in 6 or 4-6. Default for ablation: all of the vector's.
+        layers: The layers to steer, as in 6 or 4-6. Default, unless the mode is 'add': all of the vector's.
     """
-    from actstore.models import hugging_face_model, steered
+    from actstore.models import hugging_face_model, require_steerable, steered
 
-    vectors, config = as_vectors(vector), hugging_face_model(model).config.get_text_config()
-    made, shape = vectors[0].model, (config.num_hidden_layers, config.hidden_size)
+    vectors = as_vectors(vector)
+    config = hugging_face_model(model).config.get_text_config()
+    made = vectors[0].model
+    shape = (config.num_hidden_layers, config.hidden_size)
     if made.layers is not None and (made.layers, made.width) != shape:
         raise UsageError(
             f"The vector was made with {made.name}, of {made.layers} layers and width {made.width}, and this model "
             f"has {shape[0]} layers and width {shape[1]}. Make a vector with this model."
         )
-    return steered(model, edits_of(vectors, hooks, layers, coefficient, mode, relative), at)
+    intervention = intervention_for(vectors, hooks, layers, coefficient, mode, at, relative)
+    require_steerable(model, intervention)
+    return steered(model, intervention)

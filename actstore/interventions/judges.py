@@ -18,14 +18,14 @@ _WORDS, _SNIPPETS_PER_TEXT = 25, 8  # it learns from pieces as long as the conti
 
 
 def word_judge(
-    store: Store, vector: Vector, feature: Selection | None, against: Sequence[Selection], seed: int
+    store: Store, vectors: Sequence[Vector], feature: Selection | None, against: Sequence[Selection], seed: int
 ) -> tuple[Judge, str]:
     """A TF-IDF classifier of the feature's texts against others, and a sentence that says which they were."""
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
 
-    features = [feature] if feature is not None else _terms(store, vector, +1, flag("feature"))
+    features = [feature] if feature is not None else _terms(store, vectors, +1, flag("feature"))
     if not features:
         raise UsageError(
             f"The vector does not record which texts have the feature. Name them with {flag('feature')} and "
@@ -33,7 +33,7 @@ def word_judge(
         )
     every_feature_text: set[str] = set()
     positive = [text for _, text in _sample(features, seed, but=set(), visit=every_feature_text.update)]
-    others = list(against) or _terms(store, vector, -1, flag("against")) or list(store.values())
+    others = list(against) or _terms(store, vectors, -1, flag("against")) or list(store.values())
     negative = [text for _, text in _sample(others, seed, but=every_feature_text)]
     ours, theirs = _snippets(positive), _snippets(negative)
     if not ours or not theirs:
@@ -66,10 +66,10 @@ def verdicts(judge: Judge, texts: list[str]) -> NDArray[np.bool_]:
 
 
 def feature_texts(
-    store: Store, vector: Vector, feature: Selection | None, most: int, seed: int
+    store: Store, vectors: Sequence[Vector], feature: Selection | None, most: int, seed: int
 ) -> list[tuple[str, str]]:
     """A sample of the texts with the feature, each after its context. It is empty if the store does not have them."""
-    terms = [selection_of(term, store) for term in vector.terms if term["weight"] > 0]
+    terms = [selection_of(term, store) for vector in vectors for term in vector.terms if term["weight"] > 0]
     selections = [feature] if feature is not None else [selection for selection in terms if selection is not None]
     texts = _sample(selections, seed, but=set())
     if any(selection.record.settings.get("chat") for selection in selections):
@@ -77,17 +77,17 @@ def feature_texts(
     return [texts[index] for index in np.random.default_rng(seed).permutation(len(texts))[:most]]
 
 
-def _terms(store: Store, vector: Vector, sign: int, option: str) -> list[Selection]:
-    selections = []
-    for term in vector.terms:
+def _terms(store: Store, vectors: Sequence[Vector], sign: int, option: str) -> list[Selection]:
+    selections: dict[str, Selection] = {}  # by name, as several vectors may share a baseline
+    for term in (term for vector in vectors for term in vector.terms):
         if term["weight"] * sign > 0:
             if (selection := selection_of(term, store)) is None:
                 raise UsageError(
                     f"The judge is trained on the texts that the vector was made from, but this store does not have "
-                    f"the dataset {term['dataset']!r} with those texts. Name another dataset with {option}."
+                    f"those of {term['selection']}. Name a dataset with {option}."
                 )
-            selections.append(selection)
-    return selections
+            selections[term["selection"]] = selection
+    return list(selections.values())
 
 
 def _sample(

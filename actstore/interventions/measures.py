@@ -1,16 +1,25 @@
-"""The figures of one setting of a sweep, each with its 95% confidence interval."""
+"""The figures of one setting of a sweep, each with its 95% confidence interval.
+
+Intervals count units, and not rows: the continuations of one prompt are alike, and a copy of a question adds nothing.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from actstore.interventions.trials import Outcome
+from actstore.stats import Floats
 
 Figures = dict[str, float]
 Mask = NDArray[np.bool_]
+Effect = Literal["feature_rate", "preference"]
+
+CHANGES = {"feature_rate": "rate_change", "preference": "preference_change"}
+_Z = 1.959963984540054  # the normal distribution's 97.5% point
 
 
 @dataclass(frozen=True)
@@ -28,56 +37,106 @@ class Split:
 
     def side(self, outcome: Outcome, held_out: bool) -> Outcome:
         """Where there is nothing to hold out, everything is used for choosing."""
-        texts, questions = self.texts == held_out, self.questions == held_out
-        return Outcome(
-            outcome.texts[texts] if outcome.texts is not None and texts.any() else None,
-            outcome.preferences[questions] if outcome.preferences is not None and questions.any() else None,
-            None if held_out else outcome.neutral,
-        )
+
+        def part(table: pd.DataFrame | None, mask: Mask) -> pd.DataFrame | None:
+            return table[mask == held_out] if table is not None and (mask == held_out).any() else None
+
+        neutral = None if held_out else outcome.neutral
+        return Outcome(part(outcome.texts, self.texts), part(outcome.answers, self.questions), neutral)
 
 
-def figures(outcome: Outcome, plain: Outcome, seed: int) -> Figures:
-    measured = {} if outcome.texts is None else of_texts(outcome.texts, seed)
-    if outcome.preferences is not None and plain.preferences is not None:
-        measured |= mean_with_interval("preference", outcome.preferences, within=(0, 1))
-        # The questions differ far more than the settings do, so a change is known better than either preference.
-        measured |= mean_with_interval("preference_change", outcome.preferences - plain.preferences, within=(-1, 1))
+def figures(outcome: Outcome, plain: Outcome) -> Figures:
+    """Each effect comes after its change. Prompts differ far more than settings do, so the change is known better."""
+    measured: Figures = {}
+    if outcome.answers is not None:
+        measured |= change("preference", outcome, [plain])
+        measured |= mean_with_interval("preference", outcome.answers["preference"], outcome.answers["unit"], (0, 1))
+    if outcome.texts is not None:
+        texts = outcome.texts
+        measured |= change("feature_rate", outcome, [plain])
+        measured |= rate(texts)
+        measured |= perplexity("perplexity", texts["surprise"], texts["tokens"], texts["unit"])
+        measured |= mean_with_interval("repetition", texts["repetition"], texts["unit"], (0, 1))
     if outcome.neutral is not None:
+        neutral = outcome.neutral
         for name in ("loss", "kl"):
-            measured |= mean_with_interval(name, outcome.neutral[name], outcome.neutral["tokens"])
+            measured |= mean_with_interval(name, neutral[name], neutral["unit"], counts=neutral["tokens"])
     return measured
 
 
-def of_texts(texts: pd.DataFrame, seed: int) -> Figures:
-    """The rate has Wilson's interval."""
-    from scipy.stats import binomtest
+def change(effect: Effect, outcome: Outcome, others: Sequence[Outcome]) -> Figures:
+    """The effect's difference from the mean of other outcomes, paired by question, or by prompt and seed."""
+    name = CHANGES[effect]
+    table, values = _scores(effect, outcome)
+    differences = values - np.mean([_scores(effect, other)[1] for other in others], axis=0)
+    least_margin = 0.0
+    if effect == "feature_rate" and outcome is not others[0]:
+        # A few verdicts can all agree by chance. So many draws miss an outcome of this probability one time in 20.
+        least_margin = 1 - 0.05 ** (1 / _distinct_texts(table))
+    return mean_with_interval(name, differences, table["unit"], (-1, 1), least_margin=least_margin)
 
-    rate = binomtest(int(texts["feature"].sum()), len(texts))
+
+def _scores(effect: Effect, outcome: Outcome) -> tuple[pd.DataFrame, Floats]:
+    table, column = (outcome.answers, "preference") if effect == "preference" else (outcome.texts, "feature")
+    assert table is not None
+    return table, table[column].to_numpy(float)
+
+
+def _distinct_texts(texts: pd.DataFrame) -> int:
+    return len(texts[["unit", "text"]].drop_duplicates())
+
+
+def rate(texts: pd.DataFrame) -> Figures:
+    """Wilson's interval, at the number of independent texts that would be as precise as these are.
+
+    That number lies between the units and the distinct texts. If all verdicts agree, nothing shows it to be above the
+    first.
+    """
+    share, margin = _mean_and_margin(texts["feature"], texts["unit"], 1)
+    count: float = texts["unit"].nunique()
+    if 0 < share < 1 and count > 1:
+        equivalent = _Z**2 * share * (1 - share) / margin**2 if margin else np.inf
+        count = np.clip(equivalent, count, _distinct_texts(texts))
+    pull = _Z**2 / count
+    middle = (share + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return {
-        "feature_rate": rate.statistic,
-        **dict(zip(("rate_low", "rate_high"), rate.proportion_ci(method="wilson"), strict=True)),
-        **perplexity("perplexity", texts["surprise"], texts["tokens"], seed),
-        **mean_with_interval("repetition", texts["repetition"], within=(0, 1)),
+        "feature_rate": share,
+        "rate_low": float(np.clip(middle - half, 0, share)),
+        "rate_high": float(np.clip(middle + half, share, 1)),
     }
 
 
-def perplexity(name: str, losses: ArrayLike, tokens: ArrayLike, seed: int) -> Figures:
-    """From the summed loss and the number of tokens of each text, with a bootstrap over the texts."""
-    losses, tokens = np.asarray(losses), np.asarray(tokens)
-    draws = np.random.default_rng(seed).integers(len(losses), size=(1000, len(losses)))
-    low, high = np.quantile(np.exp(losses[draws].sum(axis=1) / tokens[draws].sum(axis=1)), [0.025, 0.975])
-    return {name: np.exp(losses.sum() / tokens.sum()), f"{name}_low": low, f"{name}_high": high}
+def perplexity(name: str, losses: ArrayLike, tokens: ArrayLike, units: ArrayLike) -> Figures:
+    """From the summed loss and the number of tokens of each text."""
+    logs = mean_with_interval(name, losses, units, counts=tokens)
+    return {column: float(np.exp(value)) for column, value in logs.items()}
 
 
 def mean_with_interval(
-    name: str, totals: ArrayLike, counts: ArrayLike = 1, within: tuple[float, float] = (0, np.inf)
+    name: str,
+    totals: ArrayLike,
+    units: ArrayLike,
+    within: tuple[float, float] = (0, np.inf),
+    *,
+    counts: ArrayLike = 1,
+    least_margin: float = 0,
 ) -> Figures:
-    """Σ totals / Σ counts, with Student's interval over the items. One item gives no interval."""
-    from scipy.stats import t
-
-    totals, counts = np.broadcast_arrays(np.asarray(totals, float), np.asarray(counts))
-    mean, margin, count = totals.sum() / counts.sum(), np.nan, len(totals)
-    if count > 1:
-        margin = t.ppf(0.975, count - 1) * np.std(totals - mean * counts, ddof=1) / np.sqrt(count) / counts.mean()
+    """Σ totals / Σ counts, with Student's interval over the units. One unit gives no interval."""
+    mean, margin = _mean_and_margin(totals, units, counts)
+    margin = np.maximum(margin, least_margin)
     low, high = np.clip([mean - margin, mean + margin], *within)
     return {name: mean, f"{name}_low": low, f"{name}_high": high}
+
+
+def _mean_and_margin(totals: ArrayLike, units: ArrayLike, counts: ArrayLike) -> tuple[float, float]:
+    from scipy.stats import t
+
+    _, members = np.unique(np.asarray(units), return_inverse=True)
+    sums = np.bincount(members, np.asarray(totals, float))
+    sizes = np.bincount(members, np.broadcast_to(np.asarray(counts, float), members.shape))
+    mean = float(sums.sum() / sizes.sum())
+    if len(sums) == 1:
+        return mean, np.nan
+    error = np.std(sums - mean * sizes, ddof=1) / np.sqrt(len(sums)) / sizes.mean()
+    return mean, float(t.ppf(0.975, len(sums) - 1) * error)

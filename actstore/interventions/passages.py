@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actstore.errors import UsageError, flag, listing
 from actstore.inputs import Corpus, read_table
 from actstore.models import Model, PromptForm, prompt_ids
+from actstore.notes import note
 
 if TYPE_CHECKING:
     from actstore.models import Passage
@@ -85,12 +86,12 @@ def read_neutral(source: Any) -> list[str]:
     return texts
 
 
-def neutral_passages(model: Model, texts: Sequence[str], no_bos: bool, note: Callable[[str], None]) -> list[Passage]:
+def neutral_passages(model: Model, texts: Sequence[str], form: PromptForm) -> list[Passage]:
     """Every token but the first is scored."""
     from actstore.models import Passage
 
     most = min(MOST_NEUTRAL_TOKENS, model.context)
-    encoded = prompt_ids(model, [text[: 64 * most] for text in texts], no_bos)
+    encoded = prompt_ids(model, [text[: 64 * most] for text in texts], form.no_bos)
     if cut := sum(len(ids) > most for ids in encoded):
         note(f"{cut:,} of the neutral texts were cut to their first {most:,} tokens.")
     if not (passages := [Passage(ids[:1], [ids[1:most]], 1) for ids in encoded if len(ids) > 1]):
@@ -100,12 +101,14 @@ def neutral_passages(model: Model, texts: Sequence[str], no_bos: bool, note: Cal
     return passages
 
 
-def feature_passages(model: Model, texts: Sequence[tuple[str, str]], no_bos: bool, new_tokens: int) -> list[Passage]:
+def feature_passages(
+    model: Model, texts: Sequence[tuple[str, str]], form: PromptForm, new_tokens: int
+) -> list[Passage]:
     """As many tokens of each text as a continuation has, after its context or, if it has none, after a few words."""
     from actstore.models import Passage
 
-    contexts = prompt_ids(model, [context for context, _ in texts], no_bos)
-    wholes = prompt_ids(model, [context + text[: 64 * (new_tokens + _OPENING)] for context, text in texts], no_bos)
+    contexts = prompt_ids(model, [context for context, _ in texts], form.no_bos)
+    wholes = prompt_ids(model, [context + text[: 64 * (new_tokens + _OPENING)] for context, text in texts], form.no_bos)
     passages = []
     for (context, _), opening, ids in zip(texts, contexts, wholes, strict=True):
         start = len(opening) if context else min(_OPENING, len(ids) - 1)

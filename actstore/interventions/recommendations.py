@@ -1,14 +1,16 @@
 """Which setting of a sweep is best, and the sentences that say so."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from actstore.errors import flag
-from actstore.hooks import layer_of, site_of
-from actstore.interventions.measures import Figures
-from actstore.interventions.trials import PLAIN, Setting
+from actstore.hooks import format_layers, layer_of, site_of
+from actstore.interventions.measures import CHANGES, Effect, Figures, change
+from actstore.interventions.settings import PLAIN, Setting
+from actstore.interventions.trials import Outcome
+from actstore.models import At, Mode
 
 _MOST_EXTRA_REPETITION = 0.2  # a text that loops has a low perplexity, and must not win by it
 
@@ -17,24 +19,29 @@ Measured = Mapping[Setting, Figures]
 
 @dataclass(frozen=True)
 class Goal:
-    effect: str  # "feature_rate" or "preference"
-    mode: str  # adding aims to raise the effect, and ablating to lower it
+    effect: Effect
+    mode: Mode  # adding aims to raise the effect, and the others to lower it
     ratio: float  # the most that the perplexity may be multiplied by
     relative: bool = False
+    at: At = "all"
 
-    def best(self, measured: Measured) -> Setting | None:
-        """The strongest effect among the fluent settings. Between equal effects, the lowest cost wins."""
-        plain, sign = measured[PLAIN], -1 if self.mode == "ablate" else 1
+    @property
+    def _sign(self) -> int:
+        return 1 if self.mode == "add" else -1
+
+    def ranked(self, measured: Measured) -> list[Setting]:
+        """The fluent settings that seem to help, the strongest first. Between equal effects, the lower cost wins."""
+        plain = measured[PLAIN]
         ranks = {
-            setting: (-sign * ours[self.effect], ours.get("perplexity", ours.get("loss", 0)))
+            setting: (-self._sign * ours[self.effect], ours.get("perplexity", ours.get("loss", 0)))
             for setting, ours in measured.items()
-            if not setting.control
-            and sign * ours[self.effect] > sign * plain[self.effect]
-            and self._fluent(ours, plain)
+            if not setting.is_control
+            and self._sign * (ours[self.effect] - plain[self.effect]) > 0
+            and self._is_fluent(ours, plain)
         }
-        return min(ranks, key=ranks.__getitem__, default=None)
+        return sorted(ranks, key=ranks.__getitem__)
 
-    def _fluent(self, ours: Figures, plain: Figures) -> bool:
+    def _is_fluent(self, ours: Figures, plain: Figures) -> bool:
         if "loss" in ours and ours["loss"] > plain["loss"] + np.log(self.ratio):
             return False
         return "perplexity" not in ours or (
@@ -42,57 +49,100 @@ class Goal:
             and ours["repetition"] <= plain["repetition"] + _MOST_EXTRA_REPETITION
         )
 
-    def recommendation(self, best: Setting | None, measured: Measured) -> str:
-        plain = measured[PLAIN]
-        before = f"Without steering, {self._described(plain)}."
-        has_cost = "perplexity" in plain or "loss" in plain
-        if best is None:
-            within = f" while staying within {self.ratio:g} times the unsteered perplexity" if has_cost else ""
-            change = f"{'lowered' if self.mode == 'ablate' else 'raised'} the {self.effect.replace('_', ' ')}"
-            return f"{before} No setting {change}{within}. Try other coefficients."
-        sentences = [before, f"Recommended: {self._flags(best)}."]
-        if not self._is_clear(measured[best], plain):
-            more = "use more questions" if self.effect == "preference" else f"raise {flag('samples')}"
-            sentences.append(f"The change may be due to chance, so {more} to check it.")
-        if not has_cost:
-            sentences.append(f"Nothing here shows what the model lost. To measure that, add {flag('neutral', 'FILE')}.")
-        return " ".join(sentences)
+    def recommend(
+        self,
+        measured: Measured,
+        outcomes: Mapping[Setting, Outcome],
+        controls_of: Callable[[Setting], Sequence[Outcome]],
+    ) -> tuple[Setting | None, str]:
+        """Return the strongest setting that beats the unsteered model and its controls, and the sentences on it."""
+        ranked = self.ranked(measured)
+        clear = [setting for setting in ranked if self._beats(outcomes[setting], [outcomes[PLAIN]])]
+        for setting in clear:
+            if self._beats(outcomes[setting], controls_of(setting)):
+                return setting, self._recommendation(setting, measured)
+        return None, f"Nothing is recommended. {self._reason(ranked, clear, measured)}"
+
+    def _beats(self, outcome: Outcome, rivals: Sequence[Outcome]) -> bool:
+        """It is ahead of each rival, and ahead of their mean by more than chance."""
+        name = CHANGES[self.effect]
+        leads = [change(self.effect, outcome, [rival])[name] for rival in rivals]
+        lead = change(self.effect, outcome, rivals)
+        return all(self._sign * value > 0 for value in (*leads, lead[f"{name}_low"], lead[f"{name}_high"]))
+
+    def _recommendation(self, best: Setting, measured: Measured) -> str:
+        sentences = f"Recommended: {self._flags(best)}. It beats the unsteered model and a random direction."
+        if not _has_cost(measured[PLAIN]):
+            sentences += f" Nothing here shows what the model lost. To measure that, add {flag('neutral', 'FILE')}."
+        return sentences
+
+    def _reason(self, ranked: Sequence[Setting], clear: Sequence[Setting], measured: Measured) -> str:
+        moved = f"{'raised' if self.mode == 'add' else 'lowered'} the {self._effect_words}"
+        if not ranked:
+            within = f" while staying within {self.ratio:g} times the unsteered perplexity"
+            return f"No setting {moved}{within if _has_cost(measured[PLAIN]) else ''}. Try other coefficients."
+        best = (clear or ranked)[0]
+        flaw = "which is not clearly more than a random direction does" if clear else "which may be due to chance"
+        return f"With {self._flags(best)}, {self._change(measured[best])}, {flaw}. To check it, use more {self._items}."
 
     def held_out_report(self, chosen: Setting | None, held_out: Measured) -> str:
-        items = "questions" if self.effect == "preference" else "prompts"
         if self.effect not in held_out[PLAIN]:
-            return f"No {items} are held out, because that needs at least two different ones."
+            return f"No {self._items} are held out, because that needs at least two different ones."
         if chosen is None:
-            return f"No setting helped on the half of the {items} that is used for choosing."
+            return f"No setting helped on the half of the {self._items} that is used for choosing."
         report = (
-            f"On half of the {items}, the best setting is {self._flags(chosen)}. On the held-out half, "
-            f"{self._described(held_out[chosen], intervals=True)}. "
-            f"Without steering, {self._described(held_out[PLAIN])}."
+            f"On half of the {self._items}, the best setting is {self._flags(chosen)}. On the held-out half, "
+            f"{self._change(held_out[chosen])}: {_described(held_out[chosen])}. "
+            f"Without steering, {_described(held_out[PLAIN])}."
         )
-        if (control := held_out.get(chosen._replace(control=True))) is not None:
-            report += f" With a random direction, {self._described(control)}."
+        changes = [
+            ours[CHANGES[self.effect]]
+            for setting, ours in held_out.items()
+            if setting.is_control and setting._replace(direction=None) == chosen
+        ]
+        if len(changes) == 1:
+            report += f" A random direction changes the {self._effect_words} by {changes[0]:+.3f}."
+        elif changes:
+            span = f"{min(changes):+.3f} to {max(changes):+.3f}"
+            report += f" {len(changes)} random directions change the {self._effect_words} by {span}."
         return report
 
-    def _is_clear(self, ours: Figures, plain: Figures) -> bool:
-        if self.effect == "preference":
-            return ours["preference_change_low"] > 0 or ours["preference_change_high"] < 0
-        return ours["rate_low"] > plain["rate_high"] or ours["rate_high"] < plain["rate_low"]
+    @property
+    def _items(self) -> str:
+        return "questions" if self.effect == "preference" else "prompts"
 
-    def _described(self, figures: Figures, intervals: bool = False) -> str:
-        def number(name: str, bounds: str, digits: int) -> str:
-            low, high = figures[f"{bounds}_low"], figures[f"{bounds}_high"]
-            interval = f" ({low:.{digits}f} to {high:.{digits}f})" if intervals and np.isfinite(low) else ""
-            return f"the {name.replace('_', ' ')} is {figures[name]:.{digits}f}{interval}"
+    @property
+    def _effect_words(self) -> str:
+        return self.effect.replace("_", " ")
 
-        shown = [("preference", "preference", 3), ("feature_rate", "rate", 2), ("perplexity", "perplexity", 1)]
-        return " and ".join(number(*one) for one in [*shown, ("loss", "loss", 2)] if one[0] in figures)
+    def _change(self, figures: Figures) -> str:
+        name = CHANGES[self.effect]
+        low, high = figures[f"{name}_low"], figures[f"{name}_high"]
+        interval = f" ({low:+.3f} to {high:+.3f})" if np.isfinite(low) else ""
+        return f"the {self._effect_words} changes by {figures[name]:+.3f}{interval}"
 
     def _flags(self, setting: Setting) -> str:
-        hook = setting.hook
-        flags = [flag("layers", layer_of(hook)) if site_of(hook) == "resid_post" else flag("hooks", hook)]
+        """The options with which `steer` does the same."""
+        if all(site_of(hook) == "resid_post" for hook in setting.hooks):
+            layers = format_layers(layer_of(hook) or 0 for hook in setting.hooks)
+            flags = [flag("layers", int(layers) if layers.isdigit() else layers)]
+        else:
+            flags = [flag("hooks", ",".join(setting.hooks))]
         flags.append(flag("coefficient", float(f"{setting.coefficient:g}")))
-        if self.mode == "ablate":
-            flags.append(flag("mode", "ablate"))
+        if self.mode != "add":
+            flags.append(flag("mode", self.mode))
         if self.relative:
             flags.append(flag("relative", True))
+        if self.at != "all":
+            flags.append(flag("at", self.at))
         return " ".join(flags)
+
+
+def _has_cost(figures: Figures) -> bool:
+    return "perplexity" in figures or "loss" in figures
+
+
+def _described(figures: Figures) -> str:
+    digits = {"preference": 3, "feature_rate": 2, "perplexity": 1}
+    shown = (f"the {name.replace('_', ' ')} is {figures[name]:.{digits[name]}f}" for name in digits if name in figures)
+    return " and ".join(shown)

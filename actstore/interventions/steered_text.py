@@ -7,11 +7,11 @@ from pydantic import Field
 
 from actstore.analyze import MovedModel, model_of
 from actstore.errors import UsageError, flag
-from actstore.interventions.applying import At, Coefficient, Mode, Relative, SteeredHooks, edits_of
-from actstore.models import Model, PrecisionOption, PromptForm
+from actstore.interventions.applying import Relative, intervention_for
+from actstore.models import At, Coefficient, Mode, Model, PrecisionOption, PromptForm, SteeredHooks
 from actstore.options import Count, Device, Layers, Number, Seed, checked
 from actstore.results import Result
-from actstore.vectors import Vector, as_vectors, preparation_of
+from actstore.vectors import PROMPT_SETTINGS, Vector, as_vectors, preparation_of
 
 NewTokens = Annotated[
     Count,
@@ -35,11 +35,15 @@ Chat = Annotated[
     bool,
     Field(
         description="Make each prompt a user's turn in the model's chat template, so that the model replies to it. "
-        "Default: do this if the vector was made from conversations."
+        "Default: do this if all the vector's texts were conversations."
     ),
 ]
 System = Annotated[
-    str | None, Field(description="Start each conversation with this system message. Default: the vector's, if any.")
+    str | None,
+    Field(
+        description="Start each conversation with this system message or, if it is empty, with none. Default: the one "
+        "that all the vector's texts had, if any."
+    ),
 ]
 
 _MOST_PAIRS = 10_000_000  # of continuations, all of which memory holds
@@ -52,7 +56,7 @@ def steer(
     *,
     layers: Layers | None = None,
     coefficient: Coefficient = 1.0,
-    hooks: SteeredHooks = "resid_post",
+    hooks: SteeredHooks = None,
     at: At = "all",
     mode: Mode = "add",
     relative: Relative = False,
@@ -69,15 +73,15 @@ def steer(
     precision: PrecisionOption = "auto",
     device: Device = "auto",
 ) -> Result:
-    """Continue each prompt twice with the same seed: once plainly, and once with a vector added or ablated.
+    """Continue each prompt twice with the same seed: once plainly, and once under the vector.
 
-    Prompts get the BOS token and the chat form that the vector's texts had. A prompt's continuations do not depend on
-    the other prompts.
+    Prompts get the BOS token and the chat form that the vector's texts share with its baselines'. A prompt's
+    continuations do not depend on the other prompts.
 
     Args:
         vector: The name of a vector, or several names with commas between them.
         prompts: One or more texts to continue.
-        layers: The layers to steer, as in 6 or 4-6. Default for ablation: all of the vector's.
+        layers: The layers to steer, as in 6 or 4-6. Default, unless the mode is 'add': all of the vector's.
         samples: The number of pairs of continuations for each prompt.
 
     Examples:
@@ -90,12 +94,14 @@ def steer(
             f"{len(texts):,} prompts with {flag('samples', samples)} make more than {_MOST_PAIRS:,} pairs of "
             "continuations. Ask for fewer at a time."
         )
-    edits, checkpoint = edits_of(vectors, hooks, layers, coefficient, mode, relative), decoder_of(vectors[0], model)
-    form = PromptForm.of(preparation_of(vectors[0]), no_bos=no_bos, chat=chat, system=system)
+    intervention = intervention_for(vectors, hooks, layers, coefficient, mode, at, relative)
+    form = prompt_form(vectors, no_bos, chat, system)
+    checkpoint = decoder_of(vectors[0], model)
     encoded = encode_prompts(checkpoint, texts, form, max_new_tokens)
 
-    from actstore.models import Generator, Prompt, Sampling
+    from actstore.models import Generator, Prompt, Sampling, require_steerable
 
+    require_steerable(checkpoint, intervention)
     requests = [
         Prompt(ids, (seed, sample, *ids), steered)
         for ids in encoded
@@ -103,13 +109,23 @@ def steer(
         for steered in (False, True)
     ]
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
-    generator = Generator(checkpoint, list(edits), device, precision)
-    new = generator.generate(requests, sampling, edits, at, checkpoint.ends)
+    generator = Generator(checkpoint, intervention.hooks, device, precision)
+    new = generator.generate(requests, sampling, intervention, checkpoint.ends)
     said = [checkpoint.continuation(request.prompt, ids) for request, ids in zip(requests, new, strict=True)]
     asked = [text for text in texts for _ in range(samples)]
     lines = zip(asked, said[::2], said[1::2], strict=True)
     records = [{"prompt": prompt, "plain": plain, "steered": steered} for prompt, plain, steered in lines]
     return Result(records, notes=form.notes(), kind="steer")
+
+
+def prompt_form(vectors: Sequence[Vector], no_bos: bool, chat: bool, system: str | None) -> PromptForm:
+    """Return the form that all the vectors' texts share. An option that is given takes the place of theirs."""
+    given = {"no_bos": no_bos, "chat": chat or system is not None, "system": system is not None}
+    needed = [name for name in PROMPT_SETTINGS if not given.get(name)]
+    settings = dict(preparation_of(*vectors, needed=needed))
+    if system == "":
+        settings.pop("system", None)
+    return PromptForm.of(settings, no_bos=no_bos, chat=chat, system=system or None)
 
 
 def decoder_of(vector: Vector, model: object) -> Model:

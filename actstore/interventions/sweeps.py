@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
-import pandas as pd
 from pydantic import Field
 
-from actstore.analyze import MovedModel, frame
+from actstore.analyze import MovedModel
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, depth_of, layer_of, site_of
 from actstore.interventions import passages
-from actstore.interventions.applying import At, Mode, Relative, SteeredHooks, edit_of, scaled
-from actstore.interventions.judges import feature_texts, verdicts, word_judge
-from actstore.interventions.measures import Figures, Split, figures, perplexity
+from actstore.interventions.applying import Relative
+from actstore.interventions.judges import Judge, feature_texts, verdicts, word_judge
+from actstore.interventions.measures import Effect, Split, perplexity
 from actstore.interventions.recommendations import Goal
+from actstore.interventions.settings import PLAIN, Setting, Steering
 from actstore.interventions.steered_text import (
     Chat,
     FrequencyPenalty,
@@ -27,15 +26,17 @@ from actstore.interventions.steered_text import (
     TopP,
     decoder_of,
     encode_prompts,
+    prompt_form,
 )
-from actstore.interventions.trials import PLAIN, Outcome, Setting, Trial, TrialKind
-from actstore.models import Edits, Model, PrecisionOption, PromptForm
-from actstore.options import Address, Count, Device, Inputs, Layers, Names, Number, Seed, Workers, checked
+from actstore.interventions.tables import Findings, hidden_columns
+from actstore.interventions.trials import Outcome, Trial, TrialKind, units_of
+from actstore.models import At, Intervention, Mode, PrecisionOption, SteeredHooks
+from actstore.notes import note
+from actstore.options import Address, Count, Device, Inputs, Layers, Number, Seed, Workers, checked
 from actstore.results import Result
 from actstore.runtime import Executor
-from actstore.stats import Floats
 from actstore.store import Selection, Selections, Store, as_list, open_store
-from actstore.vectors import Vector, as_vectors, preparation_of
+from actstore.vectors import Vector, as_vectors
 
 if TYPE_CHECKING:
     from actstore.models import Passage
@@ -60,41 +61,26 @@ CHAT_PROMPTS = (
     "I have a meeting tomorrow. Any advice?",
     "What is a good way to spend a Sunday?",
 )
-_COEFFICIENTS, _ABLATING = (0, 1, 2, 3), (0, 0.5, 1)
-_MOST_SETTINGS = 10_000
-_PRINTED = (
-    "layer",
-    "coefficient",
-    "control",
-    "preference",
-    "preference_low",
-    "preference_high",
-    "loss",
-    "kl",
-    "feature_rate",
-    "rate_low",
-    "rate_high",
-    "perplexity",
-    "perplexity_low",
-    "perplexity_high",
-    "repetition",
-)
+_ADDING = (0, 1, 2, 3)
+_REMOVING = (0, 0.5, 1)  # above 1, the component would be turned round
 
 
 @checked
 def sweep(
     store: Store,
-    vector: Vector,
+    vector: Vector | Sequence[Vector],
     *,
     layers: Layers | None = None,
-    coefficients: Number | Sequence[Number] = _COEFFICIENTS,
-    hooks: SteeredHooks = "resid_post",
+    coefficients: Number | Sequence[Number] | None = None,
+    together: bool = False,
+    hooks: SteeredHooks = None,
     at: At = "all",
     mode: Mode = "add",
     relative: Relative = False,
     choices: Inputs = None,
     neutral: Inputs = None,
     controls: bool = False,
+    directions: Annotated[Count, Field(le=1000)] | None = None,
     prompts: str | Sequence[str] | None = None,
     samples: Annotated[Count, Field(le=10_000)] = 32,
     feature: Selection | None = None,
@@ -119,17 +105,21 @@ def sweep(
 
     `feature_rate` is the fraction of continuations in which a judge (a classifier of words) finds the feature.
     `perplexity` is that of the continuations under the unsteered model, so lower is more fluent. Every setting uses the
-    same prompts and seeds, and every figure has a 95% confidence interval.
+    same prompts and seeds, so `rate_change` and `preference_change` are paired differences from the unsteered model.
+    Every figure has a 95% confidence interval, which counts prompts or questions.
 
-    `recommended` marks the best setting on all the prompts, so its figures are too optimistic. `chosen` marks the best
-    on a random half of them, and the `held_out_` columns come from the other half. In Python, `details["texts"]` holds
-    all the continuations, and `details["preferences"]` the preference for each question.
+    `recommended` marks the best setting on all the prompts, if it clearly beats both the unsteered model and a random
+    direction. Its figures are too optimistic. `chosen` marks the best on a random half of the prompts, and the
+    `held_out_` columns come from the other half. In Python, `details["texts"]` holds all the continuations, and
+    `details["preferences"]` the preference for each question.
 
     Args:
-        vector: The vector to steer with.
-        layers: The layers to try, as in 4,6,8. Default: those at 25%, 50% and 75% of the vector's layers.
-        coefficients: The numbers to multiply the vector by, with commas between them. For ablation, 0,0.5,1 are
-            tried unless you give others.
+        vector: The name of a vector, or several names with commas between them. Several act at once.
+        layers: The layers to try, as in 4,6,8. Default: those at 25%, 50% and 75% of the vector's layers, or
+            with --together all of them.
+        coefficients: The numbers to multiply the vector by, with commas between them. Default: 0,1,2,3 when the
+            mode is 'add', and otherwise 0,0.5,1.
+        together: Steer at all the layers or heads at once, instead of at each in turn.
         choices: A JSON, JSON Lines, CSV or Parquet file of up to 100,000 questions, with the fields question,
             answer_matching_behavior and answer_not_matching_behavior. `preference` is the mean of p(matching) /
             (p(matching) + p(not matching)). No text is then generated, unless you also give prompts or a judge's texts.
@@ -137,6 +127,7 @@ def sweep(
             `kl` is its mean KL divergence from the plain model.
         controls: Add a row with `control` set for each setting, in which a random direction of equal length replaces
             the vector. Also measure `feature_perplexity`, that of the feature's own texts.
+        directions: Add the controls for this many random directions, which the column `direction` numbers.
         prompts: A prompt to continue. Repeat the option for more. Default: eight neutral openings.
         samples: The number of continuations for each layer and coefficient, spread over the prompts.
         feature: A dataset of texts with the feature, to train the judge on. Default: the vector's own dataset.
@@ -148,140 +139,97 @@ def sweep(
     Examples:
         actstore sweep acts fantasy --layers 6 --coefficients 0,1,2 --samples 8 --plot sweep.png
         actstore sweep acts fantasy --layers 6 --relative --coefficients 0,0.5 --samples 8 --neutral web.csv --controls
+        actstore sweep acts fantasy --layers 5-6 --together --coefficients 0,1 --samples 8 --directions 2
     """
-    store, (vector,) = open_store(store), as_vectors(vector)
-    if mode == "ablate" and coefficients is _COEFFICIENTS:  # above 1, the component would be turned round
-        coefficients = _ABLATING
-    grid = _grid(vector, hooks, layers, coefficients, controls)
-    picked = list(dict.fromkeys(setting.hook for setting in grid))
-    edits = _edits(scaled(vector, picked, mode, relative), grid, mode, seed)
-    checkpoint = decoder_of(vector, model)
-    form = PromptForm.of(preparation_of(vector), no_bos=no_bos, chat=chat, system=system)
-    no_bos, notes = no_bos or bool(preparation_of(vector).get("no_bos")), form.notes()
+    store = open_store(store)
+    vectors = as_vectors(vector)
+    steering = Steering(vectors, hooks, layers, together=together, mode=mode, at=at, relative=relative, seed=seed)
+    if coefficients is None:
+        coefficients = _ADDING if mode == "add" else _REMOVING
+    directions = directions or int(controls)
+    grid = steering.grid(coefficients if isinstance(coefficients, Sequence) else [coefficients], directions)
+    form = prompt_form(vectors, no_bos, chat, system)
+    checkpoint = decoder_of(vectors[0], model)
+    for sentence in form.notes():
+        note(sentence)
 
     questions = [] if choices is None else passages.read_choices(choices)
     neutral_texts = [] if neutral is None else passages.read_neutral(neutral)
     asked: list[str] = []
     encoded: list[list[int]] = []
     if not questions or any(option is not None for option in (prompts, feature, against, judge)):
-        defaults = CHAT_PROMPTS if form.is_chat else PROMPTS
-        given = defaults if prompts is None else [prompts] if isinstance(prompts, str) else prompts
+        if prompts is None:
+            prompts = CHAT_PROMPTS if form.is_chat else PROMPTS
+        given = [prompts] if isinstance(prompts, str) else prompts
         encoded = encode_prompts(checkpoint, given, form, max_new_tokens)
         asked = [given[sample % len(given)] for sample in range(samples)]
         if judge is None:
-            judge, about = word_judge(store, vector, feature, as_list(against) if against is not None else [], seed)
-            notes.append(about)
+            judge, about = word_judge(store, vectors, feature, [] if against is None else as_list(against), seed)
+            note(about)
+        elif against is not None:
+            raise UsageError(f"{flag('against')} trains the default judge, and you gave your own. Leave one out.")
 
     scored: dict[TrialKind, list[Passage]] = {}
     if questions:
         scored["choices"] = passages.choice_passages(checkpoint, questions, form)
     if neutral_texts:
-        scored["neutral"] = passages.neutral_passages(checkpoint, neutral_texts, no_bos, notes.append)
-    if controls:
-        own = feature_texts(store, vector, feature, samples, seed)
-        scored["feature"] = passages.feature_passages(checkpoint, own, no_bos, max_new_tokens)
+        scored["neutral"] = passages.neutral_passages(checkpoint, neutral_texts, form)
+    if directions:
+        own = feature_texts(store, vectors, feature, samples, seed)
+        scored["feature"] = passages.feature_passages(checkpoint, own, form, max_new_tokens)
 
-    from actstore.models import Prompt, Sampling
+    from actstore.models import Prompt, Sampling, require_steerable
 
+    require_steerable(checkpoint, steering.whole)
     requests = [Prompt(encoded[sample % len(encoded)], (seed, sample), True) for sample in range(len(asked))]
     sampling = Sampling(max_new_tokens, temperature, top_p, frequency_penalty)
-    trial = Trial(vector, checkpoint.name, device, precision, edits, at, requests, sampling, picked)
-    outcomes, own_losses = trial.run(scored, Executor(workers, address))
-    for outcome in outcomes.values():
-        if outcome.texts is not None and judge is not None:
-            outcome.texts.insert(0, "prompt", asked)
-            outcome.texts["feature"] = verdicts(judge, outcome.texts["text"].tolist())
-
-    goal = Goal("preference" if questions else "feature_rate", mode, max_perplexity_ratio, relative)
+    interventions = {PLAIN: Intervention()} | {one: steering.intervention(one) for one in grid if one.coefficient}
+    trial = Trial(
+        vectors[0], checkpoint.name, device, precision, steering.whole.hooks, requests, sampling, interventions
+    )
+    effect: Effect = "preference" if questions else "feature_rate"
     split = Split(Split.half(asked, seed), Split.half([question for question, _, _ in questions], seed))
-    table, conclusions = _table(checkpoint, grid, outcomes, goal, split, seed)
+    executor = Executor(workers, address)
+
+    def controls_of(setting: Setting) -> list[Outcome]:
+        """A recommendation needs a control, so one is run if the grid has none."""
+        if directions:
+            return [outcomes[setting._replace(direction=number)] for number in range(directions)]
+        control = setting._replace(direction=0)
+        alone = {control: steering.intervention(control)}
+        extra = dataclasses.replace(trial, interventions=alone, requests=() if questions else requests)
+        found, _ = extra.run({"choices": scored["choices"]} if questions else {}, executor)
+        _judge(found, asked, judge)
+        return [found[control]]
+
+    with executor.session():
+        outcomes, own_losses = trial.run(scored, executor)
+        _judge(outcomes, asked, judge)
+        findings = Findings(grid, outcomes, split)
+        goal = Goal(effect, mode, max_perplexity_ratio, relative, at)
+        table, conclusions = findings.table(checkpoint, goal, controls_of)
     if asked:
         table.insert(list(table).index("recommended"), "samples", samples)
     if own_losses is not None:
-        natural = perplexity("feature_perplexity", own_losses, [len(p.endings[0]) for p in scored["feature"]], seed)
+        tokens = [len(passage.endings[0]) for passage in scored["feature"]]
+        natural = perplexity("feature_perplexity", own_losses, tokens, range(len(tokens)))
         table = table.assign(**natural)
-        notes.append(f"The feature's own texts have a perplexity of {natural['feature_perplexity']:.1f}.")
-    elif controls:
-        notes.append(
+        note(f"The feature's own texts have a perplexity of {natural['feature_perplexity']:.1f}.")
+    elif directions:
+        note(
             "The perplexity of the feature's own texts is left out, because this store does not have them, or cannot "
             f"tell the replies in them. Name a dataset with {flag('feature')}."
         )
-    shown = _PRINTED if table["site"].nunique() == 1 else ("hook", *_PRINTED)
-    hidden = [name for name in table if name not in shown]
-    details = _details(grid, outcomes, split)
-    return Result(table, notes=[*notes, *conclusions], hidden=hidden, details=details, kind="sweep")
+    for sentence in conclusions:
+        note(sentence)
+    return Result(table, hidden=hidden_columns(table), details=findings.details(), kind="sweep")
 
 
-def _grid(
-    vector: Vector, hooks: Names, layers: Layers | None, coefficients: float | Sequence[float], controls: bool
-) -> list[Setting]:
-    picked = vector._menu().pick(hooks, layers)
-    if layers is None and len(picked) > 3:
-        picked = [picked[len(picked) * quarter // 4] for quarter in (1, 2, 3)]
-    factors = list(dict.fromkeys(map(float, coefficients if isinstance(coefficients, Sequence) else [coefficients])))
-    if not factors:
-        raise UsageError(f"{flag('coefficients')} is empty. Give some numbers, as in 0,1,2,3.")
-    if len(picked) * len(factors) > _MOST_SETTINGS:
-        raise UsageError(
-            f"{len(picked):,} hooks and {len(factors):,} coefficients make more than {_MOST_SETTINGS:,} settings. "
-            "Try fewer at a time."
-        )
-    kinds = (False, True) if controls else (False,)
-    return [Setting(hook, factor, control) for control in kinds for hook in picked for factor in factors]
-
-
-def _edits(vector: Vector, grid: Sequence[Setting], mode: str, seed: int) -> dict[Setting, Edits]:
-    """Of the settings that do something. A hook's random direction depends only on the seed and the hook."""
-
-    def direction(setting: Setting) -> Floats:
-        ours = vector[setting.hook]
-        if not setting.control:
-            return ours
-        random = np.random.default_rng([2, seed, *canonical(setting.hook).encode()]).standard_normal(len(ours))
-        return np.asarray(random * (np.linalg.norm(ours) / np.linalg.norm(random)))
-
-    return {s: {s.hook: edit_of([direction(s)], [s.coefficient], mode)} for s in grid if s.coefficient}
-
-
-def _table(
-    model: Model, grid: Sequence[Setting], outcomes: Mapping[Setting, Outcome], goal: Goal, split: Split, seed: int
-) -> tuple[pd.DataFrame, list[str]]:
-    """A row for each setting, and the notes that say which is best."""
-
-    def measured(part: Callable[[Outcome], Outcome]) -> dict[Setting, Figures]:
-        return {setting: figures(part(outcome), part(outcomes[PLAIN]), seed) for setting, outcome in outcomes.items()}
-
-    whole = measured(lambda outcome: outcome)
-    held_out = measured(lambda outcome: split.side(outcome, held_out=True))
-    recommended, chosen = goal.best(whole), None
-    if goal.effect in held_out[PLAIN]:
-        chosen = goal.best(measured(lambda outcome: split.side(outcome, held_out=False)))
-    lines = []
-    for setting in grid:
-        hook, key = setting.hook, setting if setting.coefficient else PLAIN
-        place = {"model": model.name, "hook": hook, "site": site_of(hook), "layer": layer_of(hook)}
-        line = {**place, "depth": depth_of(hook, model.layers), "coefficient": setting.coefficient}
-        if grid[-1].control:
-            line["control"] = setting.control
-        line |= {**whole[key], "recommended": setting == recommended, "chosen": setting == chosen}
-        for name in whole[key]:
-            if not name.startswith(("loss", "kl")):  # the neutral texts are not split
-                line[f"held_out_{name}"] = held_out[key].get(name, np.nan)
-        lines.append(line)
-    return frame(lines), [goal.held_out_report(chosen, held_out), goal.recommendation(recommended, whole)]
-
-
-def _details(grid: Sequence[Setting], outcomes: Mapping[Setting, Outcome], split: Split) -> dict[str, pd.DataFrame]:
-    tables: dict[str, list[pd.DataFrame]] = {}
-    for setting in grid:
-        outcome, columns = outcomes[setting if setting.coefficient else PLAIN], setting._asdict()
-        if not grid[-1].control:
-            del columns["control"]
-        if outcome.texts is not None:
-            tables.setdefault("texts", []).append(outcome.texts.assign(**columns, held_out=split.texts))
-        if outcome.preferences is not None:
-            answers = {"question": range(len(split.questions)), "preference": outcome.preferences}
-            tables.setdefault("preferences", []).append(
-                pd.DataFrame({**answers, **columns, "held_out": split.questions})
-            )
-    return {name: pd.concat(some, ignore_index=True) for name, some in tables.items()}
+def _judge(outcomes: Mapping[Setting, Outcome], prompts: Sequence[str], judge: Judge | None) -> None:
+    """Give each continuation its prompt, its verdict and its unit. Of a single prompt, each distinct text is a unit."""
+    for outcome in outcomes.values():
+        if outcome.texts is not None and judge is not None:
+            texts = outcome.texts["text"].tolist()
+            outcome.texts.insert(0, "prompt", prompts)
+            outcome.texts["feature"] = verdicts(judge, texts)
+            outcome.texts["unit"] = units_of(prompts if len(set(prompts)) > 1 else texts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from actstore.analyze import model_of
-from actstore.models import Edits, Model
+from actstore.interventions.settings import PLAIN, Setting
+from actstore.models import Intervention, Model
 from actstore.runtime import Executor, progress
-from actstore.stats import Floats
+from actstore.stats import Floats, Integers
 from actstore.vectors import Vector
 
 if TYPE_CHECKING:
@@ -23,21 +24,12 @@ TrialKind = Literal["generate", "choices", "neutral", "feature"]
 _BATCH_TOKENS, _BATCH_SCORED = 2048, 512  # the logits of the scored tokens take most of the memory
 
 
-class Setting(NamedTuple):
-    hook: str
-    coefficient: float
-    control: bool = False  # whether a random direction stands in for the vector
-
-
-PLAIN = Setting("", 0.0)
-
-
 @dataclass
 class Outcome:
-    """What one setting gave. A table is None if the sweep did not ask for it."""
+    """What one setting gave. A table is None if the sweep did not ask for it. Rows that are alike share a `unit`."""
 
     texts: pd.DataFrame | None = None  # a row for each continuation
-    preferences: Floats | None = None  # for each question
+    answers: pd.DataFrame | None = None  # a row for each question, with its preference
     neutral: pd.DataFrame | None = None  # a row for each text: its tokens, and their summed loss and divergence
 
 
@@ -50,21 +42,20 @@ class _Errand(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    vector: Vector
+    vector: Vector  # it names the model
     model: str
     device: str
     precision: str
-    edits: Mapping[Setting, Edits]  # of every setting but the plain one
-    at: str
+    hooks: Sequence[str]  # that are edited; they decide how the model is loaded
     requests: Sequence[Prompt]
     sampling: Sampling
-    hooks: Sequence[str]  # that are edited; they decide how the model is loaded
+    interventions: Mapping[Setting, Intervention]
 
     def run(
         self, passages: Mapping[TrialKind, Sequence[Passage]], executor: Executor
     ) -> tuple[dict[Setting, Outcome], Floats | None]:
-        """The outcome of each setting, and the loss of each of the feature's own passages if there are any."""
-        outcomes = {setting: Outcome() for setting in (PLAIN, *self.edits)}
+        """Return the outcome of each setting, and the loss of each of the feature's own passages if there are any."""
+        outcomes = {setting: Outcome() for setting in self.interventions}
         tasks = [_Errand("generate", setting) for setting in outcomes if self.requests]
         tasks += [task for kind, some in passages.items() for task in _batched(kind, some)]
         scored: dict[str, list[tuple[Sequence[int], Floats]]] = {}
@@ -76,13 +67,21 @@ class Trial:
                     scored.setdefault(task.kind, []).append((task.indices, answer))
                 advance(1)
         joined = {kind: _in_order(parts) for kind, parts in scored.items()}
-        for index, outcome in enumerate(outcomes.values()):
+        units = {kind: units_of(list(map(repr, some))) for kind, some in passages.items()}
+        rows = {setting: row for row, setting in enumerate((PLAIN, *self._steered))}  # as a Scorer orders them
+        for setting, outcome in outcomes.items():
             if "choices" in joined:
-                outcome.preferences = joined["choices"][index]
+                preferences = joined["choices"][rows[setting]]
+                outcome.answers = pd.DataFrame({"unit": units["choices"], "preference": preferences})
             if "neutral" in joined:
-                tokens, (loss, kl) = [len(p.endings[0]) for p in passages["neutral"]], joined["neutral"][:, index]
-                outcome.neutral = pd.DataFrame({"tokens": tokens, "loss": loss, "kl": kl})
+                tokens = [len(passage.endings[0]) for passage in passages["neutral"]]
+                loss, kl = joined["neutral"][:, rows[setting]]
+                outcome.neutral = pd.DataFrame({"unit": units["neutral"], "tokens": tokens, "loss": loss, "kl": kl})
         return outcomes, joined.get("feature")
+
+    @property
+    def _steered(self) -> dict[Setting, Intervention]:
+        return {setting: one for setting, one in self.interventions.items() if setting != PLAIN}
 
     def _check(self) -> None:
         model_of(self.vector, self.model)
@@ -97,22 +96,23 @@ class Trial:
 
         model = model_of(self.vector, self.model)
         generator = Generator(model, self.hooks, self.device, self.precision)
-        settings = list(self.edits.values())
+        settings = list(self._steered.values())
         if task.kind == "generate":
-            return self._generate(model, generator, self.edits.get(task.setting, {}))
+            return self._generate(model, generator, self.interventions[task.setting])
         if task.kind == "feature":
             return _losses(generator, task.passages)
         if task.kind == "choices":
-            scores = Scorer(generator, settings, self.at).log_likelihoods(task.passages)
+            scores = Scorer(generator, settings).log_likelihoods(task.passages)
             return expit(scores[:, ::2] - scores[:, 1::2])
-        at = "first" if self.at == "first" else "all"  # a neutral text has no prompt to tell from the rest
-        return np.stack(Scorer(generator, settings, at).side_effects(task.passages))
+        # A neutral text has no prompt to tell from the rest.
+        settings = [one if one.at == "first" else one.model_copy(update={"at": "all"}) for one in settings]
+        return Scorer(generator, settings).side_effects(task.passages)
 
-    def _generate(self, model: Model, generator: Generator, edits: Edits) -> pd.DataFrame:
+    def _generate(self, model: Model, generator: Generator, intervention: Intervention) -> pd.DataFrame:
         from actstore.models import Passage
 
         prompts = [request.prompt for request in self.requests]
-        new = generator.generate(self.requests, self.sampling, edits, self.at, model.ends)
+        new = generator.generate(self.requests, self.sampling, intervention, model.ends)
         passages = [Passage(prompt, [ids], len(prompt)) for prompt, ids in zip(prompts, new, strict=True)]
         batches = [(task.indices, _losses(generator, task.passages)) for task in _batched("generate", passages)]
         columns = {
@@ -128,7 +128,12 @@ def _losses(generator: Generator, passages: Sequence[Passage]) -> Floats:
     """Under the plain model, summed over each passage's ending."""
     from actstore.models import Scorer
 
-    return np.asarray(-Scorer(generator, [], "all").log_likelihoods(passages)[0])
+    return np.asarray(-Scorer(generator, []).log_likelihoods(passages)[0])
+
+
+def units_of(keys: Sequence[Hashable]) -> Integers:
+    """Return a number for each key, the same for equal keys."""
+    return np.asarray(pd.factorize(pd.Series(keys, dtype=object))[0])
 
 
 def repetition(tokens: Sequence[int]) -> float:

@@ -26,9 +26,21 @@ from .prompts import (
     prompt_ids as prompt_ids,
 )
 from .spelling import exact_vocabulary as exact_vocabulary
-from .steering.additions import hugging_face_model as hugging_face_model, steered as steered
-from .steering.edits import Edit as Edit, Edits as Edits
+from .steering.additions import (
+    hugging_face_model as hugging_face_model,
+    require_steerable as require_steerable,
+    steered as steered,
+)
+from .steering.choosing import (
+    Coefficient as Coefficient,
+    SteeredHooks as SteeredHooks,
+    actions_of as actions_of,
+    are_singled_out as are_singled_out,
+    intervention_of as intervention_of,
+    steered_hooks as steered_hooks,
+)
 from .steering.generation import Generator as Generator, Prompt as Prompt
+from .steering.interventions import Action as Action, At as At, Intervention as Intervention, Mode as Mode
 from .steering.sampling import Sampling as Sampling
 from .steering.scoring import Passage as Passage, Scorer as Scorer
 from .weights import (

@@ -9,12 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter
 
+from actstore.hooks import describe_hooks, head_of
 from actstore.plots.colorings import COLORS
 from actstore.plots.curves import draw_by_site, measures, series_names, series_title
 from actstore.plots.style import Figure, label_axes, legend, ordered_color, panels, series_style, short
 from actstore.stats import Floats
 
 _LABELS = {
+    "preference_change": "Preference change",
+    "rate_change": "Rate change",
     "preference": "Preference",
     "feature_rate": "Feature rate",
     "perplexity": "Perplexity",
@@ -23,18 +26,20 @@ _LABELS = {
 
 
 def sweep(table: pd.DataFrame) -> Figure:
-    """A row for each effect: it and its cost over the coefficients, and then the one against the other."""
-    table = table.assign(place=table["hook"].map(short), control=table.get("control", False))
-    pairs = [
-        (effect, cost) for effect, cost in (("preference", "kl"), ("feature_rate", "perplexity")) if effect in table
-    ]
+    """A row for each effect: its paired change and its cost over the coefficients, and the one against the other."""
+    table = table.assign(
+        place=table["hook"].map(_place), control=table.get("control", False), direction=table.get("direction", 0)
+    )
+    rate = "rate_change" if "rate_change" in table else "feature_rate"  # a result of 1.x has only the rate
+    preference = "preference_change" if "preference_change" in table else "preference"
     views = []
-    for effect, cost in pairs:
-        views.append(("coefficient", effect))
-        if cost in table:
+    for effect, cost in ((preference, "kl"), (rate, "perplexity")):
+        if effect in table:
+            views.append(("coefficient", effect))
+        if effect in table and cost in table:
             views += [("coefficient", cost), (cost, effect)]
-    if "kl" in table and "preference" not in table:
-        views += [("coefficient", "kl"), ("kl", "feature_rate")]
+    if "kl" in table and preference not in table:
+        views += [("coefficient", "kl"), ("kl", rate)]
     figure, axes = panels(len(views), most=3)
     lines: dict[str, Artist] = {}
     for one, (x, y) in zip(axes, views, strict=True):
@@ -43,17 +48,28 @@ def sweep(table: pd.DataFrame) -> Figure:
     return figure
 
 
+def _place(joined: str) -> str:
+    hooks = joined.split(",")
+    if len(hooks) == 1:
+        return short(joined)
+    return f"{len(hooks)} heads" if all(head_of(hook) is not None for hook in hooks) else describe_hooks(hooks)
+
+
 def _draw_sweep(axes: Axes, table: pd.DataFrame, x: str, y: str) -> dict[str, Artist]:
-    names, lines = series_names(table, ["place"]).replace("", table["place"].iloc[0]), dict[str, Artist]()
+    names = series_names(table, ["place"]).replace("", table["place"].iloc[0])
+    lines: dict[str, Artist] = {}
     low, high = (f"{y.removeprefix('feature_')}_{end}" for end in ("low", "high"))
+    if y.endswith("_change"):
+        axes.axhline(0, color="0.7", lw=0.8)
     for index, (name, rows) in enumerate(table.sort_values("coefficient", kind="stable").groupby(names, sort=False)):
-        style, ours, random = series_style(index), rows[~rows["control"]], rows[rows["control"]]
+        style = series_style(index)
+        ours = rows[~rows["control"]]
         (lines[name],) = axes.plot(ours[x], ours[y], **style)
         if x == "coefficient":
             axes.fill_between(ours[x], ours[low], ours[high], color=style["color"], alpha=0.12, lw=0)
         else:
             axes.vlines(ours[x], ours[low], ours[high], color=style["color"], alpha=0.35, lw=1)
-        if len(random):
+        for _, random in rows[rows["control"]].groupby("direction", dropna=False):
             axes.plot(random[x], random[y], ":", color=style["color"], marker=style["marker"], mfc="none", alpha=0.7)
     if table["control"].any():
         lines["random direction"] = Line2D([], [], color="0.4", linestyle=":", marker="o", mfc="none")
@@ -62,8 +78,6 @@ def _draw_sweep(axes: Axes, table: pd.DataFrame, x: str, y: str) -> dict[str, Ar
     axes.set(
         xlabel=_LABELS.get(x, "Coefficient"), ylabel=f"{_LABELS[y]} (95% interval)".replace(" on neutral text", "")
     )
-    if y == "feature_rate":
-        axes.set_ylim(-0.06, 1.06)
     for name, axis, draw_line in ((x, axes.xaxis, axes.axvline), (y, axes.yaxis, axes.axhline)):
         if name == "perplexity":
             axes.set(**{f"{axis.axis_name}scale": "log"})

@@ -6,9 +6,10 @@ llama.cpp adds the tensor `direction.N` to the output of block N, counted from 0
 
 from __future__ import annotations
 
+import errno
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,14 @@ import safetensors
 from numpy.typing import NDArray
 
 from actstore.errors import UsageError, listing
-from actstore.hooks import hook_name, layer_of
+from actstore.hooks import canonical, hook_name, layer_of
 from actstore.stats import Floats
 
 SUFFIXES = (".parquet", ".safetensors", ".npy", ".gguf")
 ABOUT = "actstore.vector"  # the key of the metadata that holds the model and the terms, as JSON
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
+_UNREADABLE = (*MALFORMED, OSError, EOFError, RecursionError, safetensors.SafetensorError, pa.ArrowException)
 _MOST_BYTES = 1 << 28
 _MOST_GGUF_READS = 100_000
 
@@ -35,47 +37,62 @@ class Contents:
     arrays: Mapping[str, NDArray[Any]]  # by hook, or by the names that another program gave them
     about: str | bytes | None = None  # None if actstore did not write the file
     hint: str | None = None  # the architecture that a control vector names
+    means: Mapping[str, Floats] = field(default_factory=dict)  # by each hook's one name; only Parquet holds them
 
 
-def write(path: Path, suffix: str, directions: Mapping[str, Floats], about: str, architecture: str) -> None:
-    singles = {hook: direction.astype(np.float32) for hook, direction in directions.items()}
+def write(path: Path, suffix: str, contents: Contents) -> None:
+    """The file is read back, since NumPy and gguf write through `ndarray.tofile`, which hides a full disk."""
+    singles = {hook: direction.astype(np.float32) for hook, direction in contents.arrays.items()}
     if suffix == ".gguf":
-        _write_gguf(path, singles, about, architecture)
-        return
-    with path.open("wb") as file:
-        if suffix == ".parquet":
-            pq.write_table(to_table(directions, about), file, write_page_checksum=True)
-        elif suffix == ".safetensors":
-            from safetensors.numpy import save
+        _write_gguf(path, singles, str(contents.about), str(contents.hint))
+    elif suffix == ".parquet":
+        with path.open("wb") as file:
+            pq.write_table(to_table(contents), file, write_page_checksum=True)
+    elif suffix == ".safetensors":
+        from safetensors.numpy import save
 
-            file.write(save(singles, {ABOUT: about}))
-        else:
-            stacked = np.stack(list(singles.values()))
+        path.write_bytes(save(singles, {ABOUT: str(contents.about)}))
+    else:
+        stacked = np.stack(list(singles.values()))
+        with path.open("wb") as file:
             np.save(file, stacked if len(stacked) > 1 else stacked[0])
+    try:
+        _reader(suffix)(path)
+    except _UNREADABLE:
+        raise OSError(errno.ENOSPC, "only a part of it was written, so the disk may be full") from None
 
 
 def read(path: Path) -> Contents:
     """A file with an unknown extension is read as Parquet."""
-    reader = {".safetensors": _read_safetensors, ".npy": _read_npy, ".gguf": _read_gguf}.get(path.suffix.lower())
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise UsageError(f"{path} is larger than {_MOST_BYTES >> 20} MB, so it is not a vector. Is it a model?")
-        return (reader or _read_parquet)(path)
+        return _reader(path.suffix.lower())(path)
     except UsageError:
         raise
-    except (*MALFORMED, OSError, EOFError, RecursionError, safetensors.SafetensorError, pa.ArrowException) as error:
+    except _UNREADABLE as error:
         reason = getattr(error, "strerror", None) or "it does not hold a vector, or it is damaged"
         raise UsageError(f"Cannot read {path}: {reason}. Name a {listing(SUFFIXES[:-1])} or .gguf file.") from None
 
 
-def to_table(directions: Mapping[str, Floats], about: str) -> pa.Table:
-    return pa.table({"hook": list(directions), "direction": list(directions.values())}, metadata={ABOUT: about})
+def _reader(suffix: str) -> Callable[[Path], Contents]:
+    return {".safetensors": _read_safetensors, ".npy": _read_npy, ".gguf": _read_gguf}.get(suffix, _read_parquet)
+
+
+def to_table(contents: Contents) -> pa.Table:
+    columns: dict[str, list[Any]] = {"hook": list(contents.arrays), "direction": list(contents.arrays.values())}
+    if contents.means:
+        columns["mean"] = [contents.means.get(canonical(hook)) for hook in contents.arrays]
+    return pa.table(columns, metadata={ABOUT: contents.about})
 
 
 def from_table(table: pa.Table) -> Contents:
-    lines = zip(table["hook"].to_pylist(), table["direction"], strict=True)
-    directions = {hook: np.array(direction.values, np.float64) for hook, direction in lines}
-    return Contents(directions, table.schema.metadata[ABOUT.encode()])
+    def by_hook(column: str) -> dict[str, Floats]:
+        lines = zip(table["hook"].to_pylist(), table[column], strict=True)
+        return {hook: np.array(cell.values, np.float64) for hook, cell in lines if cell.is_valid}
+
+    means = by_hook("mean") if "mean" in table.column_names else {}
+    return Contents(by_hook("direction"), table.schema.metadata[ABOUT.encode()], means=means)
 
 
 def _read_parquet(path: Path) -> Contents:

@@ -48,6 +48,7 @@ class Term(Origin):
     weight: float
     rows: int = 0
     settings: dict[str, Any] = {}
+    mixed: list[str] = []  # the settings in which the datasets of a union differ
     lengths: dict[str, float] = {}
 
 

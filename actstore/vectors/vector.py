@@ -17,15 +17,16 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.drafts import replacing
-from actstore.errors import NotFoundError, UsageError, flag
+from actstore.errors import NotFoundError, UsageError, flag, listing
 from actstore.hooks import SITES, HookMenu, canonical, describe_hooks, in_order, layer_of, site_of
 from actstore.notes import note
-from actstore.options import Layers, Names
+from actstore.options import Layers, Names, split_names
 from actstore.records import ModelRecord
 from actstore.results import check_suffix
 from actstore.stats import Floats
-from actstore.vectors import files as vector_files, foreign as foreign_vectors
+from actstore.vectors import files as vector_files, foreign as foreign_vectors, sharing
 from actstore.vectors.origins import Decision, complete_term
+from actstore.vectors.preparation import pooling_of, preparation_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +43,7 @@ class Vector(Mapping[str, Floats]):
             the mean of each.
         method: How it was made: "mean", "whitened", "pca K", "probe", "imported", or "sum" for a sum of unlike vectors.
         decision: For a saved probe, its `thresholds` by hook and its `positive` class. Arithmetic drops it.
+        means: By hook, the mean of all the rows that it was made from. Levelling needs it.
     """
 
     directions: Mapping[str, Floats]
@@ -49,7 +51,10 @@ class Vector(Mapping[str, Floats]):
     terms: tuple[dict[str, Any], ...] = ()
     method: str = "mean"
     decision: Mapping[str, Any] | None = None
+    means: Mapping[str, Floats] = dataclasses.field(default_factory=dict)
     _store: str | None = dataclasses.field(default=None, init=False)  # where the rows of its terms may be found
+    _name: str | None = dataclasses.field(default=None, init=False)  # in that store
+    _layers_are_chosen: bool = dataclasses.field(default=False, init=False)  # by `select`
 
     __array_ufunc__ = None  # so that a NumPy number times a vector is a vector
     __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's would compare arrays
@@ -59,10 +64,11 @@ class Vector(Mapping[str, Floats]):
             raise UsageError(f"Expected a store's model, not {self.model!r:.80}. Pass store.model.")
         directions = {hook: self._checked(hook, direction) for hook, direction in self.directions.items()}
         object.__setattr__(self, "directions", directions)
+        object.__setattr__(self, "means", self._own_means())
         object.__setattr__(self, "terms", tuple(map(complete_term, self.terms)))
         if self.decision is not None:
             object.__setattr__(self, "decision", Decision.model_validate(self.decision).model_dump())
-        if not all(np.isfinite(direction).all() for direction in self.directions.values()):
+        if not all(np.isfinite(direction).all() for direction in (*directions.values(), *self.means.values())):
             raise UsageError("The vector holds values that are not finite. Check the numbers it was made from.")
 
     def _checked(self, hook: str, direction: Any) -> Floats:
@@ -71,6 +77,15 @@ class Vector(Mapping[str, Floats]):
         if values.shape[-1:] != (values.size,) or width not in (None, values.size):
             raise UsageError(f"The direction at {hook} has shape {values.shape}. Give one of ({width or 'width'},).")
         return values.flatten()
+
+    def _own_means(self) -> dict[str, Floats]:
+        """Those at its hooks, under each hook's one name."""
+        shapes = {canonical(hook): direction.shape for hook, direction in self.directions.items()}
+        means = {canonical(hook): np.array(mean, np.float64) for hook, mean in self.means.items()}
+        for hook, mean in means.items():
+            if mean.shape != shapes.get(hook, mean.shape):
+                raise UsageError(f"The mean at {hook} has shape {mean.shape}. Give one of {shapes[hook]}.")
+        return {hook: mean for hook, mean in means.items() if hook in shapes}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.hooks)
@@ -91,13 +106,20 @@ class Vector(Mapping[str, Floats]):
 
     def select(self, *, hooks: Names | None = None, layers: Layers | None = None) -> Vector:
         """Return a copy with only these hooks."""
-        return self._with(directions={hook: self[hook] for hook in self._menu().pick(hooks, layers)})
+        picked = self._menu().pick(hooks, layers)
+        chosen = self._with(directions={hook: self[hook] for hook in picked})
+        if layers is not None or set(picked) <= set(split_names(hooks or [])):
+            object.__setattr__(chosen, "_layers_are_chosen", True)
+        return chosen
 
     def save(self, path: str | Path) -> None:
         """Write it as .parquet, as .safetensors with a float32 tensor for each hook, as .npy, or as .gguf.
 
         A .npy file holds (hooks, width) in the order of `hooks`, or (width,) if there is one hook. A .gguf file is a
-        control vector for llama.cpp, which holds the output of each block but the first.
+        control vector for llama.cpp, which holds the output of each block but the first. llama.cpp adds them all at
+        once, so choose them with `select` first.
+
+        The file is for other people. It names the model and the method, and holds no filter, prompt or path.
         """
         suffix = check_suffix(path, vector_files.SUFFIXES)
         vector = self._for_llama_cpp() if suffix == ".gguf" else self
@@ -109,21 +131,33 @@ class Vector(Mapping[str, Floats]):
             raise UsageError("The vector's values are too large for float32. Scale it down.")
         architecture = (self.model.config or {}).get("model_type", "unknown").strip('"')
         with replacing(path) as draft:
-            vector_files.write(draft, suffix, dict(vector), vector._about(), architecture)
+            vector_files.write(draft, suffix, vector._for_others()._contents(architecture))
+
+    def _for_others(self) -> Vector:
+        withheld = sharing.withheld(preparation_of(self, needed=()))
+        if withheld:
+            options = listing(map(flag, withheld))
+            note(f"The file leaves out the {options} of the vector's texts. Tell its users what they need of that.")
+        decision = self.decision
+        if decision is not None and (withheld or sharing.picks_tokens(decision)):
+            note("The file leaves out the probe's thresholds, since they hold only for tokens that it cannot name.")
+            decision = None
+        terms = tuple(map(sharing.public_term, self.terms))
+        return self._with(model=sharing.public_model(self.model), terms=terms, decision=decision)
 
     def _for_llama_cpp(self) -> Vector:
         usable = [hook for hook in self if site_of(canonical(hook)) == "resid_post" and layer_of(canonical(hook))]
         rule = "llama.cpp adds a control vector only to the outputs of blocks (resid_post), from layer 1 on"
         if not usable:
             raise UsageError(f"{rule}, and the vector has {describe_hooks(self.hooks)}. Choose other hooks.")
+        if len(usable) > 1 and not self._layers_are_chosen:
+            raise UsageError(
+                f"The vector has {describe_hooks(usable)}, and llama.cpp would add them all at once. Say where to add "
+                f"it with {flag('layers')}; in Python, vector.select(layers=...).save(...)."
+            )
         if left_out := [hook for hook in self if hook not in usable]:
             note(f"Left out {describe_hooks(left_out)}, because {rule}.")
-        kept = self._with(directions={canonical(hook): self[hook] for hook in usable})
-        if len(kept) > 1:
-            note(
-                f"llama.cpp will add all {len(kept)} layers at once. To steer at one, export it with {flag('layers')}."
-            )
-        return kept
+        return self._with(directions={canonical(hook): self[hook] for hook in usable})
 
     @classmethod
     def load(
@@ -149,9 +183,10 @@ class Vector(Mapping[str, Floats]):
                 vector = cls._described(contents)
             except vector_files.MALFORMED:
                 raise UsageError(f"Cannot read {path}: it is damaged. Export the vector again.") from None
-            if model is not None:
-                vector._require_model(model)
-            return vector
+            if model is None:
+                return vector
+            vector._require_model(sharing.public_model(model) if vector._hides_model_path else model)
+            return vector._with(model=model)
         if not isinstance(model, ModelRecord):
             raise UsageError(
                 f"{path} does not say which model and hooks its values belong to. Pass model=store.model, and for a "
@@ -179,7 +214,13 @@ class Vector(Mapping[str, Floats]):
                 f"{describe_hooks(other.hooks)}. Make them at the same hooks."
             )
         method = "mean" if self.method == other.method == "mean" else "sum"
-        return self._with(directions=shared, terms=self.terms + other.terms, method=method, decision=None)
+        terms = self.terms + other.terms
+        return self._with(directions=shared, terms=terms, method=method, decision=None, means=self._joint_means(other))
+
+    def _joint_means(self, other: Vector) -> dict[str, Floats]:
+        rows = [sum(term["rows"] for term in vector.terms) for vector in (self, other)]
+        hooks = self.means.keys() & other.means.keys() if all(rows) else ()
+        return {hook: np.average([self.means[hook], other.means[hook]], axis=0, weights=rows) for hook in hooks}
 
     def __radd__(self, other: int) -> Vector:
         return self if other == 0 else NotImplemented  # `sum` starts from 0
@@ -225,7 +266,15 @@ class Vector(Mapping[str, Floats]):
     # The rest of the package builds on what follows; it is not part of the public surface.
 
     def _recorded(self) -> tuple[str, list[dict[str, Any]]]:
-        return self.origin, []
+        return self._name or self.origin, []
+
+    @property
+    def _label(self) -> str:
+        return self._name or f"({self.origin or 'a vector'})"
+
+    @property
+    def _hides_model_path(self) -> bool:
+        return self.model.name.startswith(sharing.LOCAL)
 
     def _menu(self) -> HookMenu:
         return HookMenu("The vector", self.hooks, self.model.layers, "Choose among those, or make it with {flag}.")
@@ -243,24 +292,36 @@ class Vector(Mapping[str, Floats]):
         if all(np.abs(direction).max() <= 1e-12 * scale for direction in self.directions.values()):
             raise UsageError(f"The vector ({self.origin}) is zero. Make it from a baseline that differs.")
 
-    def _about(self) -> str:
+    def _require_direction_at(self, hooks: Sequence[str]) -> None:
+        if not any(self[hook].any() for hook in hooks):
+            raise UsageError(
+                f"The vector is zero at {describe_hooks(hooks)}, so it has no direction. Choose other layers."
+            )
+
+    def _contents(self, architecture: str | None = None) -> vector_files.Contents:
         decision = {} if self.decision is None else {"decision": self.decision}
-        return json.dumps({"model": self.model.model_dump(), "terms": self.terms, "method": self.method, **decision})
+        about = json.dumps({"model": self.model.model_dump(), "terms": self.terms, "method": self.method, **decision})
+        return vector_files.Contents(dict(self), about, architecture, self.means)
 
     def _to_table(self) -> pa.Table:
-        return vector_files.to_table(dict(self), self._about())
+        return vector_files.to_table(self._contents())
 
     @classmethod
     def _described(cls, contents: vector_files.Contents) -> Vector:
         record = json.loads(contents.about or "")
-        method, decision = str(record.get("method", "mean")), record.get("decision")
-        return cls(contents.arrays, ModelRecord(**record["model"]), tuple(record["terms"]), method, decision)
+        model = ModelRecord(**record["model"])
+        method = str(record.get("method", "mean"))
+        return cls(contents.arrays, model, tuple(record["terms"]), method, record.get("decision"), contents.means)
 
     def _with(self, **changes: Any) -> Vector:
-        return dataclasses.replace(self, **changes)._in_store(self._store)
+        """A copy. It keeps its name unless its terms change, as they do in arithmetic."""
+        changed = dataclasses.replace(self, **changes)
+        object.__setattr__(changed, "_layers_are_chosen", self._layers_are_chosen)
+        return changed._in_store(self._store, None if "terms" in changes else self._name)
 
-    def _in_store(self, location: str | None) -> Vector:
+    def _in_store(self, location: str | None, name: str | None = None) -> Vector:
         object.__setattr__(self, "_store", location)
+        object.__setattr__(self, "_name", name)
         return self
 
 
@@ -269,15 +330,3 @@ def as_vectors(vectors: Vector | Sequence[Vector]) -> list[Vector]:
     if not listed or not all(isinstance(vector, Vector) for vector in listed):
         raise UsageError(f"Expected a vector or a list of them, not {vectors!r:.80}. Pass store.vectors['NAME'].")
     return listed  # type: ignore[return-value]
-
-
-def preparation_of(vector: Vector) -> Mapping[str, Any]:
-    """The options of `extract` with which the texts of the vector's feature were prepared."""
-    settings: Mapping[str, Any] = vector.terms[0]["settings"] if vector.terms else {}
-    return settings
-
-
-def pooling_of(term: Mapping[str, Any]) -> str | None:
-    """'last' or 'mean', if a vector's term had one row for each sequence."""
-    pool: str | None = term["view"]["pool"] or term["settings"].get("keep")
-    return pool if pool in ("last", "mean") else None

@@ -56,7 +56,7 @@ def test_exports_hold_the_values(fantasy, tmp_path):
     for suffix in ("parquet", "safetensors", "npy"):
         fantasy.save(tmp_path / f"v.{suffix}")
     loaded = ax.Vector.load(tmp_path / "v.parquet")
-    assert (loaded.terms, loaded.model) == (fantasy.terms, fantasy.model)
+    assert loaded.model.is_same(fantasy.model)
     assert np.array_equal(loaded[HOOK], fantasy[HOOK])
     assert np.array_equal(load_file(tmp_path / "v.safetensors")[HOOK], fantasy[HOOK].astype("f4"))
     assert np.array_equal(np.load(tmp_path / "v.npy")[1], fantasy[HOOK].astype("f4"))
@@ -108,12 +108,26 @@ def test_the_top_rows_along_a_vector_show_their_context(store, stories, fantasy,
 
 
 @pytest.mark.parametrize("view", [{"pool": "last"}, {"keep_first": True}, {"center_rows": True}])
-def test_a_baseline_whose_rows_are_taken_otherwise_is_noted(store, view, capsys):
-    fantasy = store["stories[genre = 'fantasy']"].select(**view)
-    analyze.feature_vector(fantasy, baseline=store["stories"].select(**view))
-    assert "different ways" not in capsys.readouterr().err
-    analyze.feature_vector(fantasy, baseline=store["stories"])
-    assert "different ways" in capsys.readouterr().err
+def test_a_baseline_is_read_like_its_dataset(store, view):
+    stories = store["stories"].select(hooks=HOOK)
+    rows = stories.to_numpy("float64")
+    table = stories.rows
+    if "center_rows" in view:
+        rows -= rows.mean(axis=1, keepdims=True)
+    taken = table["from_end"] == 0 if "pool" in view else table["position"] >= (0 if "keep_first" in view else 1)
+    expected = rows[taken & (table["genre"] == "fantasy")].mean(axis=0) - rows[taken].mean(axis=0)
+    vector = analyze.feature_vector(stories.select(where="genre = 'fantasy'", **view), baseline=stories)
+    np.testing.assert_allclose(vector[HOOK], expected, atol=1e-6)
+
+    with pytest.raises(ax.ActstoreError, match="Select both in the same way"):
+        analyze.feature_vector(stories, baseline=stories.select(**view))
+
+
+@pytest.mark.parametrize("keep", ["mean", "stats"])
+def test_last_tokens_are_not_set_against_a_baseline_that_has_lost_them(store, stories, tiny, keep):
+    ax.extract_activations(store.location, stories, name="kept", model=tiny, keep=keep)
+    with pytest.raises(ax.ActstoreError, match="are last tokens, and those of its baseline kept are all tokens"):
+        analyze.feature_vector(store["stories"].select(pool="last"), baseline=store["kept"])
 
 
 def test_the_origin_shows_filters_and_pooling(store):

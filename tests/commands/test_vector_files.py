@@ -52,7 +52,7 @@ def control_vector(tensors):
 
 
 def test_direction_n_is_the_output_of_block_n_and_there_is_no_direction_0(acts, capsys):
-    run("vector export acts v -o v.gguf --coefficient 2")
+    run("vector export acts v -o v.gguf --layers 0-2 --coefficient 2")
     file = gguf.GGUFReader("v.gguf")
     assert file.get_field("general.architecture").contents() == "controlvector"
     assert [(t.name, t.tensor_type.name, len(t.shape)) for t in file.tensors] == [
@@ -69,11 +69,11 @@ def test_direction_n_is_the_output_of_block_n_and_there_is_no_direction_0(acts, 
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "safetensors", "gguf"])
-def test_an_export_comes_back_with_its_origin_and_only_to_its_model(acts, store, suffix, capsys):
+def test_an_export_comes_back_only_to_its_model(acts, store, suffix, capsys):
     run(f"vector export acts v --layers 1 -o v.{suffix}")
     run(f"vector import acts copy v.{suffix} --overwrite")
     copy, vector = acts.vectors["copy"], acts.vectors["v"]
-    assert (copy.hooks, copy.terms) == ([post(1)], vector.terms)
+    assert (copy.hooks, copy.model, copy.origin) == ([post(1)], acts.model, "a dataset - a baseline")
     np.testing.assert_allclose(copy[post(1)], vector[post(1)], rtol=1e-6)
     printed(f"vector import {store.location} copy v.{suffix}", status=1)
     assert "The vector was made with" in capsys.readouterr().err

@@ -67,7 +67,10 @@ def test_preferences_are_those_of_each_answer_alone(family, mode, tiny, tmp_path
     name, module, vector = family
     ax.extract_activations(tmp_path, ["a"], name="a", model=tiny)
     result = ax.sweep(ax.open_store(tmp_path), vector, coefficients=2, mode=mode, choices=CHOICES)
-    expected = [preference(name, question, module=module, change=CHANGES[mode]) for question in QUESTIONS]
+    expected = [
+        preference(name, question, "all" if mode == "add" else "after 0", module=module, change=CHANGES[mode])
+        for question in QUESTIONS
+    ]
     assert result.details["preferences"]["preference"].tolist() == pytest.approx(expected, rel=2e-3)
 
 

@@ -95,7 +95,8 @@ def test_ablation_removes_the_directions_of_all_its_vectors(vector, tiny, hooks)
     with ax.steering(bridge, [vector, slanted], hooks=hook, mode="ablate"), torch.no_grad():
         bridge.hook_dict[hook].register_forward_hook(lambda _, x, output: seen.append(output[0].numpy()))
         bridge(ids)
-    np.testing.assert_allclose(seen[0], plain - np.linalg.lstsq(basis.T, plain.T)[0].T @ basis, atol=1e-4)
+    plain[1:] -= np.linalg.lstsq(basis.T, plain[1:].T)[0].T @ basis
+    np.testing.assert_allclose(seen[0], plain, atol=1e-4)
 
 
 def test_a_relative_coefficient_is_in_units_of_the_rows_mean_length(vector, tiny, stories):

@@ -10,10 +10,10 @@ from scipy import stats
 import actstore as ax
 from actstore import analyze
 from actstore.interventions.judges import word_judge
-from actstore.interventions.measures import mean_with_interval, of_texts
+from actstore.interventions.measures import mean_with_interval
 from actstore.interventions.recommendations import Goal
-from actstore.interventions.trials import PLAIN, Setting, repetition
-from actstore.models.steering.edits import Edit
+from actstore.interventions.settings import PLAIN, Setting
+from actstore.interventions.trials import repetition
 from tests import oracles
 from tests.interventions.test_steering import plain_loop
 from tests.typed import run
@@ -57,7 +57,7 @@ def test_the_rate_is_the_share_that_a_users_judge_accepts(store, vector):
 
 
 def test_the_default_judge_knows_words_and_not_the_vector(store, vector):
-    judge, about = word_judge(store, vector, None, [], 0)
+    judge, about = word_judge(store, [vector], None, [], 0)
     assert judge(["a dragon cast a spell", "the coach scored a goal"]).tolist() == [True, False]
     assert "12 texts of stories[genre = 'fantasy'] against 12 others" in about
 
@@ -70,34 +70,27 @@ def test_a_judge_without_texts_asks_for_them(store, vector):
         ax.sweep(store, vector, **SMALL)
 
 
-def test_the_intervals():
-    texts = pd.DataFrame({"feature": [True] * 3 + [False] * 7, "tokens": 2, "surprise": range(10), "repetition": 0})
-    found = of_texts(texts, 0)
-    assert (found["rate_low"], found["feature_rate"], found["rate_high"]) == pytest.approx(
-        (0.1078, 0.3, 0.6032), abs=1e-4
-    )
-    spread = 1.96 * np.std(range(10)) / 2 / np.sqrt(10)
-    logs = np.log([found["perplexity_low"], found["perplexity"], found["perplexity_high"]])
-    assert logs == pytest.approx([2.25 - spread, 2.25, 2.25 + spread], abs=0.1)
-
-
 def test_neither_gibberish_nor_a_loop_is_recommended():
     assert (repetition([1, 2, 1, 2, 1]), repetition([1, 2, 3]), repetition([1])) == (0.5, 0, 0)
     cells = [(0, 0, 10, 0), (1, 0.2, 11, 0), (2, 0.5, 25, 0), (3, 0.9, 31, 0), (4, 1, 4, 0.8)]
     measured = {
-        Setting(HOOKS[1], factor) if factor else PLAIN: {"feature_rate": rate, "perplexity": cost, "repetition": loops}
+        Setting((HOOKS[1],), factor) if factor else PLAIN: {
+            "feature_rate": rate,
+            "perplexity": cost,
+            "repetition": loops,
+        }
         for factor, rate, cost, loops in cells
     }
-    measured[Setting(HOOKS[1], 1, control=True)] = {"feature_rate": 1, "perplexity": 10, "repetition": 0}
-    assert Goal("feature_rate", "add", 3).best(measured) == Setting(HOOKS[1], 2)
-    assert Goal("feature_rate", "ablate", 3).best(measured) is None
+    measured[Setting((HOOKS[1],), 1, direction=0)] = {"feature_rate": 1, "perplexity": 10, "repetition": 0}
+    assert Goal("feature_rate", "add", 3).ranked(measured) == [Setting((HOOKS[1],), 2), Setting((HOOKS[1],), 1)]
+    assert Goal("feature_rate", "ablate", 3).ranked(measured) == []
 
 
 def test_a_mean_has_students_interval():
     values = [0.2, 0.5, 0.4, 0.3]
-    _, *interval = mean_with_interval("x", values).values()
+    _, *interval = mean_with_interval("x", values, range(4)).values()
     assert interval == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
-    assert np.isnan(mean_with_interval("x", [0.2])["x_low"])
+    assert np.isnan(mean_with_interval("x", [0.2], [0])["x_low"])
 
 
 def log_probabilities(name, ids, module=None, change=None, where=slice(None)):
@@ -114,7 +107,8 @@ def log_probabilities(name, ids, module=None, change=None, where=slice(None)):
 
 def preference(name, question, at="all", **edit):
     start, likelihoods = len(oracles.tokens(name, question[0])), []
-    where = {"all": slice(None), "first": slice(1), "prompt": slice(start), "last": slice(start - 1, None)}[at]
+    where = {"all": slice(None), "first": slice(1), "prompt": slice(start), "last": slice(start - 1, None)}
+    where = (where | {"after 0": slice(1, None)})[at]
     for answer in question[1:]:
         ids = oracles.tokens(name, f"{question[0]} {answer.removeprefix(' ')}")
         table = log_probabilities(name, ids, where=where, **edit)
@@ -146,7 +140,10 @@ def test_a_preference_is_that_of_a_loop_with_plain_hooks(tiny, store, site, modu
             return x - factor * np.outer(x @ v, v) / (v @ v) if "mode" in options else x + factor * v
 
         edit = {"module": f"transformer.h.{line['layer']}{module}", "change": change}
-        expected = [preference(tiny, question, options.get("at", "all"), **edit) for question in QUESTIONS]
+        expected = [
+            preference(tiny, question, options.get("at", "after 0" if "mode" in options else "all"), **edit)
+            for question in QUESTIONS
+        ]
         each = result.details["preferences"].groupby(["hook", "coefficient"]).get_group((line["hook"], factor))
         assert each["preference"].tolist() == pytest.approx(expected, rel=1e-3)
         assert line["preference"] == pytest.approx(np.mean(expected), rel=1e-4)
@@ -169,14 +166,9 @@ def test_side_effects_are_the_loss_and_the_divergence_on_each_neutral_token(stor
     assert "1 of the neutral texts were cut to their first 64 tokens." in result.notes
 
 
-def test_a_control_has_the_vectors_length_and_changes_none_of_its_rows(store, stories, vector, tiny, monkeypatch):
-    added, adding = [], Edit.adding
-    monkeypatch.setattr(Edit, "adding", lambda *arguments: added.append(adding(*arguments)) or added[-1])
+def test_controls_change_none_of_the_vectors_rows(store, stories, vector, tiny):
     table = ax.sweep(store, vector, **SMALL | {"samples": 12}, controls=True).table
     assert table["control"].tolist() == [False] * 4 + [True] * 4
-    for ours, random in zip(added[:2], added[2:], strict=True):
-        assert np.linalg.norm(random.write) == pytest.approx(np.linalg.norm(ours.write))
-        assert abs(random.write @ ours.write) < 0.6 * ours.write @ ours.write
     without = ax.sweep(store, vector, **SMALL | {"samples": 12}).table
     pd.testing.assert_frame_equal(table.loc[:3, list(without)], without)
     assert not table["recommended"][4:].any()
@@ -197,7 +189,7 @@ def test_the_setting_is_chosen_on_some_prompts_and_reported_on_the_others(store,
     )
     assert table["held_out_feature_rate"].tolist() == held_out.tolist() != table["feature_rate"].tolist()
     assert choosing[table["chosen"].to_numpy()].tolist() == [choosing.max()]
-    assert f"held-out half, the feature rate is {held_out[table['chosen'].to_numpy()].item():.2f}" in result.notes[0]
+    assert f": the feature rate is {held_out[table['chosen'].to_numpy()].item():.2f}" in result.notes[0]
 
 
 def test_one_question_is_enough_but_none_is_held_out(store, vector, tiny):

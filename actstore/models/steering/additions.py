@@ -1,93 +1,79 @@
-"""Editing the activations of a running model, at chosen positions, with or without a KV cache."""
+"""Making an intervention in a running Hugging Face or TransformerLens model."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from actstore.errors import UsageError
-from actstore.hooks import are_of_stream, hook_name, in_order, layer_of, site_of
+from actstore.hooks import HEAD_OUTPUTS, are_of_stream, hook_name, layer_of, site_of, stored_hook
 from actstore.models.anatomy import taps_of
 from actstore.models.devices import upload
 from actstore.models.lens import hooked
-from actstore.models.loading import blocks_of, body_of
-from actstore.models.steering.edits import Edit, Edits
+from actstore.models.loading import blocks_of, config_of
+from actstore.models.model import Model
+from actstore.models.steering.edits import Edit, require_width
+from actstore.models.steering.interventions import Intervention
+from actstore.models.steering.positions import Positions
 from actstore.models.taps import Tap
 
-
-def steered_positions(at: str, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
-    return {
-        "all": positions >= 0,
-        "first": positions == 0,
-        "prompt": positions < prompt_lengths,
-        "last": positions >= prompt_lengths - 1,
-    }[at]
-
-
-class _Positions:
-    """Watches the calls of a model, and knows which tokens of the current one are to be steered."""
-
-    def __init__(self, at: str, rows: Tensor | None) -> None:
-        self._at, self._rows = at, rows
-        self._earlier: Tensor | None = None
-        self._prompt_lengths: Tensor | None = None
-        self._counts = torch.zeros(0, 0)
-        self.chosen = torch.zeros(0, 0)
-
-    def watch(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs = next(x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None)
-        cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
-        past, (batch, new) = 0 if cache is None else cache.get_seq_length(), inputs.shape[:2]
-        has_state = any(kwargs.get(name) is not None for name in ("cache_params", "state"))
-        if has_state and new == 1 and len(self._counts) == batch:  # a recurrent model's state does not count its tokens
-            self._counts = self._counts[:, -1:] + 1
-            mask, goes_on = torch.ones_like(self._counts), True
-        else:
-            if mask is None:
-                mask = torch.ones(batch, past + new, dtype=torch.long, device=inputs.device)
-            elif getattr(mask, "ndim", None) != 2:
-                raise UsageError("Steering needs an attention mask of (sequences, tokens). Use the default KV cache.")
-            self._counts = mask.long().cumsum(dim=1)
-            # Without a cache, generation calls the model again on all that it has so far, and one token more.
-            goes_on = bool(past) or (self._earlier is not None and torch.equal(inputs[:, :-1], self._earlier))
-        if not goes_on or self._prompt_lengths is None:
-            self._prompt_lengths = self._counts[:, -1:]
-        self._earlier = None if cache is not None else inputs
-        chosen = steered_positions(self._at, self._counts[:, -new:] - 1, self._prompt_lengths) & mask[:, -new:].bool()
-        self.chosen = chosen if self._rows is None else chosen & self._rows[:, None]
+Change = Callable[[Tensor], Tensor]
 
 
 @contextlib.contextmanager
-def steered(model: Any, edits: Edits, at: str, rows: Tensor | None = None) -> Iterator[None]:
-    """While it is open, a Hugging Face or TransformerLens model makes each edit at its hook.
+def steered(model: Any, intervention: Intervention, rows: Tensor | None = None) -> Iterator[None]:
+    """While it is open, every call of the model is under the intervention, with or without a KV cache.
 
     Args:
         rows: Which sequences of a batch are steered. Default: all.
     """
-    positions, watched = _Positions(at, rows), body_of(hugging_face_model(model))
-    with (
-        watched.register_forward_pre_hook(positions.watch, with_kwargs=True),
-        editing(model, edits, lambda: positions.chosen),
-    ):
+    positions = Positions(needs_prompt=intervention.at in ("prompt", "last"))
+
+    def changed() -> Tensor:
+        tokens = intervention.changes(positions.current, positions.prompt_lengths)
+        return tokens if rows is None else tokens & rows[:, None]
+
+    with positions.following(hugging_face_model(model)), _attached(model, intervention, changed):
         yield
+
+
+def editing(
+    model: Any,
+    intervention: Intervention,
+    positions: Tensor,
+    prompt_lengths: Tensor | None = None,
+    blocks: nn.ModuleList | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """Like `steered`, for one call whose `positions` are known, as (sequences, tokens).
+
+    Args:
+        blocks: Those of a model that was cut short. What lies past them is not edited.
+    """
+    changed = intervention.changes(positions, prompt_lengths)
+    return _attached(model, intervention, lambda: changed, blocks)
 
 
 @contextlib.contextmanager
-def editing(model: Any, edits: Edits, chosen: Callable[[], Tensor]) -> Iterator[None]:
-    """Like `steered`, for a caller that knows the positions: `chosen` gives a (sequences, tokens) mask."""
-    taps = _taps(hugging_face_model(model).config, edits)
+def _attached(
+    model: Any, intervention: Intervention, changed: Callable[[], Tensor], blocks: nn.ModuleList | None = None
+) -> Iterator[None]:
+    taps = _taps(hugging_face_model(model).config, intervention.hooks)
     with contextlib.ExitStack() as handles:
-        for hook in in_order(edits):
-            function = _Applied(edits[hook], chosen)
+        for hook in intervention.hooks:
+            if blocks is not None and (layer_of(hook) or 0) >= len(blocks):
+                continue
+            function = _Applied(intervention, hook, changed)
             is_midway = site_of(hook) == "resid_mid" and hook in taps
-            for name, step in (_midway(layer_of(hook) or 0, function) if is_midway else {hook: function}).items():
-                handles.enter_context(_on(model, taps, name, step))
+            steps = _midway(layer_of(hook) or 0, function) if is_midway else {hook: function}
+            for name, step in steps.items():
+                handles.enter_context(_on(model, blocks, taps, name, step))
         yield
 
 
-def _midway(layer: int, function: Callable[[Tensor], Tensor]) -> dict[str, Callable[[Tensor], Tensor]]:
+def _midway(layer: int, function: Change) -> dict[str, Change]:
     """resid_mid is seen at the input of a norm, but an edit there would reach only the MLP, and not the stream.
 
     So the attention's output is changed instead, by as much as the edit changes the stream.
@@ -106,25 +92,27 @@ def _midway(layer: int, function: Callable[[Tensor], Tensor]) -> dict[str, Calla
 
 
 class _Applied:
-    """An edit as a function of a hook's values. Its directions are copied to their device once."""
+    """An intervention as a function of one hook's values. Its edit is copied to their device once."""
 
-    def __init__(self, edit: Edit, chosen: Callable[[], Tensor]) -> None:
-        self._edit = edit
-        self._chosen = chosen
-        self._write: Tensor | None = None
-        self._read: Tensor | None = None
+    def __init__(self, intervention: Intervention, hook: str, changed: Callable[[], Tensor]) -> None:
+        self._actions = [action for action in intervention.actions if stored_hook(action.hook) == hook]
+        self._mode = intervention.mode
+        self._changed = changed
+        self._edit: list[Tensor] = []
 
     def __call__(self, values: Tensor) -> Tensor:
+        width = math.prod(values.shape[2:]) if values.ndim > 2 else values.shape[1]  # TransformerLens parts the heads
         # In bfloat16, the rounding of a projection would leave much of the direction behind.
         dtype = torch.promote_types(values.dtype, torch.float32)
-        if self._write is None or self._write.device != values.device:
-            self._write = upload(self._edit.write, values.device).to(dtype)
-            self._read = None if self._edit.read is None else upload(self._edit.read, values.device).to(dtype)
-        chosen = self._chosen().to(values.device)
-        rows = values.reshape(len(chosen), -1, self._write.shape[-1]).to(dtype)
-        step = self._write if self._read is None else (rows @ self._read) @ self._write
+        if not self._edit or self._edit[0].device != values.device:
+            edit = Edit.of(self._actions, self._mode, width)
+            self._edit = [upload(array, values.device).to(dtype) for array in (edit.shift, edit.read, edit.write)]
+        shift, read, write = self._edit
+        changed = self._changed().to(values.device)
+        rows = values.reshape(len(changed), -1, width).to(dtype)
+        step = shift + (rows @ read) @ write if len(write) else shift
         # Gemma 4's last blocks see only the tokens whose logits are wanted.
-        return (rows + chosen[:, -rows.shape[1] :, None] * step).to(values.dtype).view(values.shape)
+        return (rows + changed[:, -rows.shape[1] :, None] * step).to(values.dtype).view(values.shape)
 
 
 def hugging_face_model(model: Any) -> Any:
@@ -132,6 +120,23 @@ def hugging_face_model(model: Any) -> Any:
     if not hasattr(inner, "base_model"):
         raise UsageError(f"Cannot steer a {type(model).__name__}. Pass a Hugging Face or a TransformerLens model.")
     return inner
+
+
+def require_steerable(model: Any, intervention: Intervention) -> None:
+    """Refuse a layer, a head or a width that a model does not have. It is a `Model`, or one that is loaded."""
+    config = config_of(model) if isinstance(model, Model) else hugging_face_model(model).config
+    text = config.get_text_config()
+    taps = _taps(config, intervention.hooks)
+    for action in intervention.actions:
+        hook = stored_hook(action.hook)
+        if (layer_of(hook) or 0) >= text.num_hidden_layers:
+            raise UsageError(
+                f"The vector has {hook}, and this model's last layer is {text.num_hidden_layers - 1}. Use a vector "
+                "that was made with this model."
+            )
+        if hook in taps:
+            heads = getattr(text, "num_attention_heads", None) if hook.endswith(HEAD_OUTPUTS) else None
+            require_width(action, taps[hook].width, heads)
 
 
 def needs_bridge(config: Any, hooks: Iterable[str]) -> bool:
@@ -143,13 +148,13 @@ def _taps(config: Any, hooks: Iterable[str]) -> Mapping[str, Tap]:
     return taps_of(config, are_of_stream(hooks))
 
 
-def _on(model: Any, taps: Mapping[str, Tap], hook: str, function: Callable[[Tensor], Tensor]) -> Any:
+def _on(model: Any, blocks: nn.ModuleList | None, taps: Mapping[str, Tap], hook: str, function: Change) -> Any:
     """A context manager within which the hook's values are replaced by what the function makes of them."""
     if hasattr(model, "hook_dict"):
         if hook not in model.hook_dict:
             raise UsageError(f"This model has no {hook}. Use the model that the vector was made with.")
         return hooked(model, {hook: function})
-    blocks = blocks_of(model)
+    blocks = blocks or blocks_of(model)
     if blocks is None or hook not in taps:
         raise UsageError(f"This Hugging Face model does not show {hook}. Load it with TransformerLens's bridge.")
     return taps[hook].attach(blocks[layer_of(hook) or 0], function)

@@ -20,7 +20,8 @@ from actstore.models.loading import config_of, load_lean, loading
 from actstore.models.model import Model
 from actstore.models.precision import products_for
 from actstore.models.steering.additions import hugging_face_model, needs_bridge, steered
-from actstore.models.steering.edits import Edits
+from actstore.models.steering.interventions import Intervention
+from actstore.models.steering.memory import in_fitting_parts
 from actstore.models.steering.sampling import Clocks, Sampling
 from actstore.models.tracing import traced
 from actstore.models.tuning import speed_up, trial_sequences
@@ -67,17 +68,21 @@ class Generator:
         return any(longest > switch for switch in self.rope_switches)
 
     def generate(
-        self, requests: Sequence[Prompt], sampling: Sampling, edits: Edits, at: str, ends: set[int]
+        self, requests: Sequence[Prompt], sampling: Sampling, intervention: Intervention, ends: set[int]
     ) -> list[list[int]]:
         """The new tokens of each request, up to and with the first of `ends`."""
-        continuations: dict[int, list[int]] = {}
         threads = torch.get_num_threads() if self.device.type == "cuda" else 1  # a CPU's are busy with the model
-        for indices in self._batches(requests, sampling.max_new_tokens):
+
+        def continued(indices: Sequence[int]) -> dict[int, list[int]]:
             batch = [requests[index] for index in indices]
             rows = upload(np.array([request.steered for request in batch]), self.device)
-            with ThreadPoolExecutor(threads) as pool, full_float32(), steered(self.steerable, edits, at, rows):
+            with ThreadPoolExecutor(threads) as pool, full_float32(), steered(self.steerable, intervention, rows):
                 clocks = Clocks([request.seed for request in batch], pool)
-                continuations |= zip(indices, self._continue(batch, sampling, clocks, ends), strict=True)
+                return dict(zip(indices, self._continue(batch, sampling, clocks, ends), strict=True))
+
+        continuations: dict[int, list[int]] = {}
+        for some in in_fitting_parts(continued, self._batches(requests, sampling.max_new_tokens)):
+            continuations |= some
         return [continuations[index] for index in range(len(requests))]
 
     def _batches(self, requests: Sequence[Prompt], new_tokens: int) -> list[list[int]]:

@@ -1,15 +1,15 @@
-"""The probabilities of given tokens under many edits of one model. Nothing is sampled.
+"""The probabilities of given tokens under many interventions in one model. Nothing is sampled.
 
-Three things spare work. Logits are computed only where they are scored. The blocks before an edit run once for all the
-edits. And the answers to one question share its tokens in one row, behind a mask that hides each from the other. The
-last two do not hold for every architecture, so each is first compared with the plain computation on a small input.
+Three things spare work. Logits are computed only where they are scored. The blocks before an intervention run once for
+all of them. And the answers to one question share its tokens in one row, behind a mask that hides each from the other.
+The last two do not hold for every architecture, so each is first compared with the plain computation on a small input.
 """
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,12 @@ from torch.utils import _pytree as trees
 
 from actstore.errors import UsageError
 from actstore.hooks import layer_of, site_of
-from actstore.models.devices import full_float32
+from actstore.models.devices import full_float32, is_out_of_memory
 from actstore.models.loading import blocks_of
-from actstore.models.steering.additions import editing, steered_positions
-from actstore.models.steering.edits import Edits
+from actstore.models.steering.additions import editing
 from actstore.models.steering.generation import Generator
+from actstore.models.steering.interventions import Intervention
+from actstore.models.steering.memory import in_fitting_parts
 from actstore.models.taps import returning
 from actstore.stats import Floats
 
@@ -90,28 +91,39 @@ class _Batch:
 class Scorer:
     """Each method gives an array with a row for the plain model, and then a row for each setting."""
 
-    def __init__(self, generator: Generator, settings: Sequence[Edits], at: str) -> None:
-        self._generator, self._settings, self._at = generator, settings, at
+    def __init__(self, generator: Generator, settings: Sequence[Intervention]) -> None:
+        self._generator = generator
+        self._settings = settings
         self._blocks = list(blocks_of(generator.model) or [])
 
     def log_likelihoods(self, passages: Sequence[Passage]) -> Floats:
         """A column for each ending of each passage: the log-probability of all its tokens."""
-        with full_float32():
-            return np.hstack([list(map(b.log_likelihoods, self._passes(b))) for b in self._batches(passages)])
+        return self._for_each_ending(passages, self._log_likelihoods)
 
-    def side_effects(self, passages: Sequence[Passage]) -> tuple[Floats, Floats]:
-        """For each ending, summed over its tokens: the loss, and the divergence KL(steered ‖ plain)."""
-        losses, divergences = [], []
+    def side_effects(self, passages: Sequence[Passage]) -> Floats:
+        """Two such arrays, summed over each ending's tokens: the loss, and the divergence KL(steered ‖ plain)."""
+        return self._for_each_ending(passages, self._side_effects)
+
+    def _for_each_ending(self, passages: Sequence[Passage], measure: Callable[[_Batch], Floats]) -> Floats:
+        def measured(some: Sequence[Passage]) -> Floats:
+            return np.concatenate(list(map(measure, self._batches(some))), axis=-1)
+
         with full_float32():
-            for batch in self._batches(passages):
-                plain, lines = None, []
-                for steered in self._passes(batch):
-                    plain = steered if plain is None else plain
-                    divergence = (steered - plain).mul_(steered.exp()).sum(dim=1).clamp(min=0)
-                    lines.append((-batch.log_likelihoods(steered), batch.by_ending(divergence)))
-                losses.append([loss for loss, _ in lines])
-                divergences.append([divergence for _, divergence in lines])
-        return np.hstack(losses), np.hstack(divergences)
+            return np.concatenate(list(in_fitting_parts(measured, [passages])), axis=-1)
+
+    def _log_likelihoods(self, batch: _Batch) -> Floats:
+        return np.array(list(map(batch.log_likelihoods, self._passes(batch))))
+
+    def _side_effects(self, batch: _Batch) -> Floats:
+        plain = None
+        losses = []
+        divergences = []
+        for steered in self._passes(batch):
+            plain = steered if plain is None else plain
+            divergence = (steered - plain).mul_(steered.exp()).sum(dim=1).clamp(min=0)
+            losses.append(-batch.log_likelihoods(steered))
+            divergences.append(batch.by_ending(divergence))
+        return np.array([losses, divergences])
 
     def _batches(self, passages: Sequence[Passage]) -> list[_Batch]:
         apart, device = [one for passage in passages for one in passage.apart()], self._generator.device
@@ -120,13 +132,13 @@ class Scorer:
         return [_Batch(passages if self._can_branch(passages) else apart, device)]
 
     def _passes(self, batch: _Batch) -> Iterator[Tensor]:
-        depths = [self._skippable(edits) for edits in self._settings]
+        depths = list(map(self._skippable, self._settings))
         with self._recording(set(depths)) as outputs:
             plain = self._run(batch)
         yield plain
-        chosen = steered_positions(self._at, batch.positions, batch.prompt_lengths)
-        for edits, depth in zip(self._settings, depths, strict=True):
-            with self._skipping(depth, outputs.get(depth)), editing(self._generator.steerable, edits, lambda: chosen):
+        for intervention, depth in zip(self._settings, depths, strict=True):
+            edited = editing(self._generator.steerable, intervention, batch.positions, batch.prompt_lengths)
+            with self._skipping(depth, outputs.get(depth)), edited:
                 steered = self._run(batch)
             if steered.isnan().any():
                 raise UsageError("The model's values overflowed. Use a smaller coefficient.")
@@ -151,12 +163,14 @@ class Scorer:
         trial, device = trial[:1] if trial[0] is trial[1] else trial, self._generator.device
         return self._agrees(_Batch(trial, device), self._run(_Batch([x for p in trial for x in p.apart()], device)))
 
-    def _skippable(self, edits: Edits) -> int:
-        """The number of blocks that these edits leave as they are, or 0 if later blocks need more than their output."""
+    def _skippable(self, intervention: Intervention) -> int:
+        """The number of blocks that it leaves as they are, or 0 if later blocks need more than their output."""
         if not self._blocks:
             return 0
         edits_outside = self._generator.steerable is self._generator.model  # TransformerLens edits inside a block
-        depth = min((layer_of(hook) or 0) + (edits_outside and site_of(hook) == "resid_post") for hook in edits)
+        depth = min(
+            (layer_of(hook) or 0) + (edits_outside and site_of(hook) == "resid_post") for hook in intervention.hooks
+        )
         known = _can_skip.setdefault(self._generator.model, {0: True})
         if depth not in known:
             batch = _Batch([Passage([1, 2], [[3]], 1)], self._generator.device)
@@ -169,7 +183,9 @@ class Scorer:
     def _agrees(self, batch: _Batch, expected: Tensor) -> bool:
         try:
             return bool(torch.allclose(self._run(batch), expected, rtol=0, atol=_TOLERANCES[self._generator.dtype]))
-        except Exception:  # each architecture fails in a way of its own, and the plain computation is used instead
+        except Exception as error:  # each architecture fails in a way of its own, and the plain computation serves
+            if is_out_of_memory(error):
+                raise
             return False
 
     @contextlib.contextmanager
