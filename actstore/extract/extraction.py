@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
+from collections.abc import Mapping
 from typing import Any, Literal, cast
 
 from actstore.errors import DamagedError
@@ -14,7 +15,15 @@ from actstore.extract.requests import Default, ExtractionRequest, Task
 from actstore.extract.run.runner import Runner
 from actstore.extract.summary import preview, summary
 from actstore.inputs import Format
-from actstore.models import PrecisionOption, Products, exact_vocabulary, products_for, read_template, settled_precision
+from actstore.models import (
+    PrecisionOption,
+    Products,
+    exact_vocabulary,
+    products_for,
+    read_chat_options,
+    read_template,
+    settled_precision,
+)
 from actstore.options import Address, Count, Device, Inputs, Layers, Location, Names, Workers, checked, split_names
 from actstore.results import Result
 from actstore.runtime import Executor
@@ -46,9 +55,12 @@ def extract_activations(
     template: str | None = None,
     chat: bool = False,
     system: str | None = None,
+    system_column: str | None = None,
     reply_column: str | None = None,
     chat_template: Location | None = None,
+    chat_option: Names | Mapping[str, Any] | None = None,
     token_labels: str | None = None,
+    bos: str | int | None = None,
     no_bos: bool = False,
     max_tokens: Count | None = None,
     window: Count | None = None,
@@ -89,14 +101,22 @@ def extract_activations(
         columns: The other columns to keep. Default: all.
         encoding: The text encoding of the inputs.
         strip: Remove white space from both ends of each text.
-        template: Words to put around each text, as in "Q: {text} A:". It may name other columns.
+        template: Words to put around each text, as in "Q: {text} A:". It may name other columns, and fields
+            inside them, as in {question.stem}. For a brace itself, write it twice.
         chat: Make each text a user's turn in the model's chat template, followed by its reply or else by the
             generation prompt. A column of conversations needs no option.
         system: A system message for each conversation that has none. It implies --chat.
+        system_column: The column that holds a system message for each text. Where it is empty, --system applies.
+            It implies --chat.
         reply_column: The column that holds the assistant's reply to each text. It implies --chat.
         chat_template: A Jinja file to use instead of the model's own chat template. It implies --chat.
+        chat_option: An argument for the chat template in all conversations, as in enable_thinking=false. It may be
+            repeated, and in Python may be a dict. today=2026-12-31 sets the date that a template writes. It implies
+            --chat.
         token_labels: A column that labels the tokens: a list of tags beside a list of words, or a list of spans,
             each with a start, an end and a label.
+        bos: The token to put before each sequence, as its text or its id, so that two models can be given the
+            same one. Default: the model's BOS token.
         no_bos: Do not put a BOS token before each sequence.
         max_tokens: Cut each text to at most this many tokens, counting the BOS.
         window: Cut each text into sequences of exactly this many tokens, counting the BOS. At most the model's
@@ -116,7 +136,8 @@ def extract_activations(
     """
     start = time.perf_counter()
     check_name(name, "dataset")
-    storage, cutting = open_storage(store), Cutting(no_bos, max_tokens, window, windows_per_text)
+    storage = open_storage(store)
+    cutting = Cutting(no_bos, max_tokens, window, windows_per_text, None if bos is None else str(bos))
     reading: dict[str, Any] = {
         "format": format,
         "header": None if header is None else ",".join([header] if isinstance(header, str) else header).split(","),
@@ -126,9 +147,11 @@ def extract_activations(
         "strip": strip,
         "limit": limit,
         "reply_column": reply_column,
+        "system_column": system_column,
     }
     written = None if chat_template is None else read_template(chat_template)
-    form = Form(template, chat, system, written, token_labels)
+    chat_options = None if chat_option is None else read_chat_options(chat_option)
+    form = Form(template, chat, system, written, token_labels, chat_options or None)
     executor = Executor(workers, address)
     with contextlib.ExitStack() as stack:
         connect = functools.cache(lambda: stack.enter_context(executor.session()))

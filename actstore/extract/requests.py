@@ -1,9 +1,10 @@
 """From the options of `extract` to the work that is left, by way of its inputs or of the dataset's stored tokens."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,15 +14,14 @@ from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.planning import plan_corpus
 from actstore.extract.plan.plans import Plan
 from actstore.extract.plan.pooling import PoolingFilter
-from actstore.extract.plan.rendering import Form
+from actstore.extract.plan.rendering import PART, Form
 from actstore.extract.plan.sequences import Sequencer
-from actstore.extract.plan.templates import Template
 from actstore.extract.register import Work, describe, refuse_other_origin
-from actstore.extract.resuming import OPTIONAL_SETTINGS, check_given, own_sites, stored_dataset
+from actstore.extract.resuming import OPTIONAL_SETTINGS, check_given, own_sites, stored_dataset, with_stored_date
 from actstore.extract.summary import column_notes, opening_notes, sequence_notes
 from actstore.hooks import LOSS
 from actstore.inputs import Corpus
-from actstore.models import DEFAULT_MODEL, Model, Products, choose_hooks, find_model, require_loss
+from actstore.models import DEFAULT_MODEL, Model, Products, choose_hooks, find_model, has_chat_template, require_loss
 from actstore.options import Layers, Location, Names
 from actstore.records import ModelRecord
 from actstore.runtime import progress
@@ -99,6 +99,8 @@ class ExtractionRequest:
                 f"In extract, {flag('where')} chooses the tokens to pool, so it needs {flag('keep', 'last')} or "
                 f"{flag('keep', 'mean')}. Otherwise filter when you analyse."
             )
+        if self.cutting.no_bos and self.cutting.bos is not None:
+            raise UsageError(f"{flag('bos')} puts a token first, and {flag('no_bos', True)} puts none. Give only one.")
         if self.dtype == "int8" and self.keep == "stats":
             raise UsageError(
                 f"{flag('dtype', 'int8')} is a way to store rows, and {flag('keep', 'stats')} stores none. Leave out "
@@ -110,14 +112,16 @@ class ExtractionRequest:
             refuse_other_origin(stored.record, is_import=False)
         elif self.keep != "stats":
             check_shard_rows(self.shard_rows)
-        with Corpus(inputs, **reading, token_labels=self.form.token_labels) as corpus, ExitStack() as plans:
+        find = functools.cache(lambda: self._find_model(stores_model))
+        with self._corpus(inputs, reading, stored, lambda: find()[0]) as corpus, ExitStack() as plans:
             with progress("Reading", corpus.limit, "texts") as advance:
                 while corpus.batches < _BATCHES_BEFORE_THE_MODEL and (count := corpus.read_batch()):
                     advance(count)
-            model, identity = self._find_model(stores_model)
+            model, identity = find()
             widths, loss = choose_hooks(model, self.hooks, self.layers), self._loss(model, self.keep)
-            form = self.form.for_input(corpus.kind, has_replies=reading["reply_column"] is not None)
-            plan, counts = plans.enter_context(self._plan(corpus, model, form))
+            form, sequencer = self._sequencer(corpus, model, stored)
+            pooling = None if self.where is None else PoolingFilter(model, self.where, self.keep_first)
+            plan, counts = plans.enter_context(plan_corpus(corpus, sequencer, self.keep in ("all", "stats"), pooling))
             notes = [
                 *opening_notes(model, form, self.cutting, corpus.kind, counts),
                 *sequence_notes(model, self.cutting, counts),
@@ -126,8 +130,7 @@ class ExtractionRequest:
             stored = stored or self._made_meanwhile()
             record = self._describe(plan, model, identity, stored, counts["documents"], self._settings(form, reading))
             work = Work.find(self.storage, identity, plan, record, stored, widths | loss)
-            used = Template(form.template).columns if form.template else []
-            notes = [*corpus.notes(used), *column_notes(plan, form), *notes, *self._loss_notes(record)]
+            notes = [*corpus.notes(), *column_notes(plan, form), *notes, *self._loss_notes(record)]
             yield Task(work, model, list(widths), notes, counts)
 
     def _loss(self, model: Model, keep: str) -> dict[str, int]:
@@ -159,16 +162,39 @@ class ExtractionRequest:
             check_model(self.storage, stores_model, identity)
         return model, identity
 
-    def _plan(self, corpus: Corpus, model: Model, form: Form) -> AbstractContextManager[tuple[Plan, Counter[str]]]:
+    def _corpus(
+        self, inputs: Any, reading: Mapping[str, Any], stored: Dataset | None, model: Callable[[], Model]
+    ) -> Corpus:
+        form = self.form
+
+        def takes_chats() -> bool:
+            if stored and not stored.record.settings.get("chat"):
+                return False
+            return form.chat_template is not None or has_chat_template(model())
+
+        return Corpus(
+            inputs,
+            **reading,
+            token_labels=form.token_labels,
+            template=form.template,
+            chat=form.implies_chat,
+            takes_chats=takes_chats,
+        )
+
+    def _sequencer(self, corpus: Corpus, model: Model, stored: Dataset | None) -> tuple[Form, Sequencer]:
+        """Return it with the form as the input and the chat template have settled it."""
+        form = dataclasses.replace(self.form, chat=corpus.is_chat)
+        if stored and form.chat:
+            form = dataclasses.replace(form, chat_option=with_stored_date(form.chat_option, stored.record))
         shortest = 2 if self.keep == "mean" and not self.keep_first else 1
-        sequencer = Sequencer(model, self.cutting, form, corpus.kind, shortest=shortest)
-        pooling = None if self.where is None else PoolingFilter(model, self.where, self.keep_first)
-        return plan_corpus(corpus, sequencer, self.keep in ("all", "stats"), pooling)
+        with_parts = stored is None or any(name.endswith(PART) for name in stored.record.token_columns)  # 1.x has none
+        sequencer = Sequencer(model, self.cutting, form, corpus.kind, shortest=shortest, with_parts=with_parts)
+        return dataclasses.replace(form, chat_option=sequencer.chat_options or None), sequencer
 
     def _settings(self, form: Form, reading: Mapping[str, Any]) -> dict[str, Any]:
         """How the texts were prepared, for the dataset's record."""
         options = {**dataclasses.asdict(form), **dataclasses.asdict(self.cutting), **reading, "where": self.where}
-        always = ("template", *dataclasses.asdict(self.cutting), "strip", "limit", "text_column")
+        always = ("template", "no_bos", "max_tokens", "window", "windows_per_text", "strip", "limit", "text_column")
         return {name: options[name] for name in (*always, *(n for n in OPTIONAL_SETTINGS if _is_given(options[n])))}
 
     def _require_sequences(self, plan: Plan, counts: Counter[str]) -> None:

@@ -8,12 +8,23 @@ from actstore.errors import NotFoundError, UsageError, flag, listing, suggestion
 from actstore.extract.register import changed_options, options_of_record, refuse_other_origin
 from actstore.hooks import hook_name
 from actstore.inputs import fold
+from actstore.models import TODAY
 from actstore.records import ModelRecord
 from actstore.storage import Storage
-from actstore.store import Dataset, Store
+from actstore.store import Dataset, DatasetRecord, Store
 
 # On record only when they are given
-OPTIONAL_SETTINGS = ("chat", "system", "chat_template", "reply_column", "token_labels", "where")
+OPTIONAL_SETTINGS = (
+    "chat",
+    "system",
+    "chat_template",
+    "chat_option",
+    "reply_column",
+    "system_column",
+    "token_labels",
+    "bos",
+    "where",
+)
 
 
 def stored_dataset(storage: Storage, model: ModelRecord | None, name: str) -> Dataset:
@@ -43,6 +54,8 @@ def check_given(dataset: Dataset, given: Mapping[str, Any]) -> list[str]:
         comparable.pop("text_column", None)  # a column that was found by itself is not on record
     if "columns" in given and _unrenamed(given["columns"]) == _unrenamed(record.columns):
         del comparable["columns"]
+    if "chat_option" in given:
+        comparable["chat_option"] = with_stored_date(given["chat_option"], record)
     if differences := changed_options(made, comparable):
         raise UsageError(
             f"{record.name!r} was made with different settings: {'; '.join(differences)}. To go on with this "
@@ -50,6 +63,12 @@ def check_given(dataset: Dataset, given: Mapping[str, Any]) -> list[str]:
         )
     unused = [flag(name) for name in given if name not in made]
     return [f"No inputs were read, so these options had no effect: {listing(unused)}."] if unused else []
+
+
+def with_stored_date(chat_options: dict[str, Any] | None, record: DatasetRecord) -> dict[str, Any] | None:
+    """A template that writes the date keeps to the day on which its dataset was made."""
+    today = record.settings.get("chat_option", {}).get(TODAY)
+    return chat_options if today is None else {TODAY: today, **(chat_options or {})}
 
 
 def _unrenamed(columns: list[str]) -> set[str]:

@@ -9,12 +9,12 @@ from actstore.errors import flag
 from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.planning import token_column_names
 from actstore.extract.plan.plans import Plan
-from actstore.extract.plan.rendering import LABEL, ROLE, TURN, Form
+from actstore.extract.plan.rendering import LABEL, PART, ROLE, TURN, Form
 from actstore.extract.plan.sequences import is_bare
 from actstore.extract.register import Work
 from actstore.hooks import describe_hooks
 from actstore.inputs import InputKind
-from actstore.models import Model, exact_vocabulary, explain_opening
+from actstore.models import TODAY, Model, exact_vocabulary, explain_opening
 from actstore.printing import shown_token
 from actstore.results import Result
 
@@ -29,8 +29,9 @@ _COUNTED = {
 _PREPARED = {
     "own_bos": "Texts that already began with a start token, and so got no second one: {:,}.",
     "open_chats": "Texts without a reply, which end with the generation prompt: {:,}.",
-    "own_system": f"Conversations that keep their own system message in place of {flag('system')}: {{:,}}.",
+    "own_system": "Conversations that keep their own system message in place of the given one: {:,}.",
     "unshown_messages": "Messages that the chat template leaves out: {:,}.",
+    "unshown_tools": "Conversations with tools, which the chat template does not use: {:,}.",
 }
 _SHOWN_TEXTS, _SHOWN_TOKENS = 3, 40
 
@@ -59,7 +60,7 @@ def column_notes(plan: Plan, form: Form) -> list[str]:
     names = token_column_names(plan.columns, form.token_labels)
     if form.token_labels is not None:
         notes.append(f"Each token's label is in the column {names[LABEL]!r}.")
-    for name in (ROLE, TURN) if form.chat else ():
+    for name in (ROLE, TURN, PART) if form.chat else ():
         if names[name] != name:
             notes.append(f"The input has a column {name!r}, so each token's {name} is in {names[name]!r}.")
     return notes
@@ -70,10 +71,12 @@ def opening_notes(model: Model, form: Form, cutting: Cutting, kind: InputKind, c
     if form.chat:
         whose = f"the chat template of {model.name}" if form.chat_template is None else "the given chat template"
         first = f"The conversations were written out by {whose}, and no token was put before them."
+        if today := (form.chat_option or {}).get(TODAY):
+            first += f" The template's date is {today}; to choose another, use {flag('chat_option', f'{TODAY}=DATE')}."
     elif is_bare(form, cutting, kind):
         first = f"No token was added to the token ids, because of {flag('no_bos', True)}."
     else:
-        first = explain_opening(model, cutting.no_bos)
+        first = explain_opening(model, cutting.no_bos, cutting.bos)
     return [first, *_counted(counts, _PREPARED)]
 
 

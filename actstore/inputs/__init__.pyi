@@ -1,3 +1,4 @@
+from .conversations import REASONING_FIELDS as REASONING_FIELDS, USUAL_ROLES as USUAL_ROLES
 from .documents import Corpus as Corpus, Documents as Documents, read_table as read_table
 from .paths import (
     Format as Format,
@@ -7,7 +8,7 @@ from .paths import (
     unreadable as unreadable,
 )
 from .picking import InputKind as InputKind
-from .records import MAX_CHARACTERS as MAX_CHARACTERS, check_unicode as check_unicode, fold as fold
+from .records import check_unicode as check_unicode, fold as fold
 from .spool import Spool as Spool
 from .structured import Structured as Structured
 from .values import WHITE_SPACE as WHITE_SPACE

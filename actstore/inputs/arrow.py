@@ -1,7 +1,7 @@
 """Parquet files and Arrow tables, in batches of bounded size. Their values stay in Arrow."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,18 @@ import pyarrow.compute as pc
 from actstore.errors import UsageError, flag
 from actstore.inputs.columns import is_string, python_values
 from actstore.inputs.paths import InputPath, unreadable
-from actstore.inputs.records import BATCH_CHARACTERS, BATCH_ROWS, SAMPLE_RECORDS, Records, Source, column_names
+from actstore.inputs.records import (
+    BATCH_CHARACTERS,
+    BATCH_ROWS,
+    SAMPLE_RECORDS,
+    Batch,
+    Column,
+    Records,
+    Source,
+    column_names,
+    rows_in,
+)
+from actstore.inputs.values import plain
 
 _READ_BYTES = 64 << 20  # the most that one read from a Parquet file may expand to, unless it is a single row
 
@@ -20,41 +31,53 @@ def stream_source(stream: pa.RecordBatchReader, where: str) -> Source:
     head: list[pa.RecordBatch] = []
     while sum(map(len, head)) < SAMPLE_RECORDS and (batch := next(stream, None)) is not None:
         head.append(batch)
-    sample, batches = _sample(_bounded(head, where), where), _bounded(chain(head, stream), where)
-    return Source(where, sample, _gathered(batches), has_header=True, may_hold_ids=True)
+    sample = sample_records(map(_by_name, _cut(head, where)), where)
+    batches = map(_by_name, _gathered(_cut(chain(head, stream), where)))
+    return Source(where, sample, batches, has_header=True, fills_fields=True)
 
 
 def parquet_source(path: InputPath, file_name: str | None) -> Source:
-    sample = _sample(_parquet_batches(path, SAMPLE_RECORDS), str(path))
-    batches = _gathered(_parquet_batches(path, BATCH_ROWS))
-    return Source(str(path), sample, batches, "parquet", has_header=True, file_name=file_name)
+    sample = sample_records(map(_by_name, _parquet_batches(path, SAMPLE_RECORDS)), str(path))
+    batches = map(_by_name, _gathered(_parquet_batches(path, BATCH_ROWS)))
+    return Source(str(path), sample, batches, "parquet", has_header=True, fills_fields=True, file_name=file_name)
 
 
-def _sample(batches: Iterable[pa.RecordBatch], where: str) -> Records:
+def sample_records(batches: Iterable[Batch], where: str) -> Records:
     """The rows as Python objects, in just enough detail to tell which columns hold texts."""
     for batch in batches:
-        columns = []
-        for name, array in zip(batch.schema.names, batch[:SAMPLE_RECORDS].columns, strict=True):
-            if is_string(array.type):
-                columns.append([text and text.strip()[:200] for text in array.to_pylist()])
-            elif pa.types.is_temporal(array.type):  # Python cannot hold every date
-                columns.append([valid or None for valid in array.is_valid().to_pylist()])
-            else:
-                columns.append(python_values(name, array, where))
+        columns = [_sampled(name, column[:SAMPLE_RECORDS], where) for name, column in batch.items()]
         for values in zip(*columns, strict=True):
-            yield where, dict(zip(batch.schema.names, values, strict=True))
+            yield where, dict(zip(batch, values, strict=True))
 
 
-def _bounded(batches: Iterable[pa.RecordBatch], where: str) -> Iterator[pa.RecordBatch]:
-    """Batches with clean names and without dictionaries, each ended early once its strings pass the size of one."""
+def _sampled(name: str, column: Column, where: str) -> list[Any]:
+    if isinstance(column, list):
+        return list(map(plain, column))
+    if is_string(column.type):
+        return [text and text.strip()[:200] for text in column.to_pylist()]
+    if pa.types.is_temporal(column.type):  # Python cannot hold every date
+        return [valid or None for valid in column.is_valid().to_pylist()]
+    return python_values(name, column, where)
+
+
+def bounded(batch: Batch, where: str) -> Iterator[Batch]:
+    """The rows without dictionaries, in batches that are each ended once their strings pass the size of one."""
+    sizes = sum(map(_string_bytes, batch.values()), np.zeros(rows_in(batch), np.int64))
+    ends = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // BATCH_CHARACTERS, append=-1)) + 1
+    for first, stop in pairwise([0, *ends.tolist()]):
+        yield {name: _decoded(column[first:stop], where) for name, column in batch.items()}
+
+
+def _by_name(batch: pa.RecordBatch) -> Batch:
+    return dict(zip(batch.schema.names, batch.columns, strict=True))
+
+
+def _cut(batches: Iterable[pa.RecordBatch], where: str) -> Iterator[pa.RecordBatch]:
+    """Bounded batches with clean names."""
     for whole in batches:
-        names = column_names(whole.schema.names, where)
+        renamed = whole.rename_columns(column_names(whole.schema.names, where))
         for start in range(0, len(whole), BATCH_ROWS):
-            batch = whole[start : start + BATCH_ROWS]
-            sizes = sum(map(_string_bytes, batch.columns), np.zeros(len(batch), np.int64))
-            ends = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // BATCH_CHARACTERS, append=-1)) + 1
-            for first, stop in zip([0, *ends[:-1]], ends, strict=True):
-                yield pa.record_batch([_decoded(array, where) for array in batch[first:stop].columns], names)
+            yield from map(pa.record_batch, bounded(_by_name(renamed[start : start + BATCH_ROWS]), where))
 
 
 def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -74,7 +97,9 @@ def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield pa.concat_batches(held)
 
 
-def _string_bytes(array: pa.Array) -> Any:
+def _string_bytes(array: Column) -> Any:
+    if isinstance(array, list):
+        return np.array([len(item) if isinstance(item, str) else 0 for item in array], np.int64)
     if pa.types.is_dictionary(array.type) and is_string(array.type.value_type):
         return np.asarray(pc.binary_length(array.dictionary).take(array.indices).fill_null(0))
     if pa.types.is_string_view(array.type):
@@ -82,7 +107,9 @@ def _string_bytes(array: pa.Array) -> Any:
     return np.asarray(pc.binary_length(array).fill_null(0)) if is_string(array.type) else 0
 
 
-def _decoded(array: pa.Array, where: str) -> pa.Array:
+def _decoded(array: Column, where: str) -> Column:
+    if isinstance(array, list):
+        return array
     try:
         if pa.types.is_dictionary(array.type) and not pa.types.is_string_view(array.type.value_type):
             array = array.dictionary_decode()
@@ -103,7 +130,7 @@ def _parquet_batches(path: InputPath, most_rows: int) -> Iterator[pa.RecordBatch
         with path.open("rb", 0) as file, pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
             for group in range(parquet.num_row_groups):
                 rows = min(max(_READ_BYTES // _row_bytes(file, parquet.metadata, group), 1), most_rows)
-                yield from _bounded(parquet.iter_batches(rows, [group]), str(path))
+                yield from _cut(parquet.iter_batches(rows, [group]), str(path))
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:
             raise unreadable(path, error) from None

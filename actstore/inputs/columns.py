@@ -4,6 +4,7 @@ Until then a column is held as Arrow gave it or, if it came from Python objects 
 Both ways lead to the same types and values.
 """
 
+import re
 from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,11 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actstore.errors import UsageError, flag
-from actstore.inputs.records import MAX_CHARACTERS, Fields, check_unicode, column_names, shown, too_long
+from actstore.inputs.records import MAX_CHARACTERS, Batch, Column, Fields, check_unicode, column_names, shown, too_long
 from actstore.inputs.values import WHITE_SPACE, CellKind, column_type, integer_kind, spell
 
 Places = Callable[[int], str]  # from a row's index in an array to its place in the input
 
+_GROUPED = re.compile(r"\s*[-+]?[0-9][0-9.,'\s]*[.,'\s][0-9]+\s*")
+_SUSPECTS: tuple[CellKind, ...] = ("text", "unsure comma", "comma")  # which keep a column from being numbers
 _EPOCH = datetime(1970, 1, 1)
 _SECONDS = range((datetime.min - _EPOCH) // timedelta(seconds=1), (datetime.max - _EPOCH) // timedelta(seconds=1) + 1)
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -27,7 +30,7 @@ class ColumnTypes:
 
     def __init__(self) -> None:
         self._kinds: dict[str, set[CellKind]] = {}
-        self._first_texts: dict[str, tuple[str, str]] = {}  # by column, its first text's place and first characters
+        self._firsts: dict[tuple[str, CellKind], tuple[str, str]] = {}  # of a column and a kind: a place and a value
 
     def add_row(self, fields: Fields, place: str) -> dict[str, str]:
         """The spellings of a row's values, without its nulls."""
@@ -35,9 +38,15 @@ class ColumnTypes:
         spellings = {name: self.add_value(name, value, place) for name, value in fields.items()}
         return {name: spelling for name, spelling in spellings.items() if spelling is not None}
 
-    def add_array(self, name: str, array: pa.Array, places: Places) -> pa.Array:
-        """The array as it is to be held. Only types that Arrow cannot convert, such as lists, are spelled in Python."""
-        self._add_names([name], places(0))
+    def add_batch(self, batch: Batch, places: Places) -> dict[str, pa.Array]:
+        """The columns as they are to be held. Only what Arrow cannot convert, such as lists, is spelled in Python."""
+        self._add_names(batch, places(0))
+        return {name: self._add_column(name, column, places) for name, column in batch.items()}
+
+    def _add_column(self, name: str, array: Column, places: Places) -> pa.Array:
+        if isinstance(array, list):
+            spellings = [self.add_value(name, value, places(index)) for index, value in enumerate(array)]
+            return pa.array(spellings, pa.string())
         if pa.types.is_floating(array.type):
             array = array.cast(pa.float64())
             array = pc.if_else(pc.is_nan(array), None, array)
@@ -51,8 +60,7 @@ class ColumnTypes:
         if kinds := _kinds_of(array):
             self._kinds[name] |= kinds
             return array
-        values = enumerate(python_values(name, array, places(0)))
-        return pa.array([self.add_value(name, value, places(index)) for index, value in values], pa.string())
+        return self._add_column(name, python_values(name, array, places(0)), places)
 
     def typed(self, held: pa.Table) -> dict[str, pa.Array]:
         """Every column of the whole input for these rows, in its final type."""
@@ -68,20 +76,36 @@ class ColumnTypes:
             if name.lower() in map(str.lower, names):
                 kinds.clear()
                 kinds.add("text")
+                self._firsts = {key: first for key, first in self._firsts.items() if key[0] != name}
 
     def holding_text(self) -> list[str]:
         """The columns with a string that is no number. A list of numbers is stored as text, and is not counted."""
-        firsts = self._first_texts.items()
-        return [name for name, (_, value) in firsts if value[:1] != "[" or '"' in value]
+        texts = {name: value for (name, kind), (_, value) in self._firsts.items() if kind == "text"}
+        return [name for name, value in texts.items() if value[:1] != "[" or '"' in value]
 
     def notes(self) -> list[str]:
-        return [
-            f"The column {name!r} is kept as text: {shown(value)} is not a number ({place})."
-            for name, (place, value) in self._first_texts.items()
-            if self._kinds[name] & {"int", "long", "float"}
-        ]
+        """Why each column that holds numbers is kept as text."""
+        causes = {
+            name: self._why_text(name) for name, kinds in self._kinds.items() if column_type(kinds) == pa.string()
+        }
+        return [f"The column {name!r} is kept as text: {cause}" for name, cause in causes.items() if cause]
 
-    def _add_names(self, names: Fields | list[str], place: str) -> None:
+    def _why_text(self, name: str) -> str | None:
+        kinds = self._kinds[name]
+        kind = next((kind for kind in _SUSPECTS if (name, kind) in self._firsts), None)
+        if kind is None:
+            return None
+        place, value = self._firsts[name, kind]
+        if kind != "text" or ("," in value and _GROUPED.fullmatch(value)):
+            return (
+                f"the comma in {shown(value)} may mark decimals or thousands ({place}). To read numbers, write them "
+                "all with a decimal point and without other marks."
+            )
+        if kinds & {"int", "long", "float", "comma", "unsure comma"}:
+            return f"{shown(value)} is not a number ({place})."
+        return None
+
+    def _add_names(self, names: Collection[str], place: str) -> None:
         if new := [name for name in names if name not in self._kinds]:
             column_names([*self._kinds, *new], place)
             self._kinds.update({name: set() for name in new})
@@ -99,8 +123,8 @@ class ColumnTypes:
             raise too_long(place)
         check_unicode(spelling, place)
         self._kinds.setdefault(name, set()).add(kind)
-        if kind == "text" and name not in self._first_texts:
-            self._first_texts[name] = place, spelling[:200]
+        if (name, kind) not in self._firsts:
+            self._firsts[name, kind] = place, spelling[:200]
         return spelling
 
 
@@ -113,7 +137,9 @@ def check_lengths(strings: pa.Array, places: Places) -> None:
         raise too_long(places(index))
 
 
-def python_values(name: str, array: pa.Array, place: str) -> list[Any]:
+def python_values(name: str, array: Column, place: str) -> list[Any]:
+    if isinstance(array, list):
+        return array
     try:
         return list(array.to_pylist())
     except (ValueError, OverflowError, KeyError, pa.ArrowException) as error:  # a year past 9999, an unknown zone
@@ -155,7 +181,11 @@ def _ends(integers: pa.Array) -> list[int]:
 def _converted(name: str, array: pa.Array, kinds: set[CellKind]) -> pa.Array:
     type_ = column_type(kinds)
     if array.type == pa.string():
-        return array if type_ == pa.string() else pc.utf8_trim(array, WHITE_SPACE).cast(type_)
+        if type_ == pa.string():
+            return array
+        if "comma" in kinds:
+            array = pc.replace_substring(array, ",", ".")
+        return pc.utf8_trim(array, WHITE_SPACE).cast(type_)
     if type_ == pa.string() and array.null_count < len(array):  # its values are mixed with those of another kind
         spelled = map(spell, python_values(name, array, "The input"))
         return pa.array([pair and pair[0] for pair in spelled], pa.string())

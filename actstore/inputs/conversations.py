@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from actstore.errors import UsageError, listing
-from actstore.inputs.records import fold, shown
+from actstore.inputs.records import Row, fold, shown
 from actstore.inputs.values import plain
 
-ROLES = ("system", "user", "assistant", "tool")
+USUAL_ROLES = ("system", "user", "assistant", "tool")
+ARGUMENT_COLUMNS = ("tools", "chat_template_kwargs")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # How a list of messages begins when a table holds it as a string. Python's `re` and Arrow both read this pattern.
 SPELLED_MESSAGES = r"""^\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:"""
 
@@ -55,27 +57,58 @@ def _parsed(written: str, name: str, place: str) -> Any:
     )
 
 
-def messages_of(value: Any, name: str, place: str, strip: bool) -> list[dict[str, Any]]:
-    """Each with a `role`, and with a `content` unless it only calls tools. Other fields are kept for the template."""
-    messages = enumerate(as_list(value, name, place))
-    return [_message(item, f"{place}, message {turn}", strip) for turn, item in messages]
+def template_arguments(row: Row) -> dict[str, Any]:
+    """Return what a row's `tools` and `chat_template_kwargs` give to the chat template."""
+    arguments = _nested(row, "chat_template_kwargs") or {}
+    if not isinstance(arguments, Mapping):
+        raise UsageError(
+            f"{row.place}: 'chat_template_kwargs' is {shown(arguments)}. Give an object, such as "
+            '{"enable_thinking": false}.'
+        )
+    arguments = {str(name): value for name, value in arguments.items() if value is not None}
+    tools = _nested(row, "tools")
+    if isinstance(tools, Mapping):
+        tools = [tools]
+    if isinstance(tools, list | tuple):
+        tools = [_unspelled(tool, "tools", row.place) for tool in tools]
+        if any(isinstance(tool, Mapping) for tool in tools):  # otherwise the column is a label of the user's
+            arguments["tools"] = tools
+    return arguments
+
+
+def _nested(row: Row, name: str) -> Any:
+    return _unspelled(row.unfilled(row.get(name)), name, row.place)
+
+
+def _unspelled(value: Any, name: str, place: str) -> Any:
+    """A string that holds a list or an object, as that value."""
+    if not isinstance(value, str):
+        return value
+    return _parsed(value, name, place) if value.lstrip().startswith(("[", "{")) else value.strip() or None
+
+
+def messages_of(value: Any, name: str, row: Row, strip: bool) -> list[dict[str, Any]]:
+    """Each with a `role`, and with a `content` unless it only reasons or calls tools. Other fields are kept."""
+    messages = enumerate(as_list(row.unfilled(value), name, row.place))
+    return [_message(item, f"{row.place}, message {turn}", strip) for turn, item in messages]
 
 
 def _message(item: Any, place: str, strip: bool) -> dict[str, Any]:
     message = {key: plain(value) for key, value in item.items()} if isinstance(item, Mapping) else {}
-    message = {key: value for key, value in message.items() if value is not None}  # Parquet fills in absent fields
+    message = {key: value for key, value in message.items() if value is not None}
     aliases = {}
     if "role" not in message and "from" in message:
         message["role"], message["content"], aliases = message.pop("from"), message.pop("value", None), _SHAREGPT_ROLES
     if "role" not in message:
         raise UsageError(f'{place}: {shown(item)} has no role. Write it as {{"role": "user", "content": "Hello."}}.')
-    role = aliases.get(fold(str(message["role"])), fold(str(message["role"])))
-    if role not in ROLES:
-        raise UsageError(
-            f"{place}: the role {shown(message['role'])} is unknown. Change it to one of {listing([*aliases, *ROLES])}."
-        )
+    role = message["role"]
+    if not isinstance(role, str) or not role.strip():
+        raise UsageError(f"{place}: the role is {shown(role)}. Give a name, such as {listing(USUAL_ROLES)}.")
+    role = fold(role) if fold(role) in USUAL_ROLES else aliases.get(fold(role), role)
+    if "tool_calls" in message:
+        message["tool_calls"] = _unspelled(message["tool_calls"], "tool_calls", place)
     content = message.pop("content", None)
-    if content is None and message.get("tool_calls"):
+    if content is None and any(message.get(name) for name in ("tool_calls", *REASONING_FIELDS)):
         return {**message, "role": role}
     if isinstance(content, list) and len(content) == 1 and isinstance(content[0], Mapping):
         content = content[0].get("text") if content[0].get("type") == "text" else content

@@ -3,19 +3,24 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 
 from actstore.errors import UsageError, flag
 from actstore.inputs.paths import InputPath, extension
 from actstore.inputs.records import MAX_CHARACTERS, Records, column_names, fold, shown
-from actstore.inputs.text_column import USUAL_NAMES
+from actstore.inputs.text_column import CONVERSATION_NAMES, USUAL_NAMES
 from actstore.inputs.text_files import lines
-from actstore.inputs.values import Cell, is_text
+from actstore.inputs.token_ids import TOKEN_ID_NAMES
+from actstore.inputs.values import Cell, SemicolonCell, is_text
+from actstore.results import FORMULA
 
 DELIMITERS = ",;\t|"
 UNSPLIT = "\0"  # occurs in no file that we accept, so a one-column file keeps its commas
 HEAD_LINES = 10
 HEAD_CHARACTERS = 100_000
+
+_ROW_COLUMNS = {"sequence", "document", "position", "token_id"}  # which all our tables of rows have
+_GUARDED = re.compile(f"'(?={FORMULA})")
 
 Line = tuple[int, str]
 
@@ -24,7 +29,7 @@ def csv_records(path: InputPath, encoding: str, text_column: str | None, *, need
     declared, first, numbered = _open(path, encoding)
     if first is None:
         return
-    known = USUAL_NAMES | {fold(text_column or "text")}
+    known = USUAL_NAMES.union(TOKEN_ID_NAMES, CONVERSATION_NAMES, [fold(text_column or "text")])
     delimiter = declared or _delimiter(first[1], known, path)
     head = [first]
     cells = _split(first[1], delimiter)
@@ -33,8 +38,12 @@ def csv_records(path: InputPath, encoding: str, text_column: str | None, *, need
         _refuse_title(head, cells, known, path)
         if needs_text:
             _refuse_headerless(first[0], cells, path)
+            _refuse_words(head, delimiter, path)
     padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-    yield from _records(_rows(chain(head, numbered), delimiter, padded, path))
+    rows = _rows(chain(head, numbered), delimiter, padded, path)
+    if _is_ours(first[1], cells):
+        rows = ((place, list(map(_unguarded, row))) for place, row in rows)
+    yield from _records(rows, _cell_type(delimiter), counts_blanks=needs_text)
 
 
 def headerless_records(path: InputPath, encoding: str, header: Sequence[str]) -> Records:
@@ -54,7 +63,7 @@ def headerless_records(path: InputPath, encoding: str, header: Sequence[str]) ->
 
     delimiter = declared or (max(_usual_delimiter(path) + DELIMITERS, key=merit) if len(names) > 1 else UNSPLIT)
     padded = len(names) > 1 and all(cell.startswith(" ") for row in head_rows(delimiter) for cell in row[1:])
-    for count, (place, row) in enumerate(_rows(chain(head, numbered), delimiter, padded, path)):
+    for count, (place, row) in enumerate(_inner(_rows(chain(head, numbered), delimiter, padded, path), len(names))):
         if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
             raise UsageError(
                 f"{place}: the row has {len(row)} cell(s), but {flag('header')} names {len(names)}. Name every column, "
@@ -62,7 +71,22 @@ def headerless_records(path: InputPath, encoding: str, header: Sequence[str]) ->
             )
         if count == 0 and list(map(fold, row[: len(names)])) == list(map(fold, names)):
             raise UsageError(f"{place}: the file has this header already. Leave out {flag('header')}.")
-        yield place, dict(zip(names, map(Cell, row), strict=False))
+        yield place, dict(zip(names, map(_cell_type(delimiter), row), strict=False))
+
+
+def _cell_type(delimiter: str) -> type[Cell]:
+    return SemicolonCell if delimiter == ";" else Cell
+
+
+def _is_ours(header: str, names: list[str]) -> bool:
+    """Whether `Result.save` wrote the file. It marks the header, and a table of rows is known even after an edit."""
+    is_marked = re.match(r'"[\w ]+",[^"]', header) is not None and not header.rstrip().endswith('"')
+    return is_marked or set(names) >= _ROW_COLUMNS
+
+
+def _unguarded(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running it as a formula."""
+    return cell[1:] if _GUARDED.match(cell) else cell
 
 
 def _open(path: InputPath, encoding: str) -> tuple[str | None, Line | None, Iterator[Line]]:
@@ -120,13 +144,24 @@ def _refuse_headerless(number: int, cells: list[str], path: InputPath) -> None:
     if is_phrase or not all(is_text(Cell(name)) for name in names):
         raise UsageError(
             f"{path}, line {number}: {shown(', '.join(names))} does not look like a header. If the file has "
-            f"none, name its columns with {flag('header')}, as in `--header label,text`. If that line is the header, "
-            f"name the column of texts with {flag('text_column')}."
+            f"none, name its columns with {flag('header')}, as in {flag('header', 'label,text')}. If that line is the "
+            f"header, name the column of texts with {flag('text_column')}."
+        )
+
+
+def _refuse_words(head: list[Line], delimiter: str, path: InputPath) -> None:
+    """Raise if the file is a list of single words, in which nothing tells a header from the first of them."""
+    rows = [_split(line, delimiter) for _, line in head if line.strip()]
+    if all(len(row) == 1 and len(row[0].split()) == 1 for row in rows):
+        first = rows[0][0].strip()
+        raise UsageError(
+            f"{path}, line {head[0][0]}: {shown(first)} may be a header, or the first of the words. If it is a word, "
+            f"give {flag('header', 'text')}. If it is the header, give {flag('text_column', first)}."
         )
 
 
 def _rows(numbered: Iterable[Line], delimiter: str, padded: bool, path: InputPath) -> Iterator[tuple[str, list[str]]]:
-    """Rows that are not blank, each with the place where it starts."""
+    """Lines that are not blank as rows, each with the place where it starts."""
     place, size = "", 0
 
     def feed() -> Iterator[str]:
@@ -144,7 +179,7 @@ def _rows(numbered: Iterable[Line], delimiter: str, padded: bool, path: InputPat
 
     try:
         for row in csv.reader(feed(), delimiter=delimiter, skipinitialspace=padded, strict=True):
-            if any(cell.strip() for cell in row) or (row and delimiter == UNSPLIT):
+            if len(row) > 1 or (row and (row[0].strip() or delimiter == UNSPLIT)):
                 yield place, row
             size = 0
     except csv.Error:
@@ -154,15 +189,35 @@ def _rows(numbered: Iterable[Line], delimiter: str, padded: bool, path: InputPat
         ) from None
 
 
-def _records(rows: Iterator[tuple[str, list[str]]]) -> Records:
+def _inner(rows: Iterator[tuple[str, list[str]]], width: int) -> Iterator[tuple[str, list[str]]]:
+    """Without the rows of empty cells at the end. Others stay, so that each row has the number that pandas gives it."""
+    blanks = 0
+    for place, row in rows:
+        if _is_blank(row):
+            blanks += 1
+            continue
+        yield from repeat((place, [""] * width), blanks)
+        blanks = 0
+        yield place, row
+
+
+def _is_blank(row: list[str]) -> bool:
+    return len(row) > 1 and not any(cell.strip() for cell in row)
+
+
+def _records(rows: Iterator[tuple[str, list[str]]], cell_type: type[Cell], counts_blanks: bool) -> Records:
     place, header = next(rows, ("", [""]))
     # The first column may go without a name, as pandas writes its index. Other unnamed ones must be empty.
     named = [index for index, cell in enumerate(header) if cell.strip() or index == 0]
     names = column_names((header[index] for index in named), place)
     widths = {len(header), named[-1] + 1}
-    for count, (place, row) in enumerate(rows):
-        if count == 0 and len(row) > named[-1]:
+    is_first = True
+    for place, row in _inner(rows, len(header)):
+        if _is_blank(row) and not counts_blanks:
+            continue
+        if is_first and len(row) > named[-1] and not _is_blank(row):
             widths.add(len(row))  # some programs end every row with a delimiter
+            is_first = False
         if len(row) not in widths or any(cell.strip() for cell in row[len(header) :]):
             raise UsageError(
                 f"{place}: the row has {len(row)} cell(s), but the header has {len(header)}. Quote "
@@ -172,7 +227,7 @@ def _records(rows: Iterator[tuple[str, list[str]]]) -> Records:
             _refuse_unnamed(row, named, place)
         if row == header and len(named) > 1:
             raise UsageError(f"{place}: the header is repeated. Remove it, or give the files one by one.")
-        yield place, {name: Cell(row[index]) for name, index in zip(names, named, strict=True)}
+        yield place, {name: cell_type(row[index]) for name, index in zip(names, named, strict=True)}
 
 
 def _refuse_unnamed(row: list[str], named: list[int], place: str) -> None:

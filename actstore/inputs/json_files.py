@@ -14,8 +14,10 @@ from actstore.inputs.conversations import is_conversation
 from actstore.inputs.named_lists import named_list_records
 from actstore.inputs.paths import InputPath, extension
 from actstore.inputs.records import MAX_CHARACTERS, Records, as_fields, fold, shown, too_long
-from actstore.inputs.text_column import CONVERSATION_NAMES
+from actstore.inputs.text_column import COMPLETION, CONVERSATION_NAMES
 from actstore.inputs.text_files import pieces
+from actstore.inputs.token_ids import TOKEN_ID_NAMES
+from actstore.inputs.values import WrittenFloat
 
 PREVIEW_CHARACTERS = 1 << 20
 _SPACE = re.compile(r"[ \t\n]*")
@@ -25,7 +27,7 @@ _LONGEST_TOKEN = len(r"\ud83d\ude00")  # what the end of the buffer may have cut
 
 def json_records(path: InputPath, encoding: str) -> Records:
     reader = _Reader(path, encoding)
-    if reader.peek() == "[" and not _has_a_conversation_per_line(reader):
+    if reader.peek() == "[" and not _has_a_list_per_line(reader):
         yield from _list(reader)
     elif reader.peek() == "{" and extension(path) not in (".jsonl", ".ndjson") and _holds_lists(reader):
         yield from named_list_records(_lists(reader), str(path))
@@ -42,7 +44,7 @@ class _Reader:
     def __init__(self, path: InputPath, encoding: str) -> None:
         self._path = path
         self._pieces = pieces(path, encoding)
-        self._decoder = json.JSONDecoder(object_pairs_hook=_object)
+        self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenFloat)
         self._buffer = ""
         self._start = 0
         self._line = 1
@@ -149,24 +151,31 @@ def _holds_lists(reader: _Reader) -> bool:
         return opening is not None and not (
             fold(opening[1]) in CONVERSATION_NAMES and is_conversation(ahead[opening.end() - 1 :])
         )
-    if any(fold(name) in CONVERSATION_NAMES and is_conversation(value) for name, value in first.items()):
-        return False
+    for name, value in first.items():
+        if fold(name) in (*CONVERSATION_NAMES, COMPLETION) and is_conversation(value):
+            return False
+        if fold(name) in TOKEN_ID_NAMES and _is_ids(value):
+            return False
     return not ahead[end:].strip() and any(isinstance(value, list) for value in first.values())
 
 
-def _has_a_conversation_per_line(reader: _Reader) -> bool:
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
+def _has_a_list_per_line(reader: _Reader) -> bool:
     ahead = reader.preview()
     try:
         first, end = json.JSONDecoder().raw_decode(ahead)
     except (ValueError, RecursionError):
         return False
-    return is_conversation(first) and bool(ahead[end:].strip())
+    return (is_conversation(first) or _is_ids(first)) and bool(ahead[end:].strip())
 
 
 def _record(reader: _Reader) -> tuple[str, dict[str, Any]]:
     reader.peek()
     place, item = reader.place, reader.value()
-    if not isinstance(item, str | dict | None) and not is_conversation(item):
+    if not isinstance(item, str | dict | None) and not is_conversation(item) and not _is_ids(item):
         raise UsageError(
             f"{place}: {shown(item)} is neither a string nor an object. "
             'Give each document as "a text" or as {"text": "a text", "label": 1}.'

@@ -5,11 +5,17 @@ from collections.abc import Iterable
 from actstore.errors import UsageError, listing
 from actstore.inputs.records import Records, fold, with_column
 from actstore.inputs.text_column import USUAL_NAMES
+from actstore.inputs.token_ids import MASK, TOKEN_ID_NAMES
 
 
 def named_list_records(lists: Iterable[tuple[str, Records]], where: str) -> Records:
     lengths: dict[str, int] = {}
     for name, records in lists:
+        if fold(name) in (*TOKEN_ID_NAMES, MASK):
+            raise UsageError(
+                f"{where}: {name!r} is a column of a table, and a file's table has to be given by rows. Write an "
+                'object for each document, as in {"input_ids": [5, 6], "attention_mask": [1, 1]}.'
+            )
         lengths[name] = 0
         for record in with_column(records, "key", name):
             lengths[name] += 1

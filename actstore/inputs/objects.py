@@ -9,14 +9,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from actstore.errors import UsageError, listing
+from actstore.errors import UsageError
 from actstore.inputs.arrow import stream_source
 from actstore.inputs.buckets import BucketPath
 from actstore.inputs.conversations import is_conversation
+from actstore.inputs.frames import dict_source, frame_source
 from actstore.inputs.named_lists import named_list_records
 from actstore.inputs.paths import EXTENSIONS, SPREADSHEETS, exists, extension
-from actstore.inputs.records import BATCH_ROWS, Records, Source, as_fields, column_names, fold, shown
-from actstore.inputs.text_column import CONVERSATION_NAMES
+from actstore.inputs.records import Records, Source, as_fields, fold, shown
+from actstore.inputs.text_column import COMPLETION, CONVERSATION_NAMES
+from actstore.inputs.token_ids import TOKEN_ID_NAMES
 from actstore.inputs.values import plain
 
 
@@ -42,15 +44,15 @@ def object_source(data: Any, text_column: str | None, *, as_table: bool = False)
     # An object cannot be a DataFrame unless its maker has imported pandas.
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame | pandas.Series):
         frame = data.to_frame("text") if isinstance(data, pandas.Series) else data
-        return Source(where, _frame_records(frame, where), has_header=True, may_hold_ids=True)
+        return frame_source(frame, where)
     if isinstance(data, pa.Array | pa.ChunkedArray):
         data = pa.table({"text": data})
     if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
         return stream_source(pa.RecordBatchReader.from_stream(data), where)
     if isinstance(data, Mapping):
-        return Source(where, _dict_records(data, text_column, as_table, where), may_hold_ids=True)
+        return _mapping_source(data, text_column, as_table, where)
     _check_list(data, "The input")
-    return Source(where, _item_records(data, where), may_hold_ids=True)
+    return Source(where, _item_records(data, where), fills_fields=_is_dataset(data))
 
 
 def _is_path(item: str) -> bool:
@@ -73,17 +75,24 @@ def _item_records(items: Iterable[Any], where: str) -> Records:
         yield place, as_fields(item, place)
 
 
-def _dict_records(data: Mapping[Any, Any], text_column: str | None, as_table: bool, where: str) -> Records:
+def _mapping_source(data: Mapping[Any, Any], text_column: str | None, as_table: bool, where: str) -> Source:
     """A dict is a table if it names a text column or holds numbers or conversations; otherwise its lists are sets."""
     for name, items in data.items():
         _check_list(items, f"{where}'s {name!r}")
-    names = [fold(str(name)) for name in data]
-    if as_table or fold(text_column or "text") in names or any(map(_holds_numbers, data.values())):
-        return _column_records(data, where)
-    if any(fold(str(name)) in CONVERSATION_NAMES and is_conversation(_first(items)) for name, items in data.items()):
-        return _column_records(data, where)
+    names = {fold(str(name)) for name in data}
+    names_texts = not names.isdisjoint([fold(text_column or "text"), *TOKEN_ID_NAMES])
+    chats = (items for name, items in data.items() if fold(str(name)) in (*CONVERSATION_NAMES, COMPLETION))
+    holds_chats = any(is_conversation(_first(items)) for items in chats)
+    are_tables = any(map(_is_dataset, data.values()))
+    if not are_tables and (as_table or names_texts or holds_chats or any(map(_holds_numbers, data.values()))):
+        return dict_source(data, where)
     lists = ((str(name), _item_records(items, f"{where}'s {name!r}")) for name, items in data.items())
-    return named_list_records(lists, where)
+    return Source(where, named_list_records(lists, where), fills_fields=are_tables)
+
+
+def _is_dataset(data: object) -> bool:
+    """Whether it is one of Hugging Face's, which are held in Arrow."""
+    return hasattr(data, "features")
 
 
 def _holds_numbers(items: Iterable[Any]) -> bool:
@@ -92,24 +101,3 @@ def _holds_numbers(items: Iterable[Any]) -> bool:
 
 def _first(items: Iterable[Any]) -> Any:
     return plain(next(iter(items), None)) if isinstance(items, Sized) else None
-
-
-def _column_records(data: Mapping[Any, Any], where: str) -> Records:
-    names = column_names(data, where)
-    columns = [items if isinstance(items, Sized) else list(items) for items in data.values()]
-    if len(set(map(len, columns))) > 1:
-        lengths = listing(f"{name} has {len(items)}" for name, items in zip(names, columns, strict=True))
-        raise UsageError(f"{where}'s columns differ in length: {lengths}. Give each column one value per document.")
-    for index, values in enumerate(zip(*columns, strict=True)):
-        yield f"{where}, row {index}", dict(zip(names, values, strict=True))
-
-
-def _frame_records(frame: Any, where: str) -> Records:
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    names = column_names(frame.columns, where)
-    for start in range(0, len(frame), BATCH_ROWS):
-        part = frame.iloc[start : start + BATCH_ROWS]
-        rows = part.astype(object).where(part.notna(), None).itertuples(index=False, name=None)
-        for index, values in enumerate(rows, start):
-            yield f"{where}, row {index}", dict(zip(names, values, strict=True))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from actstore.errors import UsageError, flag
+from actstore.inputs.values import as_written, plain
 
 MAX_CHARACTERS = 32_000_000
 MAX_COLUMNS = 2_000
@@ -16,6 +17,8 @@ SAMPLE_RECORDS = 100  # that are looked at to find the text column
 
 Fields = dict[str, Any]
 Records = Iterator[tuple[str, Fields]]  # each with its place, as in "stories.csv, line 7", for messages
+Column: TypeAlias = pa.Array | list[Any]  # a list holds Python's objects, which may be of several types
+Batch = dict[str, Column]
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,42 @@ class Source:
 
     name: str
     records: Records
-    batches: Iterator[pa.RecordBatch] | None = None  # of Parquet and Arrow, whose `records` serve only as a sample
+    batches: Iterator[Batch] | None = None  # of a table that is held in columns, whose `records` serve only as a sample
     format: str | None = None  # of a file
     has_header: bool = False  # every record has the same columns
-    may_hold_ids: bool = False
+    fills_fields: bool = False  # Arrow gives an object a null for each field that only other rows have
     file_name: str | None = None  # for the column `source`, where there are several files
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record of a source, with its place for messages."""
+
+    fields: Fields
+    place: str
+    source: Source
+
+    def get(self, name: str) -> Any:
+        return next((plain(value) for key, value in self.fields.items() if fold(key) == fold(name)), None)
+
+    def written(self, value: Any, name: str) -> str | None:
+        """Return one of its values as the input shows it, or None for a null."""
+        try:
+            return as_written(value, in_json=self.source.format == "json")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(f"{self.place}: {name!r} cannot be read ({error!s:.200}). Convert it to text.") from None
+
+    def unfilled(self, value: Any) -> Any:
+        """Return a nested value without the fields that its source has filled in."""
+        if self.source.fills_fields and isinstance(value, Mapping):
+            return {key: self.unfilled(item) for key, item in value.items() if item is not None}
+        if self.source.fills_fields and isinstance(value, list):
+            return list(map(self.unfilled, value))
+        return value
+
+
+def rows_in(batch: Batch) -> int:
+    return len(next(iter(batch.values()), ()))
 
 
 def too_long(place: str) -> UsageError:

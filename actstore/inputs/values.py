@@ -11,7 +11,7 @@ from uuid import UUID
 
 import pyarrow as pa
 
-CellKind = Literal["bool", "int", "long", "float", "date", "datetime", "instant", "text"]
+CellKind = Literal["bool", "int", "long", "float", "comma", "unsure comma", "date", "datetime", "instant", "text"]
 
 WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what str.strip removes, for Arrow to do alike
 
@@ -19,6 +19,7 @@ _TYPES: list[tuple[set[CellKind], pa.DataType]] = [
     ({"bool"}, pa.bool_()),
     ({"int", "long"}, pa.int64()),
     ({"int", "float"}, pa.float64()),  # a "long" is an integer that float64 would round
+    ({"int", "comma", "unsure comma"}, pa.float64()),
     ({"date"}, pa.date32()),
     ({"datetime"}, pa.timestamp("us")),
     ({"instant"}, pa.timestamp("us", "UTC")),
@@ -26,12 +27,28 @@ _TYPES: list[tuple[set[CellKind], pa.DataType]] = [
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 # Programs write an exponent with a sign, so 1e-05 is a number and 1e5 is somebody's id.
 _FRACTION = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+|(\.[0-9]+)?[eE][+-][0-9]{1,3})")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 
 
 class Cell(str):
     """A value from a format without types, where `1` may be a number and `007` is not."""
 
     __slots__ = ()
+
+
+class SemicolonCell(Cell):
+    """A value from a file with semicolons, which spreadsheets write where a comma marks the decimals."""
+
+    __slots__ = ()
+
+
+class WrittenFloat(float):
+    """A number from JSON, which remembers whether it was `2.5` or `2.50`."""
+
+    __slots__ = ("written",)
+
+    def __init__(self, written: str) -> None:
+        self.written = written
 
 
 def plain(value: Any) -> Any:
@@ -47,7 +64,7 @@ def spell(value: Any) -> tuple[str, CellKind] | None:
         case None:
             return None
         case Cell():
-            return (value, _cell_kind(value.strip())) if value.strip() else None
+            return (value, _cell_kind(value)) if value.strip() else None
         case str():
             return value, "text"
         case bool():
@@ -70,20 +87,40 @@ def spell(value: Any) -> tuple[str, CellKind] | None:
             return _as_text(value), "text"
 
 
+def as_written(value: Any, *, in_json: bool) -> str | None:
+    """Return a value as its input shows it, or None for a null. Raises as `spell` does."""
+    match value := plain(value):
+        case str():
+            return str(value)
+        case WrittenFloat():
+            return value.written
+        case Decimal():
+            return format(value, "f")
+        case bool() | datetime() if not in_json:
+            return str(value)
+    spelled = spell(value)
+    return None if spelled is None else spelled[0]
+
+
 def is_text(value: Any) -> bool:
     return isinstance(value, str) and (spelled := spell(value)) is not None and spelled[1] == "text"
 
 
 def column_type(kinds: Set[CellKind]) -> pa.DataType:
     """The type that holds values of all these kinds."""
+    if "unsure comma" in kinds and "comma" not in kinds:
+        return pa.string()
     return next((type_ for held, type_ in _TYPES if kinds and kinds <= held), pa.string())
 
 
-def _cell_kind(cell: str) -> CellKind:
+def _cell_kind(value: Cell) -> CellKind:
+    cell = value.strip()
     if _INTEGER.fullmatch(cell):
         return integer_kind(int(cell))
-    if _FRACTION.fullmatch(cell) and _fits_float(cell):
+    if _is_fraction(cell):
         return "float"
+    if isinstance(value, SemicolonCell) and _is_fraction(cell.replace(",", ".")):
+        return "unsure comma" if _THOUSANDS.fullmatch(cell) else "comma"
     return "bool" if cell.lower() in ("true", "false") else "text"
 
 
@@ -93,8 +130,10 @@ def integer_kind(number: int) -> CellKind:
     return "long" if -(2**63) <= number < 2**63 else "text"
 
 
-def _fits_float(cell: str) -> bool:
-    """Whether a float64 gives back every digit that was written."""
+def _is_fraction(cell: str) -> bool:
+    """Whether it is a number of which a float64 gives back every digit that was written."""
+    if not _FRACTION.fullmatch(cell):
+        return False
     number, written = float(cell), Decimal(cell)
     digits = len(written.as_tuple().digits)
     return written in (Decimal(repr(number)), Decimal(f"{number:.{digits - 1}e}"))

@@ -1,4 +1,12 @@
-from .chat import ChatTemplate as ChatTemplate, as_messages as as_messages, read_template as read_template
+from .chat import (
+    TODAY as TODAY,
+    ChatTemplate as ChatTemplate,
+    Message as Message,
+    as_messages as as_messages,
+    has_chat_template as has_chat_template,
+    read_chat_options as read_chat_options,
+    read_template as read_template,
+)
 from .devices import (
     download as download,
     empty as empty,

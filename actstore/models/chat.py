@@ -1,35 +1,32 @@
-"""Conversations as text, by a tokenizer's own chat template, and where each message's content lies in that text.
-
-Searching the text for a message's words would go wrong when they stand in two places, or when the template changes
-them. So the conversation is rendered again with markers for its contents, which shows the template's own words.
-"""
+"""Conversations as text, by a tokenizer's own chat template."""
 
 from __future__ import annotations
 
-import itertools
+import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from actstore.errors import UsageError, flag
+from actstore.errors import UsageError, flag, suggestion
 from actstore.models.model import Model
 
 MAX_TEMPLATE_CHARACTERS = 1_000_000
+TODAY = "today"  # the option that fixes the date, for a template that writes it
 
 Message = Mapping[str, Any]
 
-_MARK = "7305918264"  # digits, which no trimming, escaping or change of case alters
-_MARKER = re.compile(rf"{_MARK}(\d{{8}}){_MARK}")
-
-
-class Content(NamedTuple):
-    """The characters of a rendered conversation that come from one message."""
-
-    start: int
-    end: int
-    turn: int
+# The parameters of `apply_chat_template` that shape the text. The others concern tokenising, or replace the template.
+_SHAPING = ("tools", "documents", "add_generation_prompt", "continue_final_message")
+_DATE_CODES = [f"%{mark}{letter}" for mark in ("", "-") for letter in "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyY"]
+# It hides the function of this name, which transformers gives to templates and which reads the clock.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for piece in format.split('%%') %}{% set written = namespace(text=piece) %}"
+    "{% for code, value in date_codes.items() %}{% set written.text = written.text.replace(code, value) %}{% endfor %}"
+    "{{ written.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
 
 
 def as_messages(text: str, system: str | None = None) -> list[Message]:
@@ -58,85 +55,104 @@ def read_template(path: str | Path) -> str:
     return written
 
 
+def read_chat_options(given: str | Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Return NAME=VALUE pairs as a dict. A value is read as JSON if it is that, and is otherwise a text."""
+    if isinstance(given, Mapping):
+        try:
+            return dict(json.loads(json.dumps(dict(given), default=date.isoformat, allow_nan=False)))
+        except (TypeError, ValueError):
+            raise UsageError(f"{flag('chat_option')} is {given!r:.200}. Give it values of JSON's types.") from None
+    options: dict[str, Any] = {}
+    for pair in given if isinstance(given, list | tuple) else [given]:
+        name, has_value, value = (piece.strip() for piece in str(pair).partition("="))
+        if not name.isidentifier() or not has_value or name in options:
+            raise UsageError(
+                f"{flag('chat_option')} is {pair!r:.200}. Give each name once, with its value, as in "
+                f"{flag('chat_option', 'enable_thinking=false')}."
+            )
+        try:
+            options[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        except (ValueError, RecursionError):
+            options[name] = value
+    return options
+
+
+def has_chat_template(model: Model) -> bool:
+    return model.tokenizer is not None and bool(_chat_tokenizer(model).chat_template)
+
+
 class ChatTemplate:
-    """The template that is `written`, or else the model's own. Several threads may use one."""
+    """The template that is `written`, or else the model's own. Several threads may use one.
 
-    def __init__(self, model: Model, written: str | None = None) -> None:
-        from transformers import AutoTokenizer
+    Attributes:
+        options: The arguments that every conversation gets. They include the date, if the template writes it.
+    """
 
+    def __init__(self, model: Model, written: str | None = None, options: Mapping[str, Any] | None = None) -> None:
         model.require_tokenizer()
-        self._tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        self._tokenizer = _chat_tokenizer(model)
         self._written = written
-        if written is None and not self._tokenizer.chat_template:
+        own = self._tokenizer.chat_template
+        if written is None and not own:
             raise UsageError(
                 f"{model.name} has no chat template, so it cannot be given conversations. Use a chat model, or give "
                 f"extract a Jinja template with {flag('chat_template', 'FILE')}, or plain texts with "
                 f"{flag('text_column')}."
             )
-
-    def render(self, messages: Sequence[Message], generation_prompt: bool) -> str:
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    list(messages), chat_template=self._written, add_generation_prompt=generation_prompt, tokenize=False
+        sources = own.values() if written is None and isinstance(own, dict) else [written or own]
+        self._words = {word for source in sources for word in re.findall(r"\w+", source)}
+        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = {*parameters, "messages", "conversations"}.difference(_SHAPING)
+        self.options = dict(options or {})
+        self._date_codes = None
+        if "strftime_now" in self._words:
+            self._date_codes = _date_codes(self.options.setdefault(TODAY, date.today().isoformat()))
+            self._words.add(TODAY)
+        for name in self.options:
+            if not self.uses(name) and name != "continue_final_message":
+                step = suggestion(name, self._words) or " Leave it out."
+                raise UsageError(
+                    f"The chat template does not use {name!r:.80}, which {flag('chat_option')} sets.{step}"
                 )
+
+    def uses(self, argument: str) -> bool:
+        return argument in self._words
+
+    def render(
+        self, messages: Sequence[Message], generation_prompt: bool, arguments: Mapping[str, Any] | None = None
+    ) -> str:
+        """`arguments` are this conversation's own. The options win over them."""
+        given = {"add_generation_prompt": generation_prompt, **(arguments or {}), **self.options}
+        if reserved := self._reserved & given.keys():
+            raise UsageError(f"{min(reserved)!r} cannot be an argument of the chat template. Leave it out.")
+        try:
+            source = self._tokenizer.get_chat_template(self._written, given.get("tools"))
+            if self._date_codes:
+                source = _FIXED_CLOCK + source
+                given["date_codes"] = self._date_codes
+            return str(
+                self._tokenizer.apply_chat_template(list(messages), chat_template=source, tokenize=False, **given)
             )
         except Exception as error:  # a template is a program, and can raise anything
             roles = ", ".join(message["role"] for message in messages[:8])
             raise UsageError(
-                f"The chat template fails on messages with the roles {roles}: {str(error).rstrip('.')!r:.300}. "
+                f"The chat template fails on messages with the roles {roles:.200}: {str(error).rstrip('.')!r:.300}. "
                 "Change the messages, or the template."
             ) from None
 
-    def locate(self, messages: Sequence[Message], generation_prompt: bool) -> tuple[str, list[Content]]:
-        """The text, and the contents in it in order. A template may leave a message out, or repeat it."""
-        text = self.render(messages, generation_prompt)
-        turns = [turn for turn, message in enumerate(messages) if message.get("content", "").strip()]
 
-        def marked(chosen: Sequence[int]) -> str:
-            copies = list(messages)
-            for turn in chosen:
-                copies[turn] = {**messages[turn], "content": f"{_MARK}{turn:08}{_MARK}"}
-            return self.render(copies, generation_prompt)
+def _chat_tokenizer(model: Model) -> Any:
+    from transformers import AutoTokenizer
 
-        if (contents := _copied_contents(text, marked(turns), messages)) is None:
-            contents = sorted(filter(None, (_rewritten_content(text, marked([turn]), turn) for turn in turns)))
-        if any(earlier.end > later.start for earlier, later in itertools.pairwise(contents)):
-            raise UsageError(
-                "The chat template mixes the messages so that a token's role cannot be told. Render the "
-                f"conversations yourself and give them as texts, or use another {flag('chat_template')}."
-            )
-        return text, contents
+    return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
 
 
-def _copied_contents(text: str, marked: str, messages: Sequence[Message]) -> list[Content] | None:
-    """The usual case, in which the template does no more to a content than trim it. None in any other."""
-    opening, *rest = _MARKER.split(marked)
-    if not text.startswith(opening):
-        return None
-    contents, start = [], len(opening)
-    for turn, following in zip(map(int, rest[::2]), rest[1::2], strict=True):
-        content = messages[turn].get("content", "") if turn < len(messages) else ""
-        versions = (content, content.strip(), content.lstrip(), content.rstrip())
-        if (copied := next((v for v in versions if v and text.startswith(v + following, start)), None)) is None:
-            return None
-        contents.append(Content(start, start + len(copied), turn))
-        start += len(copied) + len(following)
-    return contents if start == len(text) else None
-
-
-def _rewritten_content(text: str, marked: str, turn: int) -> Content | None:
-    """What changes in the text when one message is replaced by its marker. None if the template leaves it out."""
-    marker = f"{_MARK}{turn:08}{_MARK}"
-    start = _shared_length(text, marked.partition(marker)[0])
-    end = len(text) - _shared_length(text[start:][::-1], marked.rpartition(marker)[2][::-1])
-    return Content(start, end, turn) if start < end else None
-
-
-def _shared_length(first: str, second: str) -> int:
-    """Of the longest beginning that both have."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first.startswith(second[low:middle], low) else (low, middle - 1)
-    return low
+def _date_codes(today: object) -> dict[str, str]:
+    """What each of strftime's codes gives at the start of that day."""
+    try:
+        day = date.fromisoformat(str(today))
+    except ValueError:
+        raise UsageError(
+            f"{today!r:.80} is not a date. Write it as in {flag('chat_option', f'{TODAY}=2026-12-31')}."
+        ) from None
+    return {code: day.strftime(code) for code in _DATE_CODES}

@@ -7,12 +7,12 @@ An encoder gets its tokenizer's own special tokens instead, such as [CLS] and [S
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actstore.errors import UsageError, flag
+from actstore.errors import UsageError, flag, listing
 from actstore.models.chat import ChatTemplate, as_messages
 from actstore.models.model import Model
 
@@ -26,7 +26,11 @@ class Wrapping:
     accepted: frozenset[int] = frozenset()  # a text that starts with one of these gets nothing put before it
 
     @classmethod
-    def of(cls, model: Model, no_bos: bool = False) -> Wrapping:
+    def of(cls, model: Model, no_bos: bool = False, bos: str | None = None) -> Wrapping:
+        """`bos` is a token to put first instead of the model's own, by its text or its id."""
+        if bos is not None:
+            token = _chosen_bos(model, bos)
+            return cls((token,), (), frozenset([token]))
         if model.is_encoder:  # it has no BOS to leave out, and was never trained without these
             before, after = _special_tokens(model)
             if len(before) > 1:
@@ -37,7 +41,7 @@ class Wrapping:
             return cls(before, after, frozenset(before))
         if no_bos:
             return cls()
-        starts = {model.bos, _added_by_tokenizer(model), _named_by_tokenizer(model), *_chat_openers(model)}
+        starts = {model.bos, _added_by_tokenizer(model), model.special_token("bos_token"), *_chat_openers(model)}
         return cls((model.bos,), (), frozenset(token for token in starts if token is not None))
 
     def apply(self, ids: Sequence[int]) -> list[int]:
@@ -46,9 +50,9 @@ class Wrapping:
         return [*before, *ids, *after]
 
 
-def prompt_ids(model: Model, texts: Sequence[str], no_bos: bool = False) -> list[list[int]]:
+def prompt_ids(model: Model, texts: Sequence[str], no_bos: bool = False, bos: str | None = None) -> list[list[int]]:
     """Each text's token ids, as the model is to see them."""
-    wrapping = Wrapping.of(model, no_bos)
+    wrapping = Wrapping.of(model, no_bos, bos)
     return [wrapping.apply(encoding.ids) for encoding in model.encode(list(texts))]
 
 
@@ -61,6 +65,8 @@ class PromptForm:
     system: str | None = None
     chat_template: str | None = None  # its text, if it is not the model's own
     taken_over: tuple[str, ...] = ()  # from a vector, in words
+    bos: str | None = None
+    chat_options: Mapping[str, Any] | None = None
 
     @classmethod
     def of(
@@ -68,11 +74,14 @@ class PromptForm:
     ) -> PromptForm:
         """The BOS and the chat form of a vector's texts, which had these settings. The options add to them."""
         is_chat = chat or system is not None or bool(settings.get("chat"))
+        bos = None if no_bos or is_chat else settings.get("bos")
         taken_over = {
+            f"the first token {bos!r:.80}": bos is not None,
             "no BOS token": settings.get("no_bos") and not no_bos and not is_chat,
             "the chat form": settings.get("chat") and not chat and system is None,
             f"the system message {settings.get('system')!r:.200}": settings.get("system") and system is None,
             "the chat template that extract was given": settings.get("chat_template"),
+            f"the chat options {settings.get('chat_option')!r:.200}": settings.get("chat_option"),
         }
         return cls(
             no_bos or bool(settings.get("no_bos")),
@@ -80,13 +89,15 @@ class PromptForm:
             settings.get("system") if system is None else system,
             settings.get("chat_template"),
             tuple(words for words, is_taken in taken_over.items() if is_taken),
+            bos,
+            settings.get("chat_option"),
         )
 
     def ids(self, model: Model, prompts: Sequence[str]) -> list[list[int]]:
         """A chat ends with the generation prompt, and its ids are those of the tokenizer's `apply_chat_template`."""
         if not self.is_chat:
-            return prompt_ids(model, prompts, self.no_bos)
-        template = ChatTemplate(model, self.chat_template)
+            return prompt_ids(model, prompts, self.no_bos, self.bos)
+        template = ChatTemplate(model, self.chat_template, self.chat_options)
         texts = [template.render(as_messages(prompt, self.system), generation_prompt=True) for prompt in prompts]
         return prompt_ids(model, texts, no_bos=True)
 
@@ -96,8 +107,11 @@ class PromptForm:
         )
 
 
-def explain_opening(model: Model, no_bos: bool = False) -> str:
+def explain_opening(model: Model, no_bos: bool = False, bos: str | None = None) -> str:
     """Which token is put first and why, in whole sentences."""
+    if bos is not None:
+        first = _chosen_bos(model, bos)
+        return f"Each sequence starts with {_spelled(model, first)!r} (id {first}), because of {flag('bos')}."
     if model.is_encoder and (wrapping := Wrapping.of(model)) != Wrapping():
         tokens = " ".join(
             [*(_spelled(model, t) for t in wrapping.before), "...", *(_spelled(model, t) for t in wrapping.after)]
@@ -120,9 +134,27 @@ def explain_opening(model: Model, no_bos: bool = False) -> str:
         return f"{sentence} The tokenizer itself puts no token first; to do the same, use {flag('no_bos', True)}."
     other = _spelled(model, added)
     return (
-        f"{sentence} The tokenizer itself puts {other!r} (id {added}) first; to do the same, "
-        f"use {flag('template', other + '{text}')}."
+        f"{sentence} The tokenizer itself puts {other!r} (id {added}) first; to do the same, use {flag('bos', other)}."
     )
+
+
+def _chosen_bos(model: Model, bos: str) -> int:
+    if model.is_encoder:
+        raise UsageError(f"{model.name} is an encoder, which needs its own special tokens. Leave out {flag('bos')}.")
+    if re.fullmatch("[0-9]{1,18}", bos):
+        ids = [int(bos)]
+    elif (token := model.require_tokenizer().token_to_id(bos)) is not None:
+        ids = [token]
+    else:
+        ids = model.encode([bos])[0].ids
+    if len(ids) != 1 or ids[0] >= model.vocabulary_size:
+        added = model.tokenizer.get_added_tokens_decoder().values() if model.tokenizer else ()
+        special = listing((token.content for token in added if token.special), most=5)
+        raise UsageError(
+            f"{flag('bos', bos[:80])} is not one token of {model.name}. Give a token's text, or an id below "
+            f"{model.vocabulary_size:,}. Its special tokens are: {special}."
+        )
+    return int(ids[0])
 
 
 def _spelled(model: Model, token: int) -> str:
@@ -146,28 +178,13 @@ def _special_tokens(model: Model) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(encoding.ids[: own[0]]), tuple(encoding.ids[own[-1] + 1 :])
 
 
-def _named_by_tokenizer(model: Model) -> int | None:
-    name = _tokenizer_settings(model).get("bos_token")
-    if isinstance(name, dict):
-        name = name.get("content")
-    return model.tokenizer.token_to_id(name) if model.tokenizer and isinstance(name, str) else None
-
-
 def _chat_openers(model: Model) -> set[int]:
     """The special tokens of a chat format that has no BOS, such as Qwen's. A rendered chat starts with one of them."""
     file = model.folder / "chat_template.jinja"
-    template = file.read_text("utf-8", "replace") if file.is_file() else _tokenizer_settings(model).get("chat_template")
+    template = file.read_text("utf-8", "replace") if file.is_file() else model.tokenizer_settings.get("chat_template")
     if not template or model.tokenizer is None or "bos_token" in str(template):
         return set()
     if _added_by_tokenizer(model) is not None:
         return set()
     tokens = model.tokenizer.get_added_tokens_decoder().items()
     return {number for number, token in tokens if token.special and token.content in str(template)} - model.ends
-
-
-def _tokenizer_settings(model: Model) -> dict[str, Any]:
-    try:
-        settings = json.loads((model.folder / "tokenizer_config.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return settings if isinstance(settings, dict) else {}

@@ -193,7 +193,7 @@ def test_a_filter_means_the_same_in_extract_as_in_a_selection(extract, where):
         (CHATS, {"keep": "last", "where": "role = 'model'"}, "No token passes"),
         (["a"], {"keep": "last", "where": "role = 'user'"}, "no column 'role'"),
         (CHATS, {"template": "Q: {text}"}, "needs plain texts"),
-        ([[1, 2]], {"chat": True}, "these are token ids"),
+        ([[1, 2]], {"chat": True}, "Token ids take neither"),
         (["a"], {"chat_template": "absent.jinja"}, "Cannot read the chat template 'absent.jinja'"),
         (["a"], {"chat_template": "broken.jinja"}, "The chat template fails"),
         (

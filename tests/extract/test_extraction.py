@@ -248,7 +248,7 @@ def test_other_texts_or_settings_under_a_name_are_refused_naming_the_difference(
         ({"max_tokens": 1}, "BOS alone"),
         ({"keep_first": True}, "keep='mean'"),
         ({"shard_rows": 10**9}, "`shard_rows=1000000000` is too large. The limit is 268,435,456"),
-        ({"inputs": [[1]], "template": "{text}"}, "A template needs texts"),
+        ({"inputs": [[1]], "template": "{text}"}, "a template needs texts"),
         ({"inputs": [[10**30]]}, "a list of token ids"),
         ({"header": "a,b"}, "no input is one"),
         ({"inputs": None}, "No inputs were given, and .* has no dataset 'stories'"),

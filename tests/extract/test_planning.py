@@ -29,7 +29,7 @@ def model(tiny):
 
 
 def planning(model, inputs, template=None, **cutting):
-    corpus = Corpus(inputs)
+    corpus = Corpus(inputs, template=template)
     corpus.read_batch()
     return plan_corpus(corpus, Sequencer(model, Cutting(**cutting), Form(template), corpus.kind), per_token=True)
 

@@ -18,7 +18,9 @@ WORDS = st.lists(st.sampled_from(["a", "Oslo", "図", "é."]), min_size=1, max_s
 
 def planned(model, records, cutting=None, **form):
     sequencer = Sequencer(model, cutting or Cutting(), Form(token_labels="tags", **form), "texts")
-    with plan_corpus(Corpus(records, token_labels="tags"), sequencer, per_token=True) as (plan, _):
+    with plan_corpus(
+        Corpus(records, token_labels="tags", template=form.get("template")), sequencer, per_token=True
+    ) as (plan, _):
         return pa.concat_tables(plan.parts(1 << 20)).to_pylist() if plan.sequences else []
 
 

@@ -64,6 +64,30 @@ def test_a_tool_call_needs_no_content():
     assert documents([messages])[0].messages == messages
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_prompt_and_its_completion_are_one_conversation(write, name):
+    frame = pd.DataFrame([{"prompt": CHAT[:1], "completion": CHAT[1:]}])
+    saved = {"a.jsonl": frame.to_json(orient="records", lines=True), "a.csv": frame.to_csv(index=False)}
+    path = write(name, saved.get(name) or frame.to_parquet())
+    assert documents(path) == [Structured(messages=CHAT)]
+    assert documents(path, text_column="prompt") == [Structured(messages=CHAT[:1])]
+
+
+def test_tools_do_not_gain_the_fields_that_arrow_fills_in(write):
+    tools = [[{"name": "add", "takes": {"n": "number"}}], [{"name": "find", "takes": {"word": "string"}}], None]
+    records = [{"messages": CHAT, "tools": own} for own in tools]
+    expected = [{"tools": tools[0]}, {"tools": tools[1]}, {}]
+    spelled = pd.DataFrame({"messages": [CHAT] * 3, "tools": [own and json.dumps(own) for own in tools]})
+    parquet = write("a.parquet", pd.DataFrame(records).to_parquet())
+    for source in (records, pa.Table.from_pylist(records), parquet, write("a.csv", spelled.to_csv(index=False))):
+        assert [item.arguments for item in documents(source)] == expected
+
+
+@pytest.mark.parametrize("label", ["hammer", ["saw"], True, 2])
+def test_a_column_of_tools_that_defines_none_is_a_label(label):
+    assert documents([{"messages": CHAT, "tools": label}]) == [Structured(messages=CHAT)]
+
+
 def test_a_reply_is_kept_as_it_was_written_even_if_its_column_is_not(write):
     table = write("a.csv", "question,answer,n\nAgent?,007,1\nPrice?,1.50,2\nWell?,,3\n")
     got = documents(table, reply_column="Answer", columns=["n"])
@@ -96,7 +120,10 @@ def test_spans_move_with_a_text_that_is_stripped():
 @pytest.mark.parametrize(
     ("record", "options", "message"),
     [
-        ({"messages": [{"role": "narrator", "content": "a"}]}, {}, "item 0, message 0: the role 'narrator' is unknown"),
+        ({"messages": [{"role": 3, "content": "a"}]}, {}, "item 0, message 0: the role is 3"),
+        ({"messages": CHAT, "chat_template_kwargs": "off"}, {}, "'chat_template_kwargs' is 'off'. Give an object"),
+        ({"messages": CHAT, "tools": '[{"name": '}, {}, "'tools' is .* not a list in JSON"),
+        ({"text": "a", "s": "b"}, {"system_column": "system"}, "no column 'system', which --system-column names"),
         ({"messages": [CHAT[0], {"role": "user", "content": 3}]}, {}, "message 1: the content is 3, which is not text"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "which is not text"),
         ({"messages": [{"role": "user"}]}, {}, "the content is None"),
@@ -104,7 +131,7 @@ def test_spans_move_with_a_text_that_is_stripped():
         ({"messages": [{"role": "user", "content": "\ud800"}]}, {}, "lone surrogate"),
         ({"messages": str(np.array(CHAT))}, {}, "not a list in JSON"),
         ({"chosen": CHAT, "rejected": CHAT, "note": "a"}, {}, "unclear which column"),
-        ({"text": "a", "reply": {"a": 1}}, {"reply_column": "reply"}, "the reply 'reply' is .* not text"),
+        ({"text": "a", "reply": {"a": 1}}, {"reply_column": "reply"}, "'reply' is .* not text"),
         ({"text": "a", "reply": "b"}, {"reply_column": "replay"}, "no column 'replay', which --reply-column names"),
         ({"text": "a"}, {"reply_column": "text"}, "names 'text', which holds the texts"),
         ({"tokens": WORDS}, {}, "with --token-labels, a list of words"),
@@ -120,7 +147,7 @@ def test_spans_move_with_a_text_that_is_stripped():
             "'slo!'",
         ),
         ({"text": "Oslo", "t": [[0, 4, ["a", "b"]]]}, {"token_labels": "t"}, "cannot be stored"),
-        ({"messages": CHAT, "t": []}, {"token_labels": "t"}, "needs texts"),
+        ({"messages": CHAT, "t": []}, {"token_labels": "t"}, "needs plain texts"),
     ],
 )
 def test_a_mistake_is_named(record, options, message):

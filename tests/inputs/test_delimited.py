@@ -1,6 +1,10 @@
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 from actstore.errors import UsageError
+from actstore.inputs import Corpus, read_table
+from actstore.results import Result
 
 CLEAN = {"texts": ["Well, yes; no", 'a "b"\nc'], "label": [1, 0]}
 SAVED = 'text,label\n"Well, yes; no",1\n"a ""b""\nc",0\n'
@@ -67,6 +71,62 @@ def test_a_cell_may_be_longer_than_the_csv_module_allows_by_default(read, write)
 def test_a_file_that_could_be_misread_is_refused_with_the_line_and_the_cause(read, write, content, message):
     with pytest.raises(UsageError, match=f"a.csv, {message}"):
         read(write("a.csv", content))
+
+
+def test_a_list_of_words_loses_none_as_a_header(read, write):
+    path = write("a.csv", "heron\nfrost\ntide\n")
+    with pytest.raises(UsageError, match=r"line 1: 'heron' may be a header.*`header='text'`.*`text_column='heron'`"):
+        read(path)
+    assert read(path, header=["text"])["texts"] == ["heron", "frost", "tide"]
+    assert read(path, text_column="heron")["texts"] == ["frost", "tide"]
+    assert read(write("b.csv", "remark\nfrost\nhigh tide\n"))["texts"] == ["frost", "high tide"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "delimiter", "values", "is_noted"),
+    [
+        (["4,5", "10,25", "3", "", "-0,125"], ";", [4.5, 10.25, 3.0, None, -0.125], False),
+        (["1,250", "4,5"], ";", [1.25, 4.5], False),
+        (["1,250", "3"], ";", ["1,250", "3"], True),
+        (["1.250", "4,5"], ";", ["1.250", "4,5"], True),
+        (["1.250,5"], ";", ["1.250,5"], True),
+        (["8,20", "3"], "\t", ["8,20", "3"], True),
+    ],
+)
+def test_a_decimal_comma_gives_numbers_or_the_cause(write, cells, delimiter, values, is_noted):
+    path = write("a.csv", f"id{delimiter}rating\n" + "".join(f"a{delimiter}{cell}\n" for cell in cells))
+    notes = []
+    assert pa.concat_tables(read_table(path, notes=notes))["rating"].to_pylist() == values
+    assert ["may mark decimals or thousands" in note for note in notes] == [True] * is_noted
+
+
+SIGNS = ["+", "-1 or so", "=1+1", "'+", "''=", "'tis", " @you", "plain"]
+
+
+def test_what_we_saved_reads_back_as_it_was(read, tmp_path):
+    Result(pd.DataFrame({"text": SIGNS, "=sum": range(-4, 4)})).save(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv") == {"texts": SIGNS, "=sum": list(range(-4, 4))}
+
+
+def test_our_table_of_rows_reads_back_after_an_edit(store, tmp_path):
+    rows = store["stories"].rows.head(len(SIGNS)).assign(sign=SIGNS)
+    Result(rows).save(tmp_path / "a.csv")
+    pd.read_csv(tmp_path / "a.csv").assign(label=1).to_csv(tmp_path / "b.csv", index=False)
+    assert next(read_table(tmp_path / "b.csv"))["sign"].to_pylist() == SIGNS
+
+
+@pytest.mark.parametrize("quoting", range(3))
+def test_the_apostrophes_of_other_files_are_data(read, write, quoting):
+    content = pd.DataFrame({"text": SIGNS, "sequence": 1}).to_csv(index=False, quoting=quoting, lineterminator="\r\n")
+    assert read(write("a.csv", content))["texts"] == SIGNS
+
+
+def test_a_text_has_the_number_that_pandas_gives_its_row(write):
+    path = write("a.csv", "text,n\n,\na,1\n\n,2\n,\nb,3\n,\n")
+    expected = pd.read_csv(path).dropna(subset="text")
+    for source in (path, pd.read_csv(path)):
+        (batch,) = Corpus(source)
+        assert batch.input_rows.to_pylist() == list(expected.index) == [1, 4]
 
 
 def test_naming_the_text_column_vouches_for_an_odd_header(read, write):

@@ -57,7 +57,7 @@ def test_values_survive_being_cut_by_the_read_buffer(read, write):
         ("[" * 5_000, "line 1: broken JSON"),
         ('["a", 7]', "line 1: 7 is neither a string nor an object"),
         ('{"text": "a"}\n{"text": 7}', "line 2: 'text' is 7, but a text must be a string"),
-        ('{"text": [1, 2]}\n{"text": [3]}', "line 1: .* must be a string"),
+        ('{"text": [1.5, 2]}\n{"text": [3]}', "line 1: .* must be a string"),
         ('{"text": "a"}\n{"sentence": "b"}', "line 2: the record has 'sentence' but no 'text'"),
         ('["a", "b\\ud800"]', "item 2: .* lone surrogate"),
         ('{"version": "v1", "data": ["a"]}', "'version' is not a list"),

@@ -23,7 +23,7 @@ def test_a_labelled_line_is_a_label_and_a_text(read, write):
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)])
 def test_another_encoding_must_be_named(read, write, encoding, line):
     path = write("a.txt", f"a\n{'e' if encoding == 'utf-16-le' else 'é'}\n".encode(encoding))
-    with pytest.raises(UsageError, match=f"a.txt, line {line}: .*`encoding`"):
+    with pytest.raises(UsageError, match=f"a.txt, line {line}: .*`encoding"):
         read(path)
     assert read(path, encoding=encoding)["texts"] == ["a", "e" if encoding == "utf-16-le" else "é"]
 

@@ -50,6 +50,7 @@ class Cutting:
     max_tokens: int | None = None
     window: int | None = None
     windows_per_text: int | None = None
+    bos: str | None = None  # the token to put first, if it is not the model's own
 
     def check(self, model: Model, special: int) -> None:
         if self.window is not None and self.window > model.context:

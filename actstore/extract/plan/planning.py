@@ -4,7 +4,6 @@ This thread reads, since an input from Python may be tied to it, and it never wa
 last line shows as soon as it can. Other threads tokenise each batch that has been read, into a temporary file.
 """
 
-import os
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,9 +12,10 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pyarrow as pa
 
+from actstore.background import usable_cores
 from actstore.extract.plan.plans import Batch, Plan, free_names, make_plan
 from actstore.extract.plan.pooling import PoolingFilter
-from actstore.extract.plan.rendering import LABEL, ROLE, TURN
+from actstore.extract.plan.rendering import LABEL, PART, ROLE, TURN
 from actstore.extract.plan.sequences import Sequencer
 from actstore.inputs import Corpus, Documents, Spool
 from actstore.runtime import progress
@@ -47,7 +47,7 @@ def token_column_names(columns: Sequence[str], token_labels: str | None) -> dict
         if token_field(names[LABEL]) == POOLED:
             names[LABEL] = f"input_{names[LABEL]}"
     taken = {name.lower() for name in [*columns, *names.values()]}
-    for name in (ROLE, TURN):
+    for name in (ROLE, TURN, PART):
         names[name] = name
         while names[name] in taken:
             names[name] = f"message_{names[name]}"
@@ -55,11 +55,11 @@ def token_column_names(columns: Sequence[str], token_labels: str | None) -> dict
 
 
 def _sequences(corpus: Corpus, sequencer: Sequencer, counts: Counter[str]) -> Generator[Batch, None, None]:
-    spool, pool = Spool(), ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    spool, pool = Spool(), ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
     futures: list[Future[_Tokenised]] = []
 
     def tokenise(batch: int) -> _Tokenised:
-        documents = corpus.documents(batch, with_columns=sequencer.needs_columns)
+        documents = corpus.documents(batch, with_columns=False)
         counted: Counter[str] = Counter()
         return [spool.append(table) for table in sequencer(documents, counted)], counted
 
@@ -70,8 +70,7 @@ def _sequences(corpus: Corpus, sequencer: Sequencer, counts: Counter[str]) -> Ge
         with progress("Reading", corpus.limit, "texts", len(corpus)) as advance:
             while count := corpus.read_batch():
                 advance(count)
-                if not sequencer.needs_columns:  # their types are known only at the end
-                    catch_up()
+                catch_up()
         catch_up()
         with progress("Tokenising", len(corpus), "texts") as advance:
             for documents, future in zip(corpus, futures, strict=True):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import UsageError, flag, message_of
-from actstore.extract.plan.templates import Template
-from actstore.inputs import WHITE_SPACE, Documents, InputKind, Structured, check_unicode
-from actstore.models import ChatTemplate, Model, as_messages
+from actstore.errors import UsageError, flag, listing, message_of
+from actstore.extract.plan.messages import Stretch, says_something, stretches_of
+from actstore.inputs import USUAL_ROLES, WHITE_SPACE, Documents, Structured, check_unicode
+from actstore.models import ChatTemplate, Message, Model, as_messages
 from actstore.stats import Integers
 
-ROLE, TURN, LABEL = "role", "turn", "label"
-TYPES = {ROLE: pa.string(), TURN: pa.int32(), LABEL: pa.string()}  # labels are spelled until their type is known
+ROLE, TURN, PART, LABEL = "role", "turn", "message_part", "label"
+# Labels are spelled until their type is known.
+TYPES = {ROLE: pa.string(), TURN: pa.int32(), PART: pa.string(), LABEL: pa.string()}
 
 _SPACES = np.array([ord(character) for character in WHITE_SPACE], np.uint32)
 
@@ -34,11 +35,11 @@ class Form:
     system: str | None = None
     chat_template: str | None = None  # its text
     token_labels: str | None = None
+    chat_option: dict[str, Any] | None = None
 
-    def for_input(self, kind: InputKind, has_replies: bool) -> Form:
-        """With `chat` set if the input or another option implies it."""
-        implied = kind == "conversations" or has_replies or self.system is not None or self.chat_template is not None
-        return dataclasses.replace(self, chat=self.chat or implied)
+    @property
+    def implies_chat(self) -> bool:
+        return self.chat or any(option is not None for option in (self.system, self.chat_template, self.chat_option))
 
 
 class Rendered(NamedTuple):
@@ -49,65 +50,77 @@ class Rendered(NamedTuple):
 class Renderer:
     """Several threads may use one."""
 
-    def __init__(self, model: Model, form: Form, kind: InputKind) -> None:
-        if kind == "token ids" and (form.template is not None or form.chat):
-            option = flag("chat") if form.template is None else flag("template")
-            raise UsageError(f"A template needs texts, and these are token ids. Drop {option}, or pass texts.")
-        if kind == "conversations" and form.template is not None:
-            raise UsageError(f"{flag('template')} needs plain texts, and these are conversations. Leave it out.")
+    def __init__(self, model: Model, form: Form, with_parts: bool) -> None:
         check_unicode(form.system or "", flag("system"))
-        self._form = form
-        self._template = None if form.template is None else Template(form.template)
-        self._chat = ChatTemplate(model, form.chat_template) if form.chat else None
-        self.needed_columns = self._template.columns if self._template else []
-        self.token_columns = [*((ROLE, TURN) if form.chat else ()), *((LABEL,) if form.token_labels else ())]
+        self._system = form.system
+        self._chat = ChatTemplate(model, form.chat_template, form.chat_option) if form.chat else None
+        self.chat_options = self._chat.options if self._chat else {}
+        self.token_columns = [ROLE, TURN] if form.chat else []
+        if form.chat and with_parts:
+            self.token_columns.append(PART)
+        if form.token_labels:
+            self.token_columns.append(LABEL)
 
     def __call__(self, documents: Documents, counts: Counter[str]) -> Iterator[Rendered]:
         held = documents.texts.to_pylist()
-        if not (self.token_columns or self._template):
-            yield from map(Rendered, held)
-            return
-        items = list(map(Structured.decode if documents.is_structured else Structured, held))
-        texts = [item.text or "" for item in items]
-        filled = self._template.filled(texts, documents.columns) if self._template else ((t, [0]) for t in texts)
-        for number, (item, (text, places)) in enumerate(zip(items, filled, strict=True), documents.first):
-            labels = [(at + start, at + end, label) for at in places for start, end, label in item.spans]
+        items = map(Structured.decode if documents.is_structured else Structured, held)
+        for number, item in enumerate(items, documents.first):
+            if self._chat is None:
+                yield Rendered(item.text or "", {LABEL: item.spans})
+                continue
             try:
-                yield (
-                    self._as_chat(self._chat, item, text, labels, counts)
-                    if self._chat
-                    else Rendered(text, {LABEL: labels})
-                )
+                yield self._as_chat(self._chat, item, counts)
             except UsageError as error:
                 raise UsageError(f"Document {number:,} (counted from 0): {message_of(error)}") from None
 
-    def _as_chat(
-        self, chat: ChatTemplate, item: Structured, text: str, labels: list[Mark], counts: Counter[str]
-    ) -> Rendered:
-        messages = [*([] if item.text is None else as_messages(text)), *item.messages]
-        if self._form.system is not None and messages[0]["role"] == "system":
+    def _as_chat(self, chat: ChatTemplate, item: Structured, counts: Counter[str]) -> Rendered:
+        messages = [*([] if item.text is None else as_messages(item.text)), *item.messages]
+        system = self._system if item.system is None else item.system
+        if system is not None and messages[0]["role"] in ("system", "developer"):
             counts["own_system"] += 1
-        elif self._form.system is not None:
-            messages.insert(0, {"role": "system", "content": self._form.system})
+        elif system is not None:
+            messages.insert(0, {"role": "system", "content": system})
         is_open = item.text is not None and not item.messages
-        rendered, contents = chat.locate(messages, generation_prompt=is_open)
+        render = functools.partial(chat.render, generation_prompt=is_open, arguments=item.arguments)
+        text = render(messages)
+        stretches = stretches_of(text, messages, render)
         counts["open_chats"] += is_open
-        said = sum(bool(message.get("content", "").strip()) for message in messages)
-        counts["unshown_messages"] += said - len({content.turn for content in contents})
+        counts["unshown_messages"] += _count_unshown(messages, stretches)
+        counts["unshown_tools"] += "tools" in item.arguments and not chat.uses("tools")
+        own = [stretch for stretch in stretches if stretch.turn == len(messages) - len(item.messages) - 1]
         marks: dict[str, list[Mark]] = {
-            ROLE: [(start, end, messages[turn]["role"]) for start, end, turn in contents],
-            TURN: list(contents),
-            LABEL: [],
+            ROLE: [(start, end, messages[turn]["role"]) for start, end, turn, _ in stretches],
+            TURN: [(start, end, turn) for start, end, turn, _ in stretches],
+            PART: [(start, end, part) for start, end, _, part in stretches],
+            LABEL: [mark for stretch in own for mark in _moved_labels(item, text, stretch)],
         }
-        for start, end, turn in contents if labels else ():
-            if turn == len(messages) - len(item.messages) - 1:  # the text's own
-                if (trimmed := text.find(rendered[start:end])) < 0 or rendered[start:end].strip() != text.strip():
-                    raise UsageError(
-                        f"The chat template rewrites the text, so its {flag('token_labels')} cannot be placed."
-                    )
-                moved = ((max(a - trimmed + start, start), min(b - trimmed + start, end), v) for a, b, v in labels)
-                marks[LABEL] += [mark for mark in moved if mark[0] < mark[1]]
-        return Rendered(rendered, marks)
+        return Rendered(text, marks)
+
+
+def _count_unshown(messages: Sequence[Message], stretches: Sequence[Stretch]) -> int:
+    """Count the messages that the template leaves out. If it has no place for an unusual role, that is an error."""
+    shown = {stretch.turn for stretch in stretches}
+    unshown = [message for turn, message in enumerate(messages) if turn not in shown and says_something(message)]
+    known = {*USUAL_ROLES, *(messages[turn]["role"] for turn in shown)}
+    for message in unshown:
+        if message["role"] not in known:
+            raise UsageError(
+                f"The chat template has no place for the role {message['role']!r:.80}. Change it to one of "
+                f"{listing(USUAL_ROLES)}, or use another {flag('chat_template')}."
+            )
+    return len(unshown)
+
+
+def _moved_labels(item: Structured, rendered: str, stretch: Stretch) -> list[Mark]:
+    """A text's labels, at the place where the chat template has put it."""
+    if not item.spans or item.text is None:
+        return []
+    copied = rendered[stretch.start : stretch.end]
+    if copied not in item.text or copied.strip() != item.text.strip():
+        raise UsageError(f"The chat template rewrites the text, so its {flag('token_labels')} cannot be placed.")
+    shift = stretch.start - item.text.index(copied)
+    moved = ((max(a + shift, stretch.start), min(b + shift, stretch.end), label) for a, b, label in item.spans)
+    return [mark for mark in moved if mark[0] < mark[1]]
 
 
 def token_values(texts: Sequence[Rendered], offsets: Sequence[Integers], columns: Sequence[str]) -> dict[str, pa.Array]:

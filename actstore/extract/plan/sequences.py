@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.extract.plan.cutting import Cutting, Spans
 from actstore.extract.plan.rendering import Form, Rendered, Renderer, token_values
 from actstore.extract.plan.tokens import Locator, Tokeniser, Tokens
@@ -45,19 +45,22 @@ def is_bare(form: Form, cutting: Cutting, kind: InputKind) -> bool:
 class Sequencer:
     """Turns batches of documents into tables of sequences. Several threads may use one."""
 
-    def __init__(self, model: Model, cutting: Cutting, form: Form, kind: InputKind, *, shortest: int = 1) -> None:
+    def __init__(
+        self, model: Model, cutting: Cutting, form: Form, kind: InputKind, *, shortest: int = 1, with_parts: bool = True
+    ) -> None:
+        if form.chat and cutting.bos is not None:
+            raise UsageError(
+                f"A chat template writes its own first token, so {flag('bos')} has no place. To give two models the "
+                f"same tokens, give both one {flag('chat_template')}."
+            )
         self._model, self._cutting, self._shortest = model, cutting, shortest
-        holds_ids = kind == "token ids"
-        self._wrapping = wrapping = Wrapping() if is_bare(form, cutting, kind) else Wrapping.of(model, cutting.no_bos)
-        self._accepted = list(wrapping.accepted)
-        self._special = len(wrapping.before) + len(wrapping.after)
+        self._wrapping = Wrapping() if is_bare(form, cutting, kind) else Wrapping.of(model, cutting.no_bos, cutting.bos)
+        self._accepted = list(self._wrapping.accepted)
+        self._special = len(self._wrapping.before) + len(self._wrapping.after)
         cutting.check(model, self._special)
-        self._renderer = Renderer(model, form, kind)
-        self._tokeniser = None if holds_ids else Tokeniser(model)
-
-    @property
-    def needs_columns(self) -> bool:
-        return bool(self._renderer.needed_columns)
+        self._renderer = Renderer(model, form, with_parts)
+        self._tokeniser = None if kind == "token ids" else Tokeniser(model)
+        self.chat_options = self._renderer.chat_options
 
     def cancel(self) -> None:
         """Make the threads that use it stop soon."""
@@ -100,7 +103,8 @@ class Sequencer:
         if (highest := tokens.ids.max()) >= self._model.vocabulary_size:
             raise UsageError(
                 f"The token ids run from {tokens.ids.min()} to {highest}, and those of {self._model.name} from 0 to "
-                f"{self._model.vocabulary_size - 1}. Tokenise with its own tokenizer, and leave out padding."
+                f"{self._model.vocabulary_size - 1}. Tokenise with its own tokenizer, and hide any padding "
+                "with an attention_mask."
             )
         return tokens
 
@@ -125,6 +129,7 @@ class Sequencer:
             ids[bounds[:-1]] = np.where(opened, group.tokens.ids[documents], before[0])
         for back, token in enumerate(reversed(after), 1):
             ids[bounds[1:] - back] = token
+        self._model.require_embedded(int(ids.max()))
         is_special = np.zeros(len(ids), bool)
         for offset in range(len(before)):
             is_special[bounds[:-1] + offset] = True
