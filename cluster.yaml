@@ -20,10 +20,10 @@ available_node_types:
     labels: {actstore/grows: gpu}  # tells actstore to ask for GPUs while there are none yet
     node_config:
       InstanceType: m7i.2xlarge
-      IamInstanceProfile: {Name: actstore-head}  # EDIT: may use the bucket and start workers
+      IamInstanceProfile: {Name: actstore-head}  # EDIT: may use the bucket and start workers, as in docs/cluster.md
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
-  gpu:  # for extraction
+  gpu:  # for steps that run the model
     min_workers: 0
     max_workers: 8
     resources: {CPU: 8, GPU: 1}
@@ -48,6 +48,8 @@ file_mounts:
   ~/actstore/constraints.txt: ./constraints.txt
   ~/actstore/README.md: ./README.md
   ~/actstore/LICENSE: ./LICENSE
+  # For a gated or private model, such as Llama or Gemma, run `hf auth login` here and uncomment the next line.
+  # ~/.cache/huggingface/token: ~/.cache/huggingface/token
 rsync_exclude: ["**/__pycache__"]
 
 # Each `ray up` runs these again, and by then ~/venv is first on PATH.

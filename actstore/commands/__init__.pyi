@@ -8,7 +8,7 @@ from .paths import (
     paths_of as paths_of,
     with_paths as with_paths,
 )
-from .table import COMMANDS as COMMANDS, GROUPS as GROUPS, STEPS as STEPS, Command as Command
+from .table import COMMANDS as COMMANDS, GROUPS as GROUPS, STEPS as STEPS, Command as Command, Opener as Opener
 from .tour import demo as demo
 from .upkeep import info as info, remove as remove, verify as verify
 from .vectors import (

@@ -9,6 +9,7 @@ from pathlib import Path
 from actstore.errors import UsageError, speaking_to
 from actstore.jobs.forecasts import Forecaster
 from actstore.jobs.needs import check_needs
+from actstore.jobs.on_gpus import runs_model_whole
 from actstore.jobs.status import start_of
 from actstore.jobs.steps import Job, JobStep, read_job
 from actstore.jobs.variables import Set
@@ -17,7 +18,7 @@ from actstore.notes import note
 from actstore.options import Address, Location, Workers, checked
 from actstore.printing import show
 from actstore.results import Result
-from actstore.runtime import ray_session
+from actstore.runtime import Executor, ray_session
 from actstore.storage import open_storage
 
 
@@ -73,12 +74,14 @@ def absolute(store: str | Path | None) -> str | None:
 def run_steps(job: Job, around: Callable[[JobStep], AbstractContextManager[object]] = nullcontext) -> Result:
     """Run the steps on one Ray, up to the first that fails."""
     rows, results, view = [], [], JobView(job)
-    with ray_session(*_ray_of(job)), redirect_stdout(sys.stderr):
+    workers, address = _ray_of(job)
+    cluster = Executor(address=address)
+    with ray_session(workers, cluster.address), redirect_stdout(sys.stderr):
         for step in job.steps:
             note(str(start_of(step, len(job.steps))), at_once=True)
             start = time.perf_counter()
             with step.blamed(), around(step):
-                results.append(view.run(step))
+                results.append(view.run(step, cluster))
                 show(results[-1])
             rows.append({**_row(step), "seconds": round(time.perf_counter() - start, 2)})
             if results[-1].failed:
@@ -94,6 +97,7 @@ def _row(step: JobStep) -> dict[str, object]:
 def _ray_of(job: Job) -> tuple[int | None, str | None]:
     """The most workers that a step asks for, and the address."""
     addresses = list(dict.fromkeys(step.values["address"] for step in job.steps if "address" in step.values))
+    addresses = addresses or ([job.address] if job.address and any(map(runs_model_whole, job.steps)) else [])
     if len(addresses) > 1:
         raise UsageError(f"{job.name} names the clusters {' and '.join(addresses)}. Give one `address`, at the top.")
     counts = [

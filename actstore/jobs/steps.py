@@ -75,6 +75,7 @@ class Job(BaseModel):
     folder: str
     steps: list[JobStep]
     relative: dict[str, str]  # the paths that the file gave relative to itself: as it gave them, by what they became
+    address: str | None = None  # of the cluster that is named for the whole job
 
 
 @speaking_to("terminal")
@@ -110,9 +111,10 @@ def read_job(file: str | Path, given: Mapping[str, Any], settings: Settings | No
         _read_step(text, node, number, str(file), shared).with_paths(paths.resolve)
         for number, node in enumerate(top["steps"].node.value, 1)
     ]
+    address = None if shared.get("address") is None else str(shared["address"])
     if unused := [name for name in replaced if name not in variables.used]:
         raise UsageError(f"No value in {file} names ${{{unused[0]}}}, so {flag('set')} would change nothing.")
-    return Job(name=path.name, folder=str(folder), steps=steps, relative=paths.relative)
+    return Job(name=path.name, folder=str(folder), steps=steps, relative=paths.relative, address=address)
 
 
 def _read_variables(text: JobText, block: Entry | None, replaced: Mapping[str, Value], file: str) -> Variables:

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from actstore.errors import ActstoreError, speaking_to
 from actstore.jobs.files import run_steps
+from actstore.jobs.gated import check_access
 from actstore.jobs.needs import check_needs
 from actstore.jobs.shipping import MANIFEST, Shipment, mirrored
 from actstore.jobs.status import Reporter
@@ -25,6 +26,7 @@ def run(shipment: Shipment, scratch: Path, reporter: Reporter) -> bool:
     outputs = None if shipment.sees_folder() else scratch
     job = shipment.unpacked(Path.cwd(), outputs)
     check_needs(job)
+    check_access(job)
     unsaved = shipment.outputs if outputs else {}
     if shipment.outputs:
         where = open_storage(str(shipment.store)).url(f"jobs/{shipment.id}") if unsaved else job.folder

@@ -10,8 +10,10 @@ from typing import Any
 
 from actstore.hooks import canonical, in_order
 from actstore.jobs.ledger import Ledger
+from actstore.jobs.on_gpus import run_beside_model, runs_model_whole
 from actstore.jobs.steps import Job, JobStep
 from actstore.results import Result
+from actstore.runtime import Executor
 from actstore.storage import open_storage
 from actstore.store import Dataset, Selection, Store, open_store
 
@@ -28,14 +30,16 @@ class JobView:
     def open(self, location: str | Path) -> Store:
         return _SeenStore(open_store(location), self)
 
-    def run(self, step: JobStep) -> Result:
+    def run(self, step: JobStep, cluster: Executor) -> Result:
         """Run a step, unless it is an annotation that is done."""
         result = self.earlier_annotation(step)
-        if result is None:
+        if result is not None:
+            result = step.command.deliver(result, step.command.check(step.values))
+        elif cluster.on_ray and runs_model_whole(step):
+            result = run_beside_model(step, self.open, cluster)
+        else:
             result = step.command.run(self.values_for(step), self.open)
             self._record(step, result)
-        else:
-            result = step.command.deliver(result, step.command.check(step.values))
         self.pass_by(step)
         return result
 

@@ -11,6 +11,7 @@ from .devices import (
     download as download,
     empty as empty,
     full_float32 as full_float32,
+    gpu_fault as gpu_fault,
     half_the_threads as half_the_threads,
     is_out_of_memory as is_out_of_memory,
     upload as upload,

@@ -4,6 +4,7 @@ A plain task would not do. Its process stays on the first GPU that it used, whil
 GPU's number, so two processes can end up on one GPU and leave another idle.
 """
 
+import socket
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import ray
 
 from actstore.errors import ClusterError, StorageError
+from actstore.notes import note
 from actstore.runtime.calls import RETRIED, Answer, Call, plain_errors
 from actstore.runtime.placement import Room
 from actstore.runtime.session import require_local_ray_alive
@@ -26,8 +28,14 @@ U = TypeVar("U")
 
 
 class _Actor:
-    def ready(self) -> None:
-        """Returns once Ray has found a GPU for this actor."""
+    def ready(self) -> tuple[str, str] | None:
+        """Returns once Ray has found a GPU for this actor: with its node and the cause, if the GPU does not work."""
+        from actstore.models import gpu_fault
+
+        fault = gpu_fault()
+        return (
+            None if fault is None else (ray.get_runtime_context().get_node_id(), f"On {socket.gethostname()}: {fault}")
+        )
 
     def run(self, call: Callable[[Any], Any], item: object) -> object:
         return call(item)
@@ -55,6 +63,7 @@ class ActorPool(Generic[T, U]):
         self._actor_class: Any = ray.remote(**options)(_Actor)
         self._call, self._room, self._most, self._overlap = ray.put(call), Room(placement), most, overlap
         self._workers: list[_Worker[T]] = []
+        self._unusable: dict[_Worker[T], str] = {}  # with its fault. It stays, or Ray would hand its GPU out again
         self._waiting: deque[_Attempt[T]] = deque()
         self._failed_starts = 0
 
@@ -77,7 +86,7 @@ class ActorPool(Generic[T, U]):
         finally:
             with suppress(ClusterError):
                 require_local_ray_alive()  # or Ray would wait for its head
-                for worker in self._workers:
+                for worker in (*self._workers, *self._unusable):
                     ray.kill(worker.actor)
 
     def _hand_out(self) -> None:
@@ -107,8 +116,18 @@ class ActorPool(Generic[T, U]):
             if worker.starting is None:
                 del worker.running[future]
                 yield answer
-            else:
+            elif answer is None:
                 worker.starting, self._failed_starts = None, 0
+            else:
+                self._set_aside(worker, *answer)
+
+    def _set_aside(self, worker: _Worker[T], node: str, fault: str) -> None:
+        self._room.give_up_place(node, fault)
+        self._room.slots()  # raises if it was the last
+        if fault not in self._unusable.values():
+            note(f"A GPU takes no work. {fault}", at_once=True)
+        self._workers.remove(worker)
+        self._unusable[worker] = fault
 
     def _drop(self, worker: _Worker[T], error: Exception) -> None:
         self._workers.remove(worker)

@@ -1,6 +1,5 @@
 """One call on a Ray worker: what runs around the function there, and how its failure reaches the user."""
 
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,8 +8,8 @@ from typing import Any, Generic, TypeVar
 
 import ray
 
-from actstore.errors import ActstoreError, ClusterError, StorageError, flag
-from actstore.notes import collected_notes, note
+from actstore.errors import ActstoreError, ClusterError, StorageError
+from actstore.notes import collected_notes
 from actstore.runtime.placement import Placement, require_same_actstore
 from actstore.runtime.ray_internals import thread_limit_of_node
 
@@ -27,7 +26,6 @@ Answer = tuple[U, list[str]]  # a result, and the notes for the user that came w
 class Call(Generic[T, U]):
     function: Callable[[T], U]
     placement: Placement
-    device: str  # as the user gave it
     digest: str  # of the driver's actstore
 
     def __call__(self, item: T) -> Answer[U]:
@@ -39,26 +37,10 @@ class Call(Generic[T, U]):
             torch.set_num_threads(min(self.placement.threads, thread_limit_of_node() or self.placement.threads))
         try:
             with collected_notes(also_urgent=True) as notes:
-                if self.placement.gpus:
-                    self._look_for_gpu()
                 return self.function(item), notes
         except StorageError:
             time.sleep(_PAUSE_SECONDS)
             raise
-
-    def _look_for_gpu(self) -> None:
-        import torch
-
-        if torch.cuda.is_available():
-            return
-        problem = f"Ray gave a GPU to a worker on {socket.gethostname()}, but torch {torch.__version__} sees none there"
-        advice = "Check that node's NVIDIA driver, and that its torch is built for CUDA."
-        if self.device == "cuda":
-            raise ClusterError(f"{flag('device', 'cuda')} was asked for. {problem}. {advice}")
-        note(
-            f"{problem}, so it computes on the CPU. {advice} With {flag('device', 'cuda')}, this is an error.",
-            at_once=True,
-        )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from actstore.background import usable_cores
 from actstore.errors import ActstoreError, ClusterError, flag, message_of
 from actstore.notes import note
+from actstore.runtime.launches import Launches
 from actstore.runtime.session import private_workers, require_local_ray_alive
 from actstore.version import __version__
 
@@ -48,19 +50,32 @@ class Room:
         self._placement = placement
         self._slots, self._looked, self._said = 0, -math.inf, -math.inf
         self._had_room = time.monotonic()
+        self._launches = None if placement.private else Launches()
+        self._unusable = Counter[str]()  # by node: places for a worker whose GPU does not work
+        self._fault = ""
+
+    def give_up_place(self, node: str, fault: str) -> None:
+        """Count one place on a node as lost. If that was the last one, `slots` raises with the fault."""
+        self._unusable[node] += 1
+        self._fault, self._looked = fault, -math.inf
 
     def slots(self) -> int:
         require_local_ray_alive()
         if (now := time.monotonic()) - self._looked > 1:
-            self._slots, self._looked = sum(self._placement.fits(node["Resources"]) for node in live_nodes()), now
+            places = Counter({node["NodeID"]: self._placement.fits(node["Resources"]) for node in live_nodes()})
+            self._slots, self._looked = (places - self._unusable).total(), now
             if self._slots:
                 self._had_room, self._said = now, -math.inf
+            elif places.total():  # an autoscaler would only start more nodes like these
+                raise ClusterError(f"No node can use its GPU. {self._fault}")
             else:
                 self._explain(now)
         return self._slots
 
     def _explain(self, now: float) -> None:
         need, grows = self._placement, can_grow("GPU" if self._placement.gpus else "CPU")
+        if self._launches is not None:
+            self._launches.require_hope()
         if not grows and now - self._had_room > PATIENCE_SECONDS:
             raise ClusterError(f"No node has {need} any more. Add one, and run the command again to resume.")
         if now - self._said > _REMINDER_SECONDS:

@@ -11,7 +11,8 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -159,6 +160,41 @@ def thread_limit_of_node() -> int | None:
             if process.name() == "raylet":
                 return thread_limit(process.environ())
     return None
+
+
+class FailedLaunch(NamedTuple):
+    node_type: str
+    instance_type: str
+    time: int
+    reason: str
+
+
+class LaunchStates(NamedTuple):
+    failed: list[FailedLaunch]
+    starting: int  # nodes that the cloud has given, and that are being set up
+
+
+def launches() -> LaunchStates:
+    """As the autoscaler last reported them. Without an autoscaler there are none."""
+    import ray
+
+    if is_ray_client():  # it cannot reach the head's control store
+        return LaunchStates([], 0)
+    try:
+        status = _get("ray.autoscaler.v2.sdk:get_cluster_status")(str(ray.get_runtime_context().gcs_address))
+    except ray.exceptions.RpcError:  # a busy head is asked again later
+        return LaunchStates([], 0)
+    failed = [
+        FailedLaunch(one.ray_node_type_name, one.instance_type_name, one.failed_ts_s, one.details)
+        for one in status.failed_launches
+    ]
+    return LaunchStates(failed, len(status.pending_nodes))
+
+
+def autoscaler_log() -> Path:
+    """Only the head has it."""
+    folder = _get("ray._private.worker:_global_node").get_logs_dir_path()
+    return Path(folder, _get("ray._private.ray_constants:MONITOR_LOG_FILE_NAME"))
 
 
 def is_ray_client() -> bool:

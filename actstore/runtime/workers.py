@@ -37,7 +37,7 @@ def map_on_workers(
     """
     placement = place(device)
     check_nodes(placement, check)
-    call = Call(function, placement, device, source_digest())
+    call = Call(function, placement, source_digest())
     answers = ActorPool(call, most, overlap).map(items) if placement.gpus else _as_tasks(call, items, most)
     said: set[str] = set()
     with closing(answers):

@@ -1,9 +1,12 @@
 """cluster.yaml, read as `ray up` reads it. Nothing is started and no cloud is asked."""
 
+import contextlib
 import importlib.metadata
+import json
 import re
 import subprocess
 import tomllib
+from unittest import mock
 
 import pytest
 import yaml
@@ -80,3 +83,32 @@ def test_the_set_up_commands_work_a_second_time(config, tmp_path):
 def test_the_dashboard_is_on_loopback_and_wants_a_token(config):
     assert re.findall(r"--dashboard-host=(\S+)", " ".join(config["head_start_ray_commands"])) == ["127.0.0.1"]
     assert config["auth_mode"] == "token"
+
+
+@pytest.mark.parametrize("is_mounted", [False, True])
+def test_a_gated_model_is_checked_with_the_token_that_the_workers_will_have(is_mounted, tmp_path, monkeypatch):
+    from huggingface_hub.errors import GatedRepoError
+
+    from actstore.errors import ClusterError
+    from actstore.jobs.gated import TOKEN_MOUNT, check_access
+    from actstore.jobs.steps import read_job
+
+    asked = []
+
+    def auth_check(name, token):
+        asked.append(name)
+        if token is False and name == "meta/llama":
+            raise GatedRepoError("gated", response=mock.Mock(headers={}))
+
+    text = (ROOT / "cluster.yaml").read_text()
+    assert f"# {TOKEN_MOUNT}: " in text
+    text = text.replace(f"# {TOKEN_MOUNT}", TOKEN_MOUNT) if is_mounted else text
+    (tmp_path / "ray_bootstrap_config.yaml").write_text(json.dumps(yaml.safe_load(text)))
+    steps = "[analyze heads: {model: gpt2}, extract: {inputs: a.csv, name: a, model: meta/llama@main}]"
+    (tmp_path / "job.yaml").write_text(f"store: acts\nsteps: {steps}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.auth_check", auth_check)
+    refused = pytest.raises(ClusterError, match=r"step 2 .* download meta/llama\. .* mount ~/\.cache/huggingface/token")
+    with contextlib.nullcontext() if is_mounted else refused:
+        check_access(read_job(tmp_path / "job.yaml", {}))
+    assert asked == ["gpt2", "meta/llama"]

@@ -53,6 +53,7 @@ def install():
     """Ray calls this in each worker that starts."""
     import ray
 
+    import actstore.models
     from actstore.errors import StorageError
     from actstore.storage.opening import Storage
 
@@ -86,3 +87,10 @@ def install():
         return record("written", part)
 
     Storage.write = tapped
+
+    def gpu_fault():
+        """On a node that claims a GPU, the CPU stands in for it."""
+        is_broken = "no-kernels" in ray.get_runtime_context().get_node_labels()
+        return "This torch has no kernels for the card." if is_broken else None
+
+    actstore.models.gpu_fault = gpu_fault

@@ -177,9 +177,8 @@ def test_a_cluster_that_grows_from_no_gpus_gets_one_worker_a_gpu(cluster, extrac
     assert all(gpus and "," not in gpus for _, _, gpus in workers)
 
 
-def test_each_gpu_has_one_process_at_a_time_through_failures(cluster, tmp_path, capsys):
+def test_each_gpu_has_one_process_at_a_time_through_failures(cluster, tmp_path):
     import ray
-    import torch
 
     def work(item):
         gpu = os.environ["CUDA_VISIBLE_DEVICES"]
@@ -201,10 +200,80 @@ def test_each_gpu_has_one_process_at_a_time_through_failures(cluster, tmp_path, 
     survivors -= {(gpu, int((tmp_path / "tried-9").read_text())) for gpu in gpus}
     assert len(survivors) == len({gpu for gpu, _ in survivors}) == len({pid for _, pid in survivors}) >= 1
     eventually(lambda: ray.available_resources().get("GPU") == 2, "the GPUs to be free")
-    if not torch.cuda.is_available():
-        assert capsys.readouterr().err.count("sees none there, so it computes on the CPU") == 1
-        with pytest.raises(ClusterError, match=r"^device='cuda' was asked for\. Ray gave a GPU .* sees none there"):
-            on_workers(str, [0], device="cuda")
+
+
+def test_a_node_that_cannot_use_its_gpu_takes_no_work(cluster, capsys):
+    def work(item):
+        time.sleep(0.2)
+        return os.getpid()
+
+    cluster.add(cpus=0, gpus=1, labels={"no-kernels": "yes"})
+    with pytest.raises(ClusterError, match=r"^No node can use its GPU\. On .*: This torch has no kernels for the card"):
+        on_workers(work, range(3))
+    (sound,) = cluster.add(cpus=0, gpus=1)
+    said = []
+
+    def until_both_have_started():
+        while "A GPU takes no work" not in "".join(said):
+            said.append(capsys.readouterr().err)
+            yield 0
+
+    from actstore.runtime.workers import map_on_workers
+
+    pids = map_on_workers(work, until_both_have_started(), check=lambda: None, device="auto", most=None)
+    assert {sound.runs(pid) for pid in pids} == {True}
+
+
+def test_a_launch_that_fails_ends_the_work_with_the_clouds_reason(cluster, background, capsys):
+    from ray._raylet import GcsClient
+    from ray.autoscaler.node_launch_exception import NodeLaunchException
+    from ray.autoscaler.v2.instance_manager.node_provider import LaunchNodeError
+    from ray.core.generated.autoscaler_pb2 import AutoscalingState, FailedInstanceRequest, PendingInstance
+
+    from actstore.runtime.ray_internals import autoscaler_log
+
+    def report(version, failures, starting=0):
+        """As Ray's autoscaler does."""
+        reason = f"launch failed with {LaunchNodeError('gpu', 1, 'id', 0)}"
+        kind = {"ray_node_type_name": "gpu", "instance_type_name": "g6.2xlarge"}
+        state = AutoscalingState(
+            autoscaler_state_version=version,
+            failed_instance_requests=[FailedInstanceRequest(**kind, failed_ts=at, reason=reason) for at in failures],
+            pending_instances=[PendingInstance(**kind)] * starting,
+        )
+        GcsClient(cluster.address).report_autoscaling_state(state.SerializeToString())
+
+    cause = NodeLaunchException("MaxSpotInstanceCountExceeded", "Max spot instance count exceeded", None)
+    autoscaler_log().write_text(f"INFO node_provider.py:1 -- Failed to launch 1 nodes of type gpu: {cause}\n")
+    cluster.add(cpus=0, labels={"actstore/grows": "gpu"})
+    report(1, [100])  # of an earlier job
+    said, run = [], background(on_workers, str, [0])
+    eventually(lambda: said.append(capsys.readouterr().err) or "No node has a GPU now" in "".join(said), "the note")
+    report(2, [100, 200], starting=1)
+    time.sleep(2.5)
+    assert not run.done()
+    report(3, [100, 200])
+    with pytest.raises(ClusterError, match=r"could not start a g6\.2xlarge node: .*\(MaxSpotInstanceCountExceeded\)"):
+        run.result()
+
+
+def test_a_jobs_steps_that_run_the_model_go_to_a_gpu_worker(cluster, store, stories, tmp_path, monkeypatch):
+    store.vectors["v"] = analyze.feature_vector(store["stories[genre = 'fantasy']"], baseline=store["stories"])
+    stories[:3].assign(text=["an elf", "a goal", "a spell"]).to_csv(tmp_path / "new.csv", index=False)
+    (tmp_path / "job.yaml").write_text("""
+store: acts
+steps:
+  - steer: {vector: v, prompts: An elf, layers: 1, max-new-tokens: 4, output: steered.csv}
+  - classify: {vector: v, inputs: new.csv, layers: 1}
+""")
+    here = ax.run_job(tmp_path / "job.yaml").details["results"]
+    (tmp_path / "steered.csv").unlink()
+    cluster.add(cpus=0, gpus=1)
+    monkeypatch.delattr("actstore.models.model.Model.identity")  # so this process can open no model
+    there = ax.run_job(tmp_path / "job.yaml", address=cluster.address).details["results"]
+    for ours, theirs in zip(here, there, strict=True):
+        pd.testing.assert_frame_equal(ours.table, theirs.table, rtol=1e-4)
+    assert ax.Result.load(tmp_path / "steered.csv").made_by == here[0].made_by
 
 
 def test_losing_the_last_gpu_is_explained_and_then_given_up_on(cluster, background, tmp_path, capsys, monkeypatch):
