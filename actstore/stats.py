@@ -30,8 +30,8 @@ class Sum:
     total: Floats
 
     @classmethod
-    def of(cls, rows: Floats) -> Self:
-        return cls(len(rows), np.ones(len(rows)) @ rows)
+    def of(cls, rows: NDArray[Any]) -> Self:
+        return cls(len(rows), (np.ones(len(rows), rows.dtype) @ rows).astype(np.float64, copy=False))
 
     def merge(self, other: Self) -> Self:
         return type(self)(self.count + other.count, self.total + other.total)
@@ -66,37 +66,72 @@ class UnitSum:
 class Moments:
     """The mean, and the Gram matrix of the rows less their mean.
 
-    Keeping the two apart saves the digits that subtracting a large mean from a plain Gram matrix would lose.
+    Keeping the two apart saves the digits that subtracting a large mean from a plain Gram matrix would lose. While
+    there are fewer rows than columns, it holds a factor of that matrix, so that its size follows the rows.
     """
 
     count: int
     mean: Floats
-    scatter: Floats
+    spread: Floats  # the (width, width) matrix, or a factor F with fewer rows, for which that is FᵀF
 
     @classmethod
-    def of(cls, rows: Floats) -> Self:
+    def of(cls, rows: NDArray[Any]) -> Self:
         mean = Sum.of(rows).mean
-        centred = rows - mean
-        return cls(len(rows), mean, centred.T @ centred)
+        return cls._of_factor(len(rows), mean, rows - mean.astype(rows.dtype))
+
+    @classmethod
+    def _of_factor(cls, count: int, mean: Floats, factor: NDArray[Any]) -> Self:
+        spread = factor if len(factor) < len(mean) else factor.T @ factor
+        return cls(count, mean, spread.astype(np.float64, copy=False))
+
+    @property
+    def is_factored(self) -> bool:
+        return len(self.spread) < len(self.mean)
 
     def merge(self, other: Self) -> Self:
         count = self.count + other.count
         share = other.count / max(count, 1)
         step = other.mean - self.mean
-        scatter = np.outer(step * (self.count * share), step)
-        scatter += self.scatter
-        scatter += other.scatter
-        return type(self)(count, self.mean + step * share, scatter)
+        mean = self.mean + step * share
+        between = math.sqrt(self.count * share) * step
+        factor = np.vstack([between, *(one.spread for one in (self, other) if one.is_factored)])
+        if self.is_factored and other.is_factored:
+            return self._of_factor(count, mean, factor)
+        scatter = factor.T @ factor
+        for one in (self, other):
+            if not one.is_factored:
+                scatter += one.spread
+        return type(self)(count, mean, scatter)
+
+    @property
+    def scatter(self) -> Floats:
+        """XᵀX of the rows less their mean."""
+        return self.spread.T @ self.spread if self.is_factored else self.spread
 
     @property
     def gram(self) -> Floats:
         """XᵀX of the rows as they are."""
-        return self.scatter + self.count * np.outer(self.mean, self.mean)
+        return self.uncentred().scatter
+
+    def uncentred(self) -> Self:
+        """Moments about zero, whose `scatter` is XᵀX of the rows as they are."""
+        weighted = math.sqrt(self.count) * self.mean
+        zero = np.zeros_like(self.mean)
+        if self.is_factored:
+            return self._of_factor(self.count, zero, np.vstack([weighted, self.spread]))
+        return type(self)(self.count, zero, self.spread + np.outer(weighted, weighted))
+
+    @property
+    def total_square(self) -> float:
+        """The trace of `scatter`."""
+        return float(np.vdot(self.spread, self.spread) if self.is_factored else np.trace(self.spread))
 
     def with_centred_rows(self) -> Self:
         """The moments after each row has lost the mean of its own coordinates."""
-        scatter = self.scatter - self.scatter.mean(axis=0)
-        return type(self)(self.count, self.mean - self.mean.mean(), scatter - scatter.mean(axis=1)[:, None])
+        spread = self.spread - self.spread.mean(axis=1, keepdims=True)
+        if not self.is_factored:
+            spread -= spread.mean(axis=0)
+        return type(self)(self.count, self.mean - self.mean.mean(), spread)
 
 
 @dataclass(frozen=True)

@@ -2,28 +2,29 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
 
 import numpy as np
-import pandas as pd
 
 from actstore.analyze.scan import scan_rows
 from actstore.analyze.subjects import frame, place, pooled, side_by_side, single_selection
-from actstore.errors import UsageError, flag
+from actstore.errors import UsageError
 from actstore.hooks import describe_hooks
 from actstore.options import ANY_STORE, Address, Workers, checked
 from actstore.results import Result
 from actstore.runtime import Executor
 from actstore.stats import Floats
-from actstore.store import Selection, in_step
+from actstore.store import Pairing, Piece, Selection, note_left_out
 
 _TASK_BYTES, _ALL_TASKS_BYTES = 1 << 29, 1 << 30  # of cross products; Dask-on-Ray holds every task's result at once
 _CHUNK_ROWS, _FEWEST_CHUNKS, _MOST_TASKS = 1024, 4, 64
 
 _Key = tuple[int, str]  # which of the selections, and a hook
 _Pair = tuple[_Key, _Key]
+_Norms = tuple[int, dict[_Pair, float]]  # the number of rows, and ‖XᵀY‖² of each pair
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,29 @@ class _Products:
     def merge(self, other: Self) -> Self:
         count = self.count + other.count
         steps = {key: other.means[key] - mean for key, mean in self.means.items()}
-        weight = self.count * other.count / count
+        weight = self.count * other.count / max(count, 1)
         products = {
             (x, y): product + other.products[x, y] + np.outer(weight * steps[x], steps[y])
             for (x, y), product in self.products.items()
         }
-        return type(self)(count, {key: self.means[key] + steps[key] * (other.count / count) for key in steps}, products)
+        return type(self)(
+            count, {key: self.means[key] + steps[key] * (other.count / max(count, 1)) for key in steps}, products
+        )
+
+    def norms(self) -> _Norms:
+        return self.count, {pair: float(np.vdot(product, product)) for pair, product in self.products.items()}
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    """XXᵀ of all the centred rows at each hook, which is smaller if there are fewer rows than columns."""
+
+    count: int
+    kernels: dict[_Key, Floats]
+    pairs: list[_Pair]
+
+    def norms(self) -> _Norms:
+        return self.count, {(x, y): float(np.vdot(self.kernels[x], self.kernels[y])) for x, y in self.pairs}
 
 
 @checked
@@ -56,10 +74,11 @@ def similarity(
     """Measure how similar the representations at two hooks are, for every pair of hooks, by linear CKA.
 
     CKA is 1 if one representation is a rotation or a multiple of the other, and 0 if they are unrelated. The rows must
-    be the same tokens or, if they are pooled, the same texts. To compare models with different tokenizers, pool.
+    be the same tokens after the same tokens or, if they are pooled, the same texts. To compare models with different
+    tokenizers, pool.
 
-    It reads the activations once if a (width, width) matrix for each pair of hooks fits in 0.5 GB, and otherwise once
-    for each 0.5 GB of them. Time grows with the square of the number of hooks.
+    Each pair of hooks needs a square matrix, whose side is the smaller of the width and the number of rows. It reads
+    the activations once for each 0.5 GB of those. Time grows with the square of the number of hooks.
 
     Args:
         dataset: The dataset whose hooks are compared.
@@ -73,10 +92,13 @@ def similarity(
     selections = [single_selection(dataset)] if other is None else [single_selection(dataset), single_selection(other)]
     if not all(selection.per_token for selection in selections):
         selections = pooled(selections, "mean")
-    count = _common_count(selections)
+    pairing = Pairing(selections)
     ours, theirs = ([(side, hook) for hook in selections[side].hooks] for side in (0, len(selections) - 1))
     pairs = [*zip(ours, ours, strict=True), *zip(theirs, theirs, strict=True), *itertools.product(ours, theirs)]
-    squares = _squared_norms(selections, sorted({_ordered(*pair) for pair in pairs}), count, Executor(workers, address))
+    count, squares = _squared_norms(pairing, sorted({_ordered(*pair) for pair in pairs}), Executor(workers, address))
+    if count < 2:
+        raise UsageError(f"CKA needs at least 2 rows, and {selections[0].name} has {count}. Select more rows.")
+    note_left_out(selections[0].name, {"": pairing.count - count})
 
     lines = []
     for x, y in itertools.product(ours, theirs):
@@ -99,78 +121,69 @@ def _ordered(x: _Key, y: _Key) -> _Pair:
     return min(x, y), max(x, y)
 
 
-def _common_count(selections: Sequence[Selection]) -> int:
-    for selection in selections:
-        selection.require_some()
-    if len(selections[0]) != len(selections[-1]):
-        raise _mismatch(selections, f"they have {len(selections[0]):,} and {len(selections[-1]):,} rows")
-    if len(selections[0]) < 2:
-        raise UsageError(f"CKA needs at least 2 rows, and {selections[0].name} has 1. Select more rows.")
-    return len(selections[0])
-
-
-def _mismatch(selections: Sequence[Selection], how: str) -> UsageError:
-    names = " and ".join(f"{selection.name} of {selection.model.name}" for selection in selections)
-    step = f" If the tokenizers differ, compare texts with {flag('pool', 'mean')}." if selections[0].per_token else ""
-    return UsageError(
-        f"CKA needs the same {'tokens' if selections[0].per_token else 'texts'} in {names}, but {how}. Extract the "
-        f"same texts in the same order for both.{step}"
-    )
-
-
-def _squared_norms(
-    selections: Sequence[Selection], pairs: list[_Pair], count: int, executor: Executor
-) -> dict[_Pair, float]:
-    """‖XᵀY‖² of each pair. Tasks take different rows if the products are small, or else different pairs."""
-    sizes = [8 * selections[x[0]].width(x[1]) * selections[y[0]].width(y[1]) for x, y in pairs]
+def _squared_norms(pairing: Pairing, pairs: list[_Pair], executor: Executor) -> _Norms:
+    """Tasks take different rows if the products are small, or else different pairs."""
+    count = pairing.count
+    sizes = [8 * _width(pairing, x) * _width(pairing, y) for x, y in pairs]
+    by_kernels = 8 * count**2 < min(sizes)
+    if by_kernels:
+        sizes = [8 * count**2] * len(pairs)
     tiles: dict[int, list[_Pair]] = {}
     for pair, end in zip(pairs, itertools.accumulate(sizes), strict=True):
         tiles.setdefault(end // _TASK_BYTES, []).append(pair)
     chunks = -(-count // _CHUNK_ROWS)
-    tasks = max(min(_ALL_TASKS_BYTES // sum(sizes), chunks // _FEWEST_CHUNKS, _MOST_TASKS), 1) if len(tiles) == 1 else 1
+    tasks = 1
+    if len(tiles) == 1 and not by_kernels:
+        tasks = max(min(_ALL_TASKS_BYTES // sum(sizes), chunks // _FEWEST_CHUNKS, _MOST_TASKS), 1)
     edges = [min(chunks * task // tasks * _CHUNK_ROWS, count) for task in range(tasks + 1)]
     spans = [range(*ends) for ends in itertools.pairwise(edges)]
-    folds = [functools.partial(_products, selections, tile) for tile in tiles.values()]
-    norms = scan_rows(selections, folds, _norms, spans, executor)
-    return {pair: norm for some in norms for pair, norm in some.items()}
+    folds = [functools.partial(_kernels if by_kernels else _products, pairing, tile) for tile in tiles.values()]
+    taken = scan_rows(pairing.selections, folds, operator.methodcaller("norms"), spans, executor)
+    return taken[0][0], {pair: norm for _, norms in taken for pair, norm in norms.items()}
 
 
-def _norms(products: _Products) -> dict[_Pair, float]:
-    return {pair: float(np.vdot(product, product)) for pair, product in products.products.items()}
+def _width(pairing: Pairing, key: _Key) -> int:
+    return pairing.selections[key[0]].width(key[1])
 
 
-def _products(selections: Sequence[Selection], pairs: list[_Pair], rows: range) -> _Products:
+def _values(pairing: Pairing, keys: Sequence[_Key], chunk: Sequence[list[Piece]]) -> dict[_Key, Floats]:
+    blocks: dict[_Key, list[Floats]] = {key: [] for key in keys}
+    for side, (selection, pieces) in enumerate(zip(pairing.selections, chunk, strict=True)):
+        hooks = [hook for owner, hook in keys if owner == side]
+        for block in selection.blocks(hooks, pieces) if hooks else ():
+            blocks[side, block.hook].append(block.rows)
+    return {key: np.concatenate(blocks.pop(key)) for key in keys}
+
+
+def _products(pairing: Pairing, pairs: list[_Pair], rows: range) -> _Products:
     """Rows are taken relative to the first one, so that subtracting their mean at the end loses no digits."""
     keys = sorted({key for pair in pairs for key in pair})
-    widths = {key: selections[key[0]].width(key[1]) for key in keys}
-    products = {(x, y): np.zeros((widths[x], widths[y])) for x, y in pairs}
-    sums, origins = {key: np.zeros(widths[key]) for key in keys}, dict[_Key, Floats]()
-    identity = ["token" if selections[0].per_token else "text"] if len(selections) > 1 else []
-    for chunk in in_step(selections, rows, _CHUNK_ROWS, identity):
-        if identity:
-            _require_same(
-                selections,
-                *(selection.frame(identity, some) for selection, some in zip(selections, chunk, strict=True)),
-            )
-        blocks: dict[_Key, list[Floats]] = {key: [] for key in keys}
-        for side, (selection, pieces) in enumerate(zip(selections, chunk, strict=True)):
-            hooks = [hook for owner, hook in keys if owner == side]
-            for block in selection.blocks(hooks, pieces) if hooks else ():
-                blocks[side, block.hook].append(block.rows)
-        values = {key: np.concatenate(blocks.pop(key)) for key in keys}
+    products = {(x, y): np.zeros((_width(pairing, x), _width(pairing, y))) for x, y in pairs}
+    sums = {key: np.zeros(_width(pairing, key)) for key in keys}
+    origins: dict[_Key, Floats] = {}
+    count = 0
+    for chunk in pairing.chunks(rows, _CHUNK_ROWS):
+        count += sum(map(len, chunk[0]))
+        values = _values(pairing, keys, chunk)
         for key, some in values.items():
             some -= origins.setdefault(key, some[0].copy())
             sums[key] += some.sum(axis=0)
         for (x, y), product in products.items():
             product += values[x].T @ values[y]
+    offsets = {key: total / max(count, 1) for key, total in sums.items()}
     for (x, y), product in products.items():
-        product -= np.outer(sums[x] / len(rows), sums[y])
-    return _Products(len(rows), {key: origins[key] + sums[key] / len(rows) for key in keys}, products)
+        product -= np.outer(offsets[x], sums[y])
+    return _Products(count, {key: origins.get(key, 0) + offsets[key] for key in keys}, products)
 
 
-def _require_same(selections: Sequence[Selection], ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
-    """Imported rows may have no tokens or texts, and then only their order can be trusted."""
-    one, another = (table.iloc[:, 0].astype(object) for table in (ours, theirs))
-    if (differs := one.notna() & another.notna() & (one != another)).any():
-        row = differs.idxmax()
-        raise _mismatch(selections, f"one has {one[row]!r:.60} where the other has {another[row]!r:.60}")
+def _kernels(pairing: Pairing, pairs: list[_Pair], rows: range) -> _Kernels:
+    chunk = next(pairing.chunks(rows, len(rows)), None)
+    if chunk is None:
+        return _Kernels(0, {}, [])
+    kernels = {}
+    for key in sorted({key for pair in pairs for key in pair}):
+        (values,) = _values(pairing, [key], chunk).values()
+        values -= values[0].copy()  # so that equal rows give exactly zero
+        values -= values.mean(axis=0)
+        kernels[key] = values @ values.T
+    return _Kernels(len(values), kernels, pairs)

@@ -1,27 +1,31 @@
-"""Principal components, and `pca`: a map of rows on the top two."""
+"""`pca`: a map of rows on their top two principal components."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from actstore.analyze.massive_rows import scan_moments
+from actstore.analyze.eigen import is_worth_iterating, leading, leading_of_rows, principal_axes as principal_axes
 from actstore.analyze.points import Color, MaxPoints, Points, Tokens
+from actstore.analyze.scan import MOMENTS, Measure, scan
 from actstore.options import Address, Seed, Workers, checked
 from actstore.results import Result
 from actstore.runtime import Executor
 from actstore.stats import Floats, Moments
-from actstore.store import Selections
+from actstore.store import Selection, Selections
+
+_CACHED_VALUES = 1 << 16
+# Above so many, each block's are taken in float32: twice as fast, and exact enough for the top of the spectrum.
+_MANY_PRODUCTS = 1 << 30
+_ROUGH_MOMENTS = Measure(Moments, lambda block: Moments.of(block.rows), ("rough moments",), merges=True, dtype=np.float32)
 
 
-def principal_axes(moments: Moments, subtract_mean: bool) -> Floats:
-    """The right singular vectors as rows, as many as the rank, each with its largest coordinate positive."""
-    squares, vectors = np.linalg.eigh(moments.scatter if subtract_mean else moments.gram)
-    rounding = len(squares) * np.finfo(float).eps
-    # Subtracting the mean leaves its rounding error behind, even where all rows are the same.
-    floor = max(squares[-1] * rounding, moments.count * (moments.mean @ moments.mean) * rounding**2)
-    axes = vectors.T[squares > floor][::-1]
-    largest = np.take_along_axis(axes, np.abs(axes).argmax(axis=1, keepdims=True), axis=1)
-    return np.asarray(axes * np.sign(largest))
+class _Plane(NamedTuple):
+    mean: Floats
+    axes: Floats  # (2, width), with zeros for an axis that the rows lack
+    shares: Floats  # of the variance
 
 
 @checked
@@ -41,9 +45,9 @@ def pca(
     components come from all the selected rows of all the datasets, centred together, even if only a sample is mapped.
     `explained_x` and `explained_y` are the fractions of the variance that lie along the two axes.
 
-    It reads all the rows once, and then the mapped rows. Memory holds the mapped rows and a Gram matrix for each
-    hook. In Python, `details["components"][hook]` is the (2, width) array of components, and `details["mean"][hook]`
-    is the row that was subtracted.
+    It reads the mapped rows and, if they are a sample, all the rows once. Memory then holds a Gram matrix for each
+    hook too. In Python, `details["components"][hook]` is the (2, width) array of components, and
+    `details["mean"][hook]` is the row that was subtracted.
 
     Args:
         datasets: One or more datasets, which are mapped together.
@@ -54,16 +58,47 @@ def pca(
     points = Points.choose(datasets, color, tokens, max_points, seed, method="PCA", fewest=2)
     executor = Executor(workers, address)
     with executor.session():
-        (moments, warnings), values = scan_moments(points.whole, executor), points.values(executor)
-    maps, explained, planes, means = {}, {}, {}, {}
-    for hook, rows in values.items():
-        together = functools.reduce(Moments.merge, [by_hook[hook] for by_hook in moments])
-        axes = principal_axes(together, subtract_mean=True)[:2]
-        plane = planes[hook] = np.vstack([axes, np.zeros((2 - len(axes), len(together.mean)))])
-        maps[hook], means[hook] = (rows - together.mean) @ plane.T, together.mean
-        shares = np.vecdot(plane @ together.scatter, plane) / (np.trace(together.scatter) or 1)
-        explained[hook] = {"explained_x": shares[0], "explained_y": shares[1]}
-    points.notes.extend(warnings)
+        values = points.values(executor)
+        is_whole = points.shown is points.whole
+        planes = (
+            {hook: _of_rows(rows) for hook, rows in values.items()} if is_whole else _scanned(points.whole, executor)
+        )
+    maps = {hook: _projected(rows, planes[hook]) for hook, rows in values.items()}
+    explained = {
+        hook: {"explained_x": plane.shares[0], "explained_y": plane.shares[1]} for hook, plane in planes.items()
+    }
     result = points.result(maps, "pca", explained)
-    result.details |= {"components": planes, "mean": means}
+    result.details["components"] = {hook: plane.axes for hook, plane in planes.items()}
+    result.details["mean"] = {hook: plane.mean for hook, plane in planes.items()}
     return result
+
+
+def _projected(rows: NDArray[np.float32], plane: _Plane) -> Floats:
+    blocks = np.array_split(rows, -(-rows.size // _CACHED_VALUES))
+    return np.concatenate([(block - plane.mean) @ plane.axes.T for block in blocks])
+
+
+def _scanned(selections: Sequence[Selection], executor: Executor) -> dict[str, _Plane]:
+    products = sum(map(len, selections)) * selections[0].width(selections[0].hooks[0]) ** 2
+    scanned = scan(selections, [_ROUGH_MOMENTS if products > _MANY_PRODUCTS else MOMENTS], executor)
+    return {
+        hook: _of_moments(functools.reduce(Moments.merge, [by_hook[hook][0] for by_hook in scanned]))
+        for hook in selections[0].hooks
+    }
+
+
+def _of_rows(rows: NDArray[np.float32]) -> _Plane:
+    if not is_worth_iterating(min(rows.shape), 2) or (rows[1:] == rows[0]).all():
+        return _of_moments(Moments.of(rows.astype(np.float64)))
+    mean = rows.mean(axis=0, dtype=np.float64)
+    centred = rows - mean.astype(np.float32)
+    return _plane(mean, *leading_of_rows(centred, 2), float(np.vecdot(centred, centred).sum(dtype=np.float64)))
+
+
+def _of_moments(moments: Moments) -> _Plane:
+    return _plane(moments.mean, *leading(moments, subtract_mean=True, most=2), moments.total_square)
+
+
+def _plane(mean: Floats, squares: Floats, axes: Floats, total_square: float) -> _Plane:
+    lacking = 2 - len(axes)
+    return _Plane(mean, np.pad(axes, ((0, lacking), (0, 0))), np.pad(squares, (0, lacking)) / (total_square or 1))

@@ -13,13 +13,15 @@ from actstore.analyze.decomposition import (
 )
 from actstore.analyze.scan import scan
 from actstore.analyze.subjects import PLACE, at_hooks_of, frame, place, single_selection
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.hooks import format_layers
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
 from actstore.runtime import Executor
 from actstore.stats import Floats, Integers
 from actstore.store import Selection, for_grouping
+
+_FEWEST_GROUPS = 10
 
 
 def cluster_cosines(context: Floats, groups: Integers) -> tuple[float, float]:
@@ -52,14 +54,14 @@ def contexts(
     Args:
         dataset: A dataset that was extracted with --window.
         by: The column that puts the windows into groups, such as document or source.
-        reference: A dataset of general text, whose mean is subtracted. Default: the dataset itself; with only a few
-            groups, that makes them look further apart than they are.
+        reference: A dataset of general text, whose mean is subtracted. Default: the dataset itself, if it has
+            at least 10 groups.
 
     Examples:
         actstore extract acts web.csv --name windows --window 16 --layers 6
         actstore analyze contexts acts windows --by document --plot contexts.png
     """
-    selection = single_selection(dataset)
+    selection = single_selection(dataset).with_massive()
     positions, count = common_positions(selection)
     column = for_grouping(by)
     labels = selection.select(pool="mean").frame([column])[column].rename(by)
@@ -67,7 +69,15 @@ def contexts(
     if (groups < 0).any() or len(names) < 2:
         problem = f"is empty for {(groups < 0).sum():,} of" if (groups < 0).any() else "has the same value in all"
         raise UsageError(f"{by!r} {problem} the {count:,} windows of {selection.name}. Choose another column.")
-    (general,) = at_hooks_of(selection, [selection if reference is None else single_selection(reference)])
+    # With G equal groups, subtracting their own mean gives unrelated groups a cosine of 1 / (G − 1).
+    if reference is None and len(groups) ** 2 < _FEWEST_GROUPS * np.square(np.bincount(groups)).sum():
+        raise UsageError(
+            f"The windows of {selection.name} lie mostly in fewer than {_FEWEST_GROUPS} groups of {by!r}, so their own "
+            f"mean would make unrelated groups look alike. Add {flag('reference')}, with windows of general text."
+        )
+    (general,) = at_hooks_of(
+        selection, [selection if reference is None else single_selection(reference).with_massive()]
+    )
     require_tokens(general)
     executor = Executor(workers, address)
     with executor.session():

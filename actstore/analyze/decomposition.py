@@ -124,7 +124,7 @@ def decompose(dataset: Selection, *, workers: Workers = None, address: Address =
 
     It reads the activations once. Memory holds a vector for each position and each sequence.
     """
-    selection = single_selection(dataset)
+    selection = single_selection(dataset).with_massive()
     require_windows(selection)
     (sums,) = scan([selection], [BY_POSITION, BY_SEQUENCE], Executor(workers, address))
     return {hook: Decomposition._of(selection, hook, *sums.pop(hook)) for hook in selection.hooks}

@@ -6,10 +6,9 @@ from typing import Self
 import numpy as np
 
 from actstore.analyze.scan import Block, Measure
-from actstore.stats import Floats, Integers
+from actstore.stats import MASSIVE_RATIO, Floats, Integers
 
-MOST_LONGEST = 1000
-MASSIVE = 5  # a row is massive if it is more than this many times as long as the median
+MOST_LONGEST = 20
 
 
 @dataclass(frozen=True)
@@ -69,20 +68,8 @@ class Lengths:
         return float(mean + spread * ((rank - ends[index] + count + 0.5) / count - 0.5))
 
     @property
-    def is_dominated(self) -> bool:
-        """Whether under 1% of the rows hold over half of the squared length."""
-        rows, squares = (np.append(0, np.cumsum(values[::-1])) for values in (self.counts, self.squares))
-        return bool(np.interp((self.count - 1) // 100, rows, squares) > squares[-1] / 2)
-
-    @property
-    def cutoff(self) -> float:
-        """The length above which a row is massive."""
-        return MASSIVE * self.quantile(0.5)
-
-    def massive(self) -> tuple[int, float]:
-        """The number of massive rows, and their share of the squared length."""
-        above = self.totals / self.counts > self.cutoff
-        return int(self.counts[above].sum()), float(self.squares[above].sum() / (self.squares.sum() or 1))
+    def massive(self) -> int:
+        return int(self.counts[self.totals / self.counts > MASSIVE_RATIO * self.quantile(0.5)].sum())
 
 
 def _top(lengths: Floats) -> Integers:
@@ -106,5 +93,3 @@ def _binned(
 
 
 LENGTHS = Measure(Lengths, lambda block: Lengths.of(block, 16_384), ("lengths", 16_384, MOST_LONGEST))
-# Merged from the datasets of a union, its histogram is right, but its `sequences` do not say which dataset they are of.
-COARSE_LENGTHS = Measure(Lengths, lambda block: Lengths.of(block, 1024), ("lengths", 1024, MOST_LONGEST), merges=True)

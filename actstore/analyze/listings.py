@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -55,12 +54,6 @@ class Listing(Result):
         for table in self._lazy[1]() if self._lazy else [self.table]:
             for start in range(0, len(table), _ROWS_AT_ONCE):
                 yield from Result(table.iloc[start : start + _ROWS_AT_ONCE]).records()
-
-    def _json_pieces(self) -> Iterator[str]:
-        yield "["
-        for index, record in enumerate(self._each_record()):
-            yield (",\n " if index else "") + json.dumps(record, default=str)
-        yield "]"
 
     def _for_people(self) -> pd.DataFrame:
         return pd.DataFrame(self._shown(_ROWS_IN_A_REPR)) if self._lazy else super()._for_people()

@@ -10,8 +10,8 @@ from actstore.analyze.decomposition import (
     require_windows,
     unit_rows,
 )
+from actstore.analyze.eigen import singular_values
 from actstore.analyze.scan import MOMENTS, scan
-from actstore.analyze.spectra import singular_values
 from actstore.analyze.subjects import PLACE, frame, place, single_selection
 from actstore.errors import UsageError
 from actstore.options import Address, Workers, checked
@@ -76,7 +76,7 @@ def geometry(dataset: Selection, *, workers: Workers = None, address: Address = 
         actstore extract acts web.csv --name windows --window 32 --layers 6
         actstore analyze geometry acts windows --plot spiral.png
     """
-    selection = single_selection(dataset)
+    selection = single_selection(dataset).with_massive()
     require_windows(selection, fewest_positions=4)
     (sums,) = scan([selection], [BY_POSITION, BY_SEQUENCE, MOMENTS], Executor(workers, address))
     lines, by_hook = [], {}

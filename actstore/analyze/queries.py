@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -11,13 +11,14 @@ from pydantic import Field
 
 from actstore.analyze import scores
 from actstore.analyze.listings import Listing
-from actstore.analyze.subjects import single_selection
+from actstore.analyze.subjects import only_one, single_selection
 from actstore.errors import UsageError, flag
+from actstore.hooks import head_of
 from actstore.options import Address, Count, Workers, checked
 from actstore.results import Result, with_columns
 from actstore.runtime import Executor
 from actstore.stats import Integers
-from actstore.store import Piece, Selection, as_list
+from actstore.store import Piece, Selection
 from actstore.vectors import Vector
 
 _Index = Annotated[int, Field(ge=0)]
@@ -38,8 +39,8 @@ def query(
 ) -> Result:
     """List the selected rows, or rank them by a vector, by one neuron, or by their likeness to a row.
 
-    Scored rows leave position 0 out. If you save the result as .npy, the file holds the float32 values of the listed
-    rows at one hook. Only the printed rows of a long list are read, until you ask for its whole table.
+    Scored rows leave out position 0 and massive rows. If you save the result as .npy, the file holds the float32 values
+    of the listed rows at one hook. Only the printed rows of a long list are read, until you ask for its whole table.
 
     Args:
         dataset: The dataset whose rows to list.
@@ -74,7 +75,7 @@ def query(
             f"{flag('like')}."
         )
     if not ways:
-        selection = as_list(dataset)[0]
+        selection = only_one(dataset)
         selection.require_complete()
         return _all(selection) if top is None else _first(selection, top)
 
@@ -88,17 +89,21 @@ def query(
         return _all_scored(selection, directions, cosine, executor, notes)
 
     sign = -1 if lowest else 1
-    best = scores.highest_rows(selection, {h: sign * directions[h] for h in selection.hooks}, top, executor, cosine)
+    best = scores.highest_rows(selection, directions, top, executor, cosine, sign)
     tables = []
     for hook, highest in best.items():
-        table = _table_at(selection, highest.rows, numbered=along is None or cosine)
-        tables.append(with_columns(table, hook=hook, score=sign * highest.scores))
+        table = _table_at(selection.alone(hook), highest.rows, numbered=along is None or cosine)
+        tables.append(with_columns(table, **_named(hook), score=sign * highest.scores))
     return Listing.of(
         selection,
         pd.concat(tables, ignore_index=True),
         notes=notes,
         save_values=lambda path: _save_at(selection, best[selection.hooks[0]].rows, path),
     )
+
+
+def _named(hook: str) -> dict[str, Any]:
+    return {"hook": hook} if head_of(hook) is None else {"hook": hook, "head": head_of(hook)}
 
 
 def _columns(selection: Selection) -> list[str]:
@@ -124,14 +129,16 @@ def _all_scored(
     def whole() -> pd.DataFrame:
         rows = selection.frame(columns)
         (by_hook,) = scores.score_rows([selection], directions, executor, cosine)
-        return pd.concat([with_columns(rows, hook=h, score=values) for h, values in by_hook.items()], ignore_index=True)
+        return pd.concat(
+            [with_columns(rows, **_named(h), score=values) for h, values in by_hook.items()], ignore_index=True
+        )
 
     def slices() -> Iterator[pd.DataFrame]:
+        scored = scores.scored(selection, directions, cosine)
         for hook in selection.hooks:
             for piece in selection.pieces(columns):
-                blocks = selection.blocks([hook], [piece])
-                values = np.concatenate([scores.scores_of(block.rows, directions[hook], cosine) for block in blocks])
-                yield with_columns(selection.frame(columns, [piece]), hook=hook, score=values)
+                values = scored.values(hook, [piece], np.float64)[:, 0]
+                yield with_columns(selection.frame(columns, [piece]), **_named(hook), score=values)
 
     count = selection.require_some() * len(selection.hooks)
     return Listing(selection, count, whole, slices, notes=notes, save_values=selection.save)
@@ -169,6 +176,7 @@ def _table_at(selection: Selection, rows: Integers, numbered: bool = False) -> p
 
 
 def _save_at(selection: Selection, rows: Integers, path: Path) -> None:
-    values = selection.only(rows).to_numpy()
-    with path.open("wb") as file:
-        np.save(file, values[_ranks(rows)])
+    values = selection.only(rows).to_numpy()[_ranks(rows)]
+    with path.open("wb") as file:  # np.save would hide a full disk
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
+        file.write(values.data)

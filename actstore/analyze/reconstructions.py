@@ -7,10 +7,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from actstore.analyze.components import principal_axes
-from actstore.analyze.lengths import COARSE_LENGTHS
-from actstore.analyze.massive_rows import scan_moments, warnings
-from actstore.analyze.scan import Measure, scan
+from actstore.analyze.eigen import principal_axes
+from actstore.analyze.scan import MOMENTS, Measure, scan
 from actstore.analyze.subjects import PLACE, analysed, at_hooks_of, frame, place, single_selection
 from actstore.errors import UsageError, flag
 from actstore.options import Address, Count, Workers, checked
@@ -68,24 +66,20 @@ def reconstruction(
     executor = Executor(workers, address)
     with executor.session():
         components, means = {}, {}
-        (of_fitted,), notes = scan_moments([fitted], executor)
-        for hook, moments in of_fitted.items():
-            axes = principal_axes(moments, subtract_mean)
+        (of_fitted,) = scan([fitted], [MOMENTS], executor)
+        for hook, (moments,) in of_fitted.items():
+            axes = principal_axes(moments, subtract_mean, ks[-1])
             if ks[-1] > len(axes):
                 raise UsageError(
                     f"{flag('k', ks[-1])} is above the rank of {fitted.name} at {hook}, which is {len(axes)} "
                     f"({moments.count:,} rows of width {len(moments.mean)}). Use a smaller k, or fit on more rows."
                 )
-            components[hook], means[hook] = axes[: ks[-1]].copy(), moments.mean * subtract_mean
-        measured = scan(
-            selections, lambda hook: [_measure(components[hook], means[hook], ks), COARSE_LENGTHS], executor
-        )
-        for selection, by_hook in zip(selections, measured, strict=True):
-            notes += warnings(selection, {hook: statistics[1] for hook, statistics in by_hook.items()}, executor)
+            components[hook], means[hook] = axes, moments.mean * subtract_mean
+        measured = scan(selections, lambda hook: [_measure(components[hook], means[hook], ks)], executor)
 
     lines = []
     for selection, by_hook in zip(selections, measured, strict=True):
-        for hook, (sums, _) in by_hook.items():
+        for hook, (sums,) in by_hook.items():
             lengths, squares = np.split(sums.total, 2)
             if not lengths[0]:
                 raise UsageError(f"Every row of {selection.name} is zero at {hook}. Select other rows or hooks.")
@@ -100,9 +94,11 @@ def reconstruction(
                 for column, count in enumerate(ks, 1)
             ]
     details = {"components": components, "mean": means}
-    return Result(frame(lines), notes=dict.fromkeys(notes), hidden=PLACE, details=details, kind="reconstruction")
+    return Result(frame(lines), hidden=PLACE, details=details, kind="reconstruction")
 
 
 def _measure(axes: Floats, mean: Floats, ks: Sequence[int]) -> Measure:
     fitted = hashlib.sha256(axes.tobytes() + mean.tobytes()).hexdigest()
-    return Measure(Sum, lambda block: Sum.of(misses(block.rows - mean, axes, ks)), ("misses", fitted, ks), merges=True)
+    return Measure(
+        Sum, lambda block: Sum.of(misses(block.rows - mean, axes, ks)), ("misses", fitted, ks), merges=True, alone=True
+    )

@@ -14,13 +14,15 @@ from typing import Any, TypeVar
 import numpy as np
 from dask.delayed import Delayed, delayed
 
+from actstore.hooks import is_residual, stored_hook
 from actstore.runtime import Executor, stretches
-from actstore.stats import Collected, Moments, Statistic, Sum, UnitSum
+from actstore.stats import Collected, Moments, Statistic, Sum, Summary, UnitSum
 from actstore.store import Block as Block, Selection, load_statistic, save_statistic, stored_summary
 
 _HOOKS_A_TASK = 4  # they share the work of the filter; each holds a Gram matrix
 _FEW_TASKS, _MANY_TASKS = 64, 512  # Dask-on-Ray holds the results of all tasks at once
 _PARTS_A_TASK = 16  # before there are more than a few tasks
+_ROWS_READ = -1  # in the place of a measure: the count of the stored rows that a task has read
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +33,14 @@ class Measure:
     take: Callable[[Block], Statistic]
     facts: tuple[object, ...] | None = None  # its name and all that `take` depends on, if it is to be cached
     merges: bool = False  # whether those of a union's datasets merge into the union's, which numbers its rows anew
+    alone: bool = False  # whether each hook has its own rows; otherwise they match, and go if massive at any hook
+    dtype: type[np.floating[Any]] = np.float64  # the narrowest type of rows that it takes
 
 
-SUM = Measure(Sum, lambda block: Sum.of(block.rows), ("sum",), merges=True)
-UNIT_SUM = Measure(UnitSum, lambda block: UnitSum.of(block.rows), ("unit sum",), merges=True)
-MOMENTS = Measure(Moments, lambda block: Moments.of(block.rows), ("moments",), merges=True)
-ROWS = Measure(Collected, lambda block: Collected(block.rows.astype(np.float32)))
+SUM = Measure(Sum, lambda block: Sum.of(block.rows), ("sum",), merges=True, alone=True)
+UNIT_SUM = Measure(UnitSum, lambda block: UnitSum.of(block.rows), ("unit sum",), merges=True, alone=True)
+MOMENTS = Measure(Moments, lambda block: Moments.of(block.rows), ("moments",), merges=True, alone=True)
+ROWS = Measure(Collected, lambda block: Collected(block.rows), dtype=np.float32)
 
 _Wanted = Mapping[str, Sequence[Measure]]  # by hook
 _Known = dict[tuple[str, Measure], Statistic]
@@ -55,30 +59,31 @@ def scan(
     What is cached is not read again, even if it is only one dataset of a union. An empty selection is an error.
     """
     asked = [{h: measures(h) if callable(measures) else measures for h in selection.hooks} for selection in selections]
-    apart = [_apart(selection, wanted) for selection, wanted in zip(selections, asked, strict=True)]
-    pairs = [(one, wanted) for some, wanted in zip(apart, asked, strict=True) for one in some]
-    taken = iter(_take(pairs, executor))
+    shares = [_shares(selection, wanted) for selection, wanted in zip(selections, asked, strict=True)]
+    taken = iter(_take(list(itertools.chain(*shares)), executor))
     answers = []
-    for some, wanted in zip(apart, asked, strict=True):
-        with_rows = list(filter(None, itertools.islice(taken, len(some))))
-        if not with_rows:
-            raise some[0].empty_error()
-        answers.append(
-            {hook: [_in_turn([held[hook, how] for held in with_rows]) for how in wanted[hook]] for hook in wanted}
-        )
+    for selection, wanted, some in zip(selections, asked, shares, strict=True):
+        held: dict[tuple[str, Measure], list[Statistic]] = {}
+        for key, statistic in itertools.chain(*(known.items() for known in itertools.islice(taken, len(some)))):
+            held.setdefault(key, []).append(statistic)
+        if any((hook, measure) not in held for hook in wanted for measure in wanted[hook]):
+            raise selection.empty_error()
+        answers.append({hook: [_in_turn(held[hook, measure]) for measure in wanted[hook]] for hook in wanted})
+        selection.note_massive(each_alone=_are_alone(wanted))
     return answers
 
 
 def scan_rows(
     selections: Sequence[Selection],
-    folds: Sequence[Callable[[range], S]],
-    finish: Callable[[S], T],
+    folds: Sequence[Callable[[range], Any]],
+    finish: Callable[[Any], T],
     spans: Sequence[range],
     executor: Executor,
 ) -> list[T]:
     """A scan for statistics of several hooks or selections at once, whose tasks are spans of rows and not parts.
 
-    Each fold takes its statistic of each span. These are merged and given to `finish` before they leave the workers.
+    Each fold takes its statistic of each span. Those of several spans are merged. They are given to `finish` before
+    they leave the workers.
     """
     leaves = [[delayed(functools.partial(fold, rows))() for rows in spans] for fold in folds]
     results = [delayed(finish)(_merged(tasks, _merge_one)) for tasks in leaves]
@@ -101,12 +106,23 @@ def _require_visible(selections: Sequence[Selection]) -> None:
 def is_cached(selection: Selection, measures: Sequence[Measure]) -> bool:
     """Whether `scan` would read no activations."""
     wanted = dict.fromkeys(selection.hooks, measures)
-    return all(len(_known(one, wanted)) == len(wanted) * len(measures) for one in _apart(selection, wanted))
+    return all(len(_known(one, some)) == len(some) * len(measures) for one, some in _shares(selection, wanted))
 
 
-def _apart(selection: Selection, wanted: _Wanted) -> list[Selection]:
+def _are_alone(wanted: _Wanted) -> bool:
+    return all(measure.alone for measures in wanted.values() for measure in measures)
+
+
+def _shares(selection: Selection, wanted: _Wanted) -> list[tuple[Selection, _Wanted]]:
+    """What is scanned and cached by itself: each dataset of a union, and each hook that has rows of its own."""
     merges = all(measure.merges for measures in wanted.values() for measure in measures)
-    return selection.apart() if merges else [selection]
+    datasets = selection.apart() if merges else [selection]
+    if not (_are_alone(wanted) and selection.view.drop_massive):
+        return [(one, wanted) for one in datasets]
+    groups: dict[str, dict[str, Sequence[Measure]]] = {}
+    for hook, measures in wanted.items():
+        groups.setdefault(hook if is_residual(hook) else "", {})[hook] = measures
+    return [(one.alone(*group), group) for one in datasets for group in groups.values()]
 
 
 def _in_turn(statistics: Sequence[Statistic]) -> Statistic:
@@ -121,6 +137,8 @@ def _take(pairs: Sequence[tuple[Selection, _Wanted]], executor: Executor) -> lis
         for (selection, wanted), held in zip(pairs, known, strict=True)
         for group in _groups(_missing(selection, wanted, held) if selection.record.has_rows else {})
     ]
+    for selection, _, group in jobs:
+        selection.prepare(list(group))
     leaves = [_leaves(selection, group, len(jobs)) for selection, _, group in jobs]
     folded = executor.compute(
         [_merged(tasks, _merge_all) for tasks in leaves],
@@ -129,14 +147,22 @@ def _take(pairs: Sequence[tuple[Selection, _Wanted]], executor: Executor) -> lis
         check=pairs[0][0].union.require_visible,
     )
     for (selection, held, group), statistics in zip(jobs, folded, strict=True):
-        taken = {(hook, group[hook][index]): statistic for (hook, index), statistic in statistics.items()}
+        taken = {
+            (hook, group[hook][index]): statistic
+            for (hook, index), statistic in statistics.items()
+            if index != _ROWS_READ
+        }
         held |= taken
-        _remember(selection, taken)
+        _remember(selection, taken, {hook: statistics[hook, _ROWS_READ] for hook, _ in taken})
     return known
 
 
-def _remember(selection: Selection, taken: _Known) -> None:
-    named = [(hook, how.facts, statistic) for (hook, how), statistic in taken.items() if how.facts is not None]
+def _remember(selection: Selection, taken: _Known, rows_read: Mapping[str, Any]) -> None:
+    named = [
+        (hook, measure.facts, statistic, rows_read[hook].count * selection.row_bytes(hook))
+        for (hook, measure), statistic in taken.items()
+        if measure.facts is not None
+    ]
     list(selection.union.storage.map(lambda one: save_statistic(selection, *one), named))
 
 
@@ -144,7 +170,7 @@ def _known(selection: Selection, wanted: _Wanted) -> _Known:
     """From the cache or, for a dataset without rows, from its summaries."""
     asked = [(hook, measure) for hook, measures in wanted.items() for measure in measures]
     if not selection.record.has_rows and all(measure in (SUM, UNIT_SUM, MOMENTS) for _, measure in asked):
-        summaries = {hook: stored_summary(selection.union.first, hook, selection.view.keep_first) for hook in wanted}
+        summaries = {hook: _summary(selection, hook) for hook in wanted}
         if not all(summary.moments.count for summary in summaries.values()):
             return {}
         kept = {hook: summary.statistics(selection.view.center_rows) for hook, summary in summaries.items()}
@@ -156,13 +182,19 @@ def _known(selection: Selection, wanted: _Wanted) -> _Known:
     return {key: statistic for key, statistic in zip(named, cached, strict=True) if statistic is not None}
 
 
+def _summary(selection: Selection, hook: str) -> Summary:
+    if hook != stored_hook(hook):
+        selection.union.require_rows()
+    return stored_summary(selection.union.first, hook, selection.view.keep_first, selection.keeps_massive)
+
+
 def _missing(selection: Selection, wanted: _Wanted, known: _Known) -> _Wanted:
     """What is left to take. The cheap sums come along, so that a later cosine or vector need not read again."""
     left = {hook: [m for m in measures if (hook, m) not in known] for hook, measures in wanted.items()}
     cheap = {
         hook: [measure for measure in (SUM, UNIT_SUM) if measure not in wanted[hook]]
         for hook, measures in left.items()
-        if any(measure.facts for measure in measures)
+        if any(measure.facts and measure.dtype is np.float64 for measure in measures)
     }
     cached = _known(selection, cheap)
     return {
@@ -173,9 +205,11 @@ def _missing(selection: Selection, wanted: _Wanted, known: _Known) -> _Wanted:
 
 
 def _groups(wanted: _Wanted) -> Iterator[_Wanted]:
-    hooks = list(wanted)
-    for first in range(0, len(hooks), _HOOKS_A_TASK):
-        yield {hook: wanted[hook] for hook in hooks[first : first + _HOOKS_A_TASK]}
+    """The heads of a layer stay together, so that it is read once."""
+    layers = list(dict.fromkeys(map(stored_hook, wanted)))
+    for first in range(0, len(layers), _HOOKS_A_TASK):
+        some = layers[first : first + _HOOKS_A_TASK]
+        yield {hook: measures for hook, measures in wanted.items() if stored_hook(hook) in some}
 
 
 def _leaves(selection: Selection, wanted: _Wanted, jobs: int) -> list[Delayed]:
@@ -187,9 +221,11 @@ def _leaves(selection: Selection, wanted: _Wanted, jobs: int) -> list[Delayed]:
 
 def _fold(selection: Selection, wanted: _Wanted, parts: Sequence[int]) -> _Found:
     stacks: dict[tuple[str, int], list[Statistic]] = {}
-    for block in selection.blocks(list(wanted), selection.pieces(["position"], parts)):
+    dtype = np.result_type(*(measure.dtype for measures in wanted.values() for measure in measures))
+    for block in selection.blocks(list(wanted), selection.pieces(["position"], parts), dtype):
         for index, measure in enumerate(wanted[block.hook]):
             _push(stacks.setdefault((block.hook, index), []), measure.take(block))
+        _push(stacks.setdefault((block.hook, _ROWS_READ), []), Sum(len(block.piece.stored), np.zeros(0)))
     return {key: _in_turn(stack) for key, stack in stacks.items()}
 
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from actstore.analyze.scan import Measure, scan
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks, layer_of
 from actstore.runtime import Executor
 from actstore.stats import Collected, Floats, Integers
@@ -15,6 +15,8 @@ from actstore.store import Filter, RowStep, Selection
 from actstore.vectors import Vector
 
 Directions = Mapping[str, Floats]  # by hook
+
+_SCORES = Measure(Collected, lambda block: Collected(block.rows[:, 0]))
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ def at_neuron(selection: Selection, neuron: int) -> dict[str, Floats]:
 
 def like_row(selection: Selection, row: int) -> dict[str, Floats]:
     """The values of a row of the dataset, whether or not the selection has it. For pooled rows, it is a sequence."""
+    if selection.view.per:
+        raise UsageError(f"{flag('like')} takes the number of a row or of a sequence. Leave out {flag('per')}.")
     whole = selection.with_steps(step for step in selection.steps if not isinstance(step, RowStep))
     whole.union.require_rows()
     count = whole.record.rows if selection.per_token else whole.record.sequences
@@ -97,28 +101,25 @@ def scores_of(rows: Floats, direction: Floats, cosine: bool = False) -> Floats:
     return np.asarray(np.divide(scores, lengths, out=np.zeros_like(scores), where=lengths > 0))
 
 
+def scored(selection: Selection, directions: Directions, cosine: bool = False) -> Selection:
+    """The selection with one column, each row's score. Under `pool="max"`, that is its tokens' largest score."""
+    return selection.scored(lambda hook, rows: scores_of(rows, directions[hook], cosine))
+
+
 def score_rows(
     selections: Sequence[Selection], directions: Directions, executor: Executor, cosine: bool = False
 ) -> list[dict[str, Floats]]:
     """For each selection and hook, every row's score. Memory holds a number for each row."""
-
-    def measure(direction: Floats) -> Measure:
-        return Measure(Collected, lambda block: Collected(scores_of(block.rows, direction, cosine)))
-
-    scanned = scan(selections, lambda hook: [measure(directions[hook])], executor)
+    scanned = scan([scored(selection, directions, cosine) for selection in selections], [_SCORES], executor)
     return [{hook: scores.values for hook, (scores,) in by_hook.items()} for by_hook in scanned]
 
 
 def highest_rows(
-    selection: Selection, directions: Directions, most: int, executor: Executor, cosine: bool = False
+    selection: Selection, directions: Directions, most: int, executor: Executor, cosine: bool = False, sign: int = 1
 ) -> dict[str, Highest]:
-    """For each hook, the `most` rows with the highest scores. Memory does not grow with the selection."""
-
-    def measure(direction: Floats) -> Measure:
-        return Measure(
-            Highest,
-            lambda block: Highest.among(most, scores_of(block.rows, direction, cosine), block.piece.row_numbers),
-        )
-
-    (scanned,) = scan([selection], lambda hook: [measure(directions[hook])], executor)
+    """For each hook, the `most` highest of the rows that `selection.alone(hook)` has, in memory that does not grow."""
+    measure = Measure(
+        Highest, lambda block: Highest.among(most, sign * block.rows[:, 0], block.piece.row_numbers), alone=True
+    )
+    (scanned,) = scan([scored(selection, directions, cosine)], [measure], executor)
     return {hook: highest for hook, (highest,) in scanned.items()}

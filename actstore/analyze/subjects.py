@@ -27,7 +27,11 @@ def analysed(selections: Selections) -> list[Selection]:
 
 
 def single_selection(selection: Selection) -> Selection:
-    selections = analysed(selection)
+    return only_one(selection).as_analysed()
+
+
+def only_one(selection: Selections) -> Selection:
+    selections = as_list(selection)
     if len(selections) > 1:
         raise UsageError(f"This takes one selection, but it was given {len(selections)}. Call it once for each.")
     return selections[0]
@@ -47,7 +51,8 @@ def unlike_rows(selections: Sequence[Selection]) -> list[str]:
         if selection.pooling == "last":
             rows = "last tokens"
         else:
-            rows = f"all tokens, {'with' if selection.includes_first else 'without'} position 0"
+            tokens = "maxima of tokens" if selection.pooling == "max" else "all tokens"
+            rows = f"{tokens}, {'with' if selection.includes_first else 'without'} position 0"
         return f"{rows}, centred" if selection.view.center_rows else rows
 
     ways = {way(s): s.name for s in selections if s.record.pooling != "pooled"}
@@ -82,7 +87,7 @@ def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selectio
                     f"{hook} is {leader.width(hook)} wide in {leader.name} and {other.width(hook)} in {other.name}. "
                     "Check the arrays that were imported."
                 )
-        aligned.append(other.at(leader.hooks))
+        aligned.append(other.alone(*leader.hooks))
     return aligned
 
 

@@ -200,10 +200,6 @@ class _Sections:
                 results.append(make([selection], [statistics]))
             except UsageError as error:
                 notes.append(f"Left out. {error}")
-        if len({result.table["rows"].iloc[0] for result in results}) > 1 and measure is MOMENTS:
-            notes.append(
-                "Singular values grow with the number of rows, which differs here, so compare only the shapes."
-            )
         if self.selections:
             yield _Panel(image=image(lambda: plot(results)) if results else None, notes=notes)
 
@@ -234,7 +230,9 @@ class _Sections:
             record, few = selection.record, self._few_hooks(selection)
             if not record.has_rows or record.pooling or record.tokens % record.sequences:
                 continue
-            if record.sequences > WINDOWS and not is_cached(few.as_analysed(), [BY_POSITION, BY_SEQUENCE, MOMENTS]):
+            if record.sequences > WINDOWS and not is_cached(
+                few.as_analysed().with_massive(), [BY_POSITION, BY_SEQUENCE, MOMENTS]
+            ):
                 few = _spread_sample(few, WINDOWS * record.tokens // record.sequences)
             with contextlib.suppress(UsageError):  # its lengths divide evenly by chance, or are very short
                 result = analyze.geometry(few, **self.executor.options)

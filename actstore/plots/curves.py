@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from actstore.analyze import unnumbered
 from actstore.plots.style import Figure, label_axes, legend, ordered_color, panels, series_style, short, text
 
-_NAMING = ("source", "model", "dataset", "fit")
+_NAMING = ("source", "model", "dataset", "fit", "test", "vector")
 _ACCURACY = "Reconstruction accuracy"
 
 
@@ -134,6 +134,9 @@ def spectrum(table: pd.DataFrame) -> Figure:
     table = table[(table["singular_value"] > 1e-5 * largest) | (table["index"] == 0)]  # the rest is rounding
     # On a linear axis, the few leading values that matter most would be squeezed against the edge.
     labels = ("Rank, from the largest", "Singular value")
+    if "rows" in table and table["rows"].nunique() > 1:  # a singular value grows with the root of the count
+        table = table.assign(singular_value=table["singular_value"] / table["rows"] ** 0.5)
+        labels = (labels[0], "Singular value / √rows")
     figure = _by_hook(
         table.assign(rank=table["index"] + 1), "rank", "singular_value", labels, xscale="log", yscale="log"
     )

@@ -29,12 +29,13 @@ from .format.layout import (
     token_field as token_field,
     vector_key as vector_key,
 )
-from .format.summaries import Summaries as Summaries, stored_summary as stored_summary
+from .format.summaries import RowKind as RowKind, Summaries as Summaries, stored_summary as stored_summary
 from .format.vocabulary import Vocabulary as Vocabulary, write_vocabulary as write_vocabulary
 from .read.cache import load_statistic as load_statistic, save_statistic as save_statistic
 from .read.filters import columns_of as columns_of
 from .read.frames import free_memory as free_memory
-from .read.pairing import in_step as in_step
+from .read.left_out import note_left_out as note_left_out
+from .read.pairing import Pairing as Pairing
 from .read.pieces import Block as Block, Piece as Piece
 from .read.row_columns import RowColumns as RowColumns
 from .read.steps import Filter as Filter

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import html
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,16 +17,19 @@ from pydantic import NonNegativeInt
 
 from actstore.drafts import replacing
 from actstore.errors import UsageError, flag, listing, suggestion
-from actstore.hooks import describe_hooks
+from actstore.hooks import describe_hooks, head_of, stored_hook
 from actstore.notes import note
 from actstore.options import Count, Names, Seed, checked
 from actstore.records import ModelRecord
 from actstore.results import Result, check_suffix
+from actstore.stats import Floats
 from actstore.store.format.arrays import Values
 from actstore.store.format.columns import DOCUMENT_KEY, SEQUENCE_KEY, how_to_get
 from actstore.store.format.layout import DatasetRecord
+from actstore.store.format.summaries import massive_count
 from actstore.store.read import steps
 from actstore.store.read.frames import free_memory, to_frame
+from actstore.store.read.left_out import DropFirst, DropMassive, keeps_massive, note_left_out
 from actstore.store.read.pieces import Piece
 from actstore.store.read.stream import Stream
 from actstore.store.read.views import view_of
@@ -73,7 +76,7 @@ class Selection(Stream):
     def to_numpy(self, dtype: DTypeLike = "float32") -> Values:
         """The values of the one selected hook, as (rows, width). It refuses if they would not fit in memory.
 
-        Unlike analyses and batches, it includes position 0. To leave that out, select `where="position > 0"`.
+        Unlike analyses and batches, it includes position 0 and massive rows.
         """
         kind = _float_dtype(dtype)
         hook = self.only_hook()
@@ -142,11 +145,11 @@ class Selection(Stream):
         split_workers: bool = True,
         normalize: Normalize = False,
     ) -> Batches:
-        """One epoch of (size, width) tensors, without position 0 unless that is kept.
+        """One epoch of (size, width) tensors, without position 0 and massive rows unless those are kept.
 
-        If several hooks are selected, each batch is a dict with a tensor for each hook, and their rows match. The
-        result is a torch IterableDataset with a length. It reads ahead in the background, and its memory holds two
-        buffers and about five bits for each stored row.
+        If several hooks are selected, each batch is a dict with a tensor for each hook. Their rows match, so a token
+        is left out if it is massive at any of them. The result is a torch IterableDataset with a length. It reads ahead
+        in the background, and its memory holds two buffers and about five bits for each stored row.
 
         Args:
             size: The number of rows in a batch.
@@ -183,10 +186,12 @@ class Selection(Stream):
             buffer_rows=buffer_rows,
             split_workers=split_workers,
         )
-        return Batches(self.as_analysed(), order, dtype, columns, normalize)
+        analysed = self.as_analysed()
+        analysed.note_massive()
+        return Batches(analysed, order, dtype, columns, normalize)
 
     def __repr__(self) -> str:
-        shown = (step.options() for step in self.steps if not isinstance(step, steps.Filter | steps.DropFirst))
+        shown = (step.options() for step in self.steps if not isinstance(step, steps.Filter | DropFirst | DropMassive))
         facts = [f"{name}={value!r}" for options in shown for name, value in options.items() if value]
         if self.per_token and self.record.has_position_zero and not (self.view.keep_first or self.view.drop_first):
             facts.append("position 0 is in arrays and rows, but not in analyses and batches")
@@ -229,7 +234,7 @@ class Selection(Stream):
 
     @property
     def pooling(self) -> str | None:
-        """How a sequence became one row, here or in the store: 'last', 'mean' or, if that is unknown, 'pooled'."""
+        """How a sequence became one row, here or in the store: 'last', 'mean', 'max' or, if unknown, 'pooled'."""
         return self.view.pool or self.record.pooling
 
     @property
@@ -240,7 +245,7 @@ class Selection(Stream):
     @property
     def is_averaged(self) -> bool:
         """Whether a row's values come from several stored rows."""
-        return self.record.per_token and self.view.pool not in (None, "last")
+        return (self.record.per_token or self.moves_rows) and self.view.pool not in (None, "last")
 
     @property
     def has_tokens(self) -> bool:
@@ -261,11 +266,30 @@ class Selection(Stream):
 
     def describe(self, hook: str) -> dict[str, Any]:
         """The columns of a result that say where in which model it was taken."""
-        return self.union.first.describe(hook)
+        described = self.union.first.describe(stored_hook(hook)) | {"hook": hook}
+        return described if head_of(hook) is None else described | {"head": head_of(hook)}
+
+    def row_bytes(self, hook: str) -> int:
+        """The size of a stored row."""
+        dataset = self.union.first
+        return dataset.record.row_bytes(*dataset.source(stored_hook(hook)))
 
     def at(self, hooks: Iterable[str]) -> Selection:
         """The same rows at these hooks, which need not be among its own."""
         return dataclasses.replace(self, hooks=tuple(hooks))
+
+    def alone(self, *hooks: str) -> Selection:
+        """At these hooks, with the rows that it would have if they alone were selected."""
+        own = (step.at(hooks) if isinstance(step, DropMassive) else step for step in self.steps)
+        return self.at(hooks).with_steps(own)
+
+    def with_massive(self) -> Selection:
+        """With the tokens whose rows are massive, which `as_analysed` left out."""
+        return self.with_steps(step for step in self.steps if not isinstance(step, DropMassive))
+
+    def scored(self, score: Callable[[str, Floats], Floats]) -> Selection:
+        """With a width of 1: `score(hook, rows)` of its rows or, under `pool="max"`, the largest over their tokens."""
+        return self.then(steps.Scored(score))
 
     def whole(self, *filters: str) -> Selection:
         """Every stored row of its datasets, or those that pass these filters, without any of its steps."""
@@ -282,17 +306,35 @@ class Selection(Stream):
         return [dataclasses.replace(self, union=one).with_steps(self.steps) for one in self.union.apart()]
 
     def as_analysed(self) -> Selection:
-        """As analyses see it: known to be complete, and without position 0 unless that is to be kept."""
+        """As analyses see it: known to be complete, and without position 0 and massive rows unless they are kept."""
         self.require_complete()
         for dataset in self.union.datasets:
             record = dataset.record
             if record.is_imported and record.has_position_zero and not self.view.keep_first:
                 _note_first_rows(dataset.storage.url(record.folder), record.name, record.sequences)
-        return self.then(steps.DropFirst())
+        return self.then(DropFirst(), DropMassive(self.hooks))
+
+    @property
+    def keeps_massive(self) -> bool:
+        return keeps_massive(self.steps)
+
+    def note_massive(self, each_alone: bool = False) -> None:
+        """Say how many massive rows are left out: at all its hooks together, or at each of them alone."""
+        step = next((step for step in self.steps if isinstance(step, DropMassive)), None)
+        if step is None:
+            return
+        if not self.record.has_rows:
+            counts = {hook: sum(massive_count(one, hook) for one in self.union.datasets) for hook in self.hooks}
+            note_left_out(self.name, counts)
+        elif each_alone:
+            step.massive.prepare(self.hooks)
+            note_left_out(self.name, {hook: step.at([hook]).dropped() for hook in self.hooks})
+        else:
+            note_left_out(self.name, {"": step.dropped()})
 
     def require_complete(self) -> None:
         for dataset in self.union.datasets:
-            dataset.require(self.hooks)
+            dataset.require(list(dict.fromkeys(map(stored_hook, self.hooks))))
 
     def require_some(self) -> int:
         """Return the number of rows, and refuse a selection that has none."""

@@ -30,6 +30,7 @@ from actstore.store.format.layout import (
     StoreRecord,
     dataset_key,
 )
+from actstore.store.format.lengths import Lengths, stored_lengths, write_lengths
 from actstore.store.format.summaries import Summaries, merge_summaries, read_summaries, write_summaries
 from actstore.store.format.tables import read_table, write_table
 from actstore.store.format.vocabulary import read_vocabulary, write_vocabulary
@@ -117,11 +118,12 @@ def new_extraction(
     source: str | None = None,
     dtype: Dtype | None = None,
     standards: Mapping[str, Standard] | None = None,
+    cutoffs: Mapping[str, float] | None = None,
 ) -> ExtractionRecord:
     """An int8 extraction can be written only once it has its standards."""
     chunk_rows = int(np.gcd(CHUNK_ROWS, record.shard_rows))
     dtype, standards = dtype or record.first_dtype, dict(standards or {})
-    digests = [standard.digest for standard in standards.values()]
+    digests = [*(standard.digest for standard in standards.values()), *([dict(cutoffs)] if cutoffs else [])]
     return ExtractionRecord.model_construct(
         dataset=record.folder,
         fingerprint=fingerprint(dict(hooks), dtype, record.precision, chunk_rows, source, *digests),
@@ -130,13 +132,14 @@ def new_extraction(
         source=source,
         dtype=dtype,
         standards=standards,
+        cutoffs=dict(cutoffs or {}),
     )
 
 
 def widen(dataset: Dataset, narrow: ExtractionRecord) -> tuple[Dataset, ExtractionRecord]:
     """Replace an unfinished float16 extraction by an empty one of float32, and return the dataset with it."""
     storage, record = dataset.storage, dataset.record
-    wide = new_extraction(record, narrow.hooks, dtype="float32")
+    wide = new_extraction(record, narrow.hooks, dtype="float32", cutoffs=narrow.cutoffs)
     storage.delete(narrow.receipts_prefix)
     storage.delete(f"{narrow.group_key}/")
     require_room(storage, record, record.bytes_of(wide))
@@ -207,6 +210,8 @@ def write_part(
     """Write a part's table of rows and its shard, or its summaries, for every hook, and then its receipt."""
     storage, record = dataset.storage, dataset.record
 
+    lengths: dict[str, Lengths | None] = {}
+
     def write(hook: str) -> tuple[str, str] | None:
         content = values[hook]
         if not isinstance(content, np.ndarray):
@@ -219,6 +224,7 @@ def write_part(
         shape = len(record.rows_of(part)), extraction.stored_width(hook)
         if content.shape != shape or content.dtype != record.dtype_of(extraction, hook):
             raise ValueError(f"Part {part} of {hook} was computed as {content.dtype} of the shape {content.shape}.")
+        lengths[hook] = stored_lengths(dataset, extraction, hook, content)
         crcs = bytearray()
         shard = encode_shard(content, record.shard_rows, extraction.chunk_rows, crcs)
         storage.write(extraction.shard_key(hook, part), shard)
@@ -229,6 +235,7 @@ def write_part(
         if record.has_rows:
             write_rows(dataset, part)
         checks = {hook: pair for hook, pair in zip(extraction.hooks, written, strict=True) if pair}
+    write_lengths(dataset, extraction, part, {hook: some for hook in checks if (some := lengths[hook]) is not None})
     crcs, sums = ({hook: pair[kind] for hook, pair in checks.items()} for kind in (0, 1))
     storage.write(extraction.receipt_key(part), Receipt(part=part, crcs=crcs, sums=sums).encode())
 

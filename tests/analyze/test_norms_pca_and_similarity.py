@@ -1,4 +1,5 @@
-import re
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,7 @@ from sklearn.decomposition import PCA
 
 import actstore as ax
 from actstore import analyze
+from actstore.errors import UsageError
 from actstore.store.store import store_of
 from tests import oracles
 
@@ -40,57 +42,49 @@ def test_norms_name_the_token_with_the_longest_row(store, stories, tiny):
     assert line["tokens"].startswith(repr(line["token"]))
 
 
-def advised_filter(result):
-    (warning,) = (note for note in result.notes if "massive" in note)
-    return re.search(r"where='(.*)'", warning)[1]
-
-
-@pytest.mark.parametrize(
-    ("massive", "lengths", "advice"),
-    [
-        ([7, 1500], None, "NOT (sequence IN (7, 1500))"),
-        ([103], [100] * 20, "NOT (sequence = 1 AND position = 3)"),
-        (range(0, 2000, 200), [200] * 10, "position > 0"),
-        (range(5, 2000, 200), [200] * 10, "position NOT IN (5)"),
-    ],
-)
-def test_massive_rows_are_pointed_out_with_a_filter_that_removes_them(holding, massive, lengths, advice):
-    rows = np.random.default_rng(0).normal(size=(2000, 8))
-    plain = holding(rows, lengths=lengths)
-    rows[list(massive)] *= 100
-    selection = holding(rows, lengths=lengths, shard_rows=300)
-    results = [analyze.spectrum(selection), analyze.reconstruction(plain, fit=selection)]
-    results += [analyze.reconstruction(selection, fit=plain), analyze.norms(selection)]
-    assert [advised_filter(result) for result in results] == [advice] * 4
-    assert len(selection.select(where=advice)) == 2000 - len(massive)
-    assert not any("massive" in note for note in analyze.spectrum([plain, selection.select(where=advice)]).notes)
-
-
-def test_the_filter_for_a_union_names_the_dataset(holding):
+def test_norms_of_a_union_name_the_dataset(holding):
     rows = np.ones((300, 2))
     first = holding(rows)
     rows[7] = 100
     second = holding(rows)
     union = store_of(first)[f"{first.name}+{second.name}"]
-    assert advised_filter(analyze.spectrum(union)) == f"NOT (dataset = '{second.name}' AND sequence IN (7))"
     assert analyze.norms(union).table[["member", "sequence"]].to_numpy().tolist() == [[second.name, 7]]
 
 
-@pytest.mark.parametrize(("count", "length", "is_warned"), [(9, 10.6, True), (9, 10.4, False), (30, 100, False)])
-def test_the_warning_needs_under_one_percent_of_rows_to_hold_over_half(holding, count, length, is_warned):
-    rows = np.ones((1000, 1))
-    rows[:count] = length
-    assert any("massive" in note for note in analyze.spectrum(holding(rows)).notes) == is_warned
+@pytest.mark.parametrize(("count", "width", "most"), [(40, 900, 5000), (600, 500, 5000), (600, 500, 9), (5000, 500, 9), (450, 700, 9)])
+def test_pca_of_wide_rows_is_the_exact_one(holding, count, width, most):
+    random = np.random.default_rng(0)
+    rows = (random.normal(size=(count, width)) / np.arange(1, width + 1) + 3).astype("float32")
+    result = analyze.pca(holding(rows, shard_rows=128), max_points=most)
+    theirs = PCA(2, svd_solver="full").fit(rows.astype(float))
+    np.testing.assert_allclose(result.details["components"][HOOKS[0]], theirs.components_, atol=1e-5)
+    np.testing.assert_allclose(
+        result.table[["explained_x", "explained_y"]].iloc[0], theirs.explained_variance_ratio_, 1e-5
+    )
 
 
-@pytest.mark.model
-def test_pythias_massive_full_stops_are_found(tmp_path):
-    texts = [f"The number {n} came up. " + "and then the rain went on " * 16 for n in range(10)]
-    ax.extract_activations(tmp_path, texts, name="a", model="EleutherAI/pythia-70m", hooks="resid_post", layers=2)
-    rows = ax.open_store(tmp_path)["a"]
-    where = advised_filter(analyze.spectrum(rows))
-    assert set(rows.select(where=f"NOT ({where})").rows["token"]) == {"."}
-    assert analyze.norms(rows.select(where=where)).table["massive"][0] == 0
+@pytest.mark.parametrize("analysis", [analyze.pca, analyze.spectrum, analyze.similarity])
+def test_few_wide_rows_take_no_square_matrix_and_no_more_cache_than_their_own_size(holding, analysis):
+    selection = holding(np.random.default_rng(0).normal(size=(20, 6000)), "float16")
+    analysis(holding(np.eye(5)))  # so that imports are not counted
+    tracemalloc.start()
+    analysis(selection)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6000**2
+    cached = Path(store_of(selection).location).glob(f"cache/{selection.name}/*/*")
+    assert sum(path.stat().st_size for path in cached) < 20 * 6000 * 2
+
+
+def test_similarity_refuses_tokens_that_follow_different_ones(tmp_path, tiny):
+    ax.extract_activations(tmp_path, ["a cat sat", "a dog ran"], name="a", model=tiny, layers=0)
+    ax.extract_activations(tmp_path, ["#a cat sat", "#a dog ran"], name="opened", layers=0, no_bos=True)
+    ax.extract_activations(tmp_path, ["a cat sat", "a fog ran"], name="changed", layers=0)
+    store = ax.open_store(tmp_path)
+    with pytest.raises(UsageError, match=r"at position 0, where the other has '#'. Extract both with the same `bos"):
+        analyze.similarity(store["a"], other=store["opened"])
+    with pytest.raises(UsageError, match="one has 'd' at position 3, where the other has 'f'"):
+        analyze.similarity(store["a[position > 5]"], other=store["changed[position > 5]"])
 
 
 @pytest.mark.parametrize("most", [5000, 20])
@@ -141,7 +135,7 @@ def test_similarity_is_the_cka_of_the_same_tokens(
 
 def test_similarity_refuses_rows_that_are_not_the_same(store, stories):
     ax.extract_activations(store, stories[::-1], name="reversed")
-    with pytest.raises(ax.ActstoreError, match=r"same tokens .* one has '0' where the other has '2'"):
+    with pytest.raises(ax.ActstoreError, match=r"same tokens .* one has '0' at position 1, where the other has '2'"):
         analyze.similarity(store["stories"], other=store["reversed"])
     with pytest.raises(ax.ActstoreError, match=r"same texts .* they have 24 and 8 rows"):
         analyze.similarity(store["stories"], other=store["stories[split = 'test']"].select(pool="mean"))

@@ -15,7 +15,7 @@ from actstore.extract.run.quantising import Quantiser
 from actstore.hooks import LOSS
 from actstore.models import download, empty, gram_for, positions_in, upload
 from actstore.stats import Integers, Moments, Summary, UnitSum
-from actstore.store import SCALE_BYTES, DatasetRecord, ExtractionRecord, Stored, Summaries
+from actstore.store import SCALE_BYTES, DatasetRecord, ExtractionRecord, RowKind, Stored, Summaries
 
 _VALUES_A_RUN = 1 << 14  # that are copied in the time that Python takes to start a copy
 
@@ -70,10 +70,13 @@ class Sink(Protocol):
 
 
 def sink_for(record: DatasetRecord, extraction: ExtractionRecord, hook: str, rows: int, device: torch.device) -> Sink:
+    cutoff = extraction.cutoffs.get(hook)
     if not record.has_rows:
-        return SummarySink(hook, extraction.hooks[hook], device)
+        return SummarySink(hook, extraction.hooks[hook], device, cutoff)
     quantiser = Quantiser(extraction.standards[hook], device) if hook in extraction.standards else None
-    return RowSink(hook, record.dtype_of(extraction, hook), rows, extraction.stored_width(hook), device, quantiser)
+    return RowSink(
+        hook, record.dtype_of(extraction, hook), rows, extraction.stored_width(hook), device, quantiser, cutoff
+    )
 
 
 def _picked(values: Tensor, wanted: Tensor | None, some: Tensor) -> Tensor:
@@ -97,19 +100,36 @@ def _long_runs(values: Tensor, wanted: Tensor | None, targets: Tensor) -> list[l
     return runs if len(runs) * _VALUES_A_RUN <= len(sources) * values.shape[1] else []
 
 
+def _means(rows: Tensor, counts: Tensor, cutoff: float | None) -> Tensor:
+    """The mean of each run of rows, without those that are longer than the cutoff, unless all are."""
+    total = functools.partial(torch.segment_reduce, reduce="sum", lengths=counts, unsafe=True, initial=0)
+    means: Tensor = total(rows) / counts.clamp(min=1)[:, None]
+    if cutoff is None:
+        return means
+    weights = (torch.linalg.vector_norm(rows, dim=1, keepdim=True) <= cutoff).double()
+    ordinary = total(weights)
+    return torch.where(ordinary > 0, total(rows * weights) / ordinary, means)
+
+
 class RowSink:
     def __init__(
-        self, hook: str, dtype: str, rows: int, width: int, device: torch.device, quantiser: Quantiser | None
+        self,
+        hook: str,
+        dtype: str,
+        rows: int,
+        width: int,
+        device: torch.device,
+        quantiser: Quantiser | None,
+        cutoff: float | None,
     ) -> None:
         self._hook = hook
         self._quantiser = quantiser
+        self._cutoff = cutoff
         self._rows = empty((rows + 1, width), getattr(torch, dtype), device)
 
     def add(self, values: Tensor, wanted: Tensor | None, routing: Routing) -> None:
         if pool := routing.loss_pool if self._hook == LOSS else routing.pool:
-            chosen = _picked(values, wanted, pool.tokens).double()
-            totals = torch.segment_reduce(chosen, "sum", lengths=pool.counts, unsafe=True, initial=0)
-            rows = self._stored(totals / pool.counts.clamp(min=1)[:, None])
+            rows = self._stored(_means(_picked(values, wanted, pool.tokens).double(), pool.counts, self._cutoff))
         elif not self._quantiser and (runs := _long_runs(values, wanted, routing.targets)):
             for source, target, count in runs:
                 self._rows[target : target + count].copy_(values[source : source + count])
@@ -154,53 +174,71 @@ def _rows_on_host(hook: str, values: Tensor, extremes: Tensor, wait: Callable[[]
 
 
 class SummarySink:
-    """Sums in float64. The Gram matrix is taken about the first batch's mean, which keeps its digits."""
-
-    def __init__(self, hook: str, width: int, device: torch.device) -> None:
-        def zeros(*shape: int) -> dict[bool, Tensor]:
-            return {first: torch.zeros(shape, dtype=torch.float64, device=device) for first in (True, False)}
-
+    def __init__(self, hook: str, width: int, device: torch.device, cutoff: float | None) -> None:
+        kinds: list[RowKind] = ["first", "ordinary"] if cutoff is None else ["first", "ordinary", "massive"]
         self._hook = hook
-        self._counts = {True: 0, False: 0}
-        self._shifts = zeros(width)
-        self._totals = zeros(width)
-        self._grams = zeros(width, width)
-        # Of the rows as they are, and centred
-        self._units = zeros(2, width)
-        self._nonzero = zeros(2)
-        self._lengths = zeros(2)
+        self._cutoff = cutoff
+        self._sums = {kind: _Sums(width, device) for kind in kinds}
 
     def add(self, values: Tensor, wanted: Tensor | None, routing: Routing) -> None:
         for first, chosen in routing.by_first.items():
             if not len(chosen):
                 continue
             rows = _picked(values, wanted, chosen).double()
-            for index, version in enumerate((rows, rows - rows.mean(dim=1, keepdim=True))):
-                norms = torch.linalg.vector_norm(version, dim=1)
-                self._units[first][index] += torch.where(norms > 0, 1 / norms, 0) @ version
-                self._nonzero[first][index] += (norms > 0).sum()
-                self._lengths[first][index] += norms.sum()
-            if not self._counts[first]:
-                self._shifts[first] = rows.mean(dim=0)
-            rows = rows - self._shifts[first]
-            self._counts[first] += len(rows)
-            self._totals[first] += rows.sum(dim=0)
-            self._grams[first] += gram_for(rows.device)(rows)
+            if first or self._cutoff is None:
+                self._sums["first" if first else "ordinary"].add(rows, rows.new_ones(len(rows)))
+                continue
+            is_massive = torch.linalg.vector_norm(rows, dim=1) > self._cutoff
+            self._sums["ordinary"].add(rows, (~is_massive).double())
+            if rows.is_cuda:  # picking rows by their values would wait for the GPU
+                self._sums["massive"].add(rows, is_massive.double())
+            elif is_massive.any():
+                self._sums["massive"].add(rows[is_massive], is_massive[is_massive].double())
 
     def finish(self) -> Callable[[slice], Summaries]:
-        moving = {}
-        for first, count in self._counts.items():
-            step = self._totals[first] / max(count, 1)
-            scatter = self._grams[first].addr_(step, step, alpha=-count)
-            sums = (self._units[first], self._nonzero[first], self._lengths[first])
-            moving[first] = download(self._shifts[first] + step, scatter, *sums)
-        hook, counts = self._hook, self._counts
-        return lambda rows: {first: _summary(hook, counts[first], *moving[first]) for first in counts}
+        hook = self._hook
+        moving = {kind: sums.finish() for kind, sums in self._sums.items()}
+        return lambda rows: {kind: _summary(hook, *on_its_way) for kind, on_its_way in moving.items()}
 
 
-def _summary(hook: str, count: int, sums: list[Tensor], wait: Callable[[], None]) -> Summary:
+class _Sums:
+    """Sums in float64. The Gram matrix is taken about the first batch's mean, which keeps its digits."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        zeros = functools.partial(torch.zeros, dtype=torch.float64, device=device)
+        self._count = zeros(1)
+        self._shift = zeros(width)
+        self._total = zeros(width)
+        self._gram = zeros(width, width)
+        # Of the rows as they are, and centred
+        self._units = zeros(2, width)
+        self._nonzero = zeros(2)
+        self._lengths = zeros(2)
+
+    def add(self, rows: Tensor, weights: Tensor) -> None:
+        """A weight is 1 for a row that counts, and otherwise 0."""
+        for index, version in enumerate((rows, rows - rows.mean(dim=1, keepdim=True))):
+            norms = torch.linalg.vector_norm(version, dim=1) * weights
+            self._units[index] += torch.where(norms > 0, 1 / norms, 0) @ version
+            self._nonzero[index] += (norms > 0).sum()
+            self._lengths[index] += norms.sum()
+        count = weights.sum()
+        self._shift = torch.where(self._count > 0, self._shift, weights @ rows / count.clamp(min=1))
+        rows = (rows - self._shift).mul_(weights[:, None])
+        self._count += count
+        self._total += rows.sum(dim=0)
+        self._gram += gram_for(rows.device)(rows)
+
+    def finish(self) -> tuple[list[Tensor], Callable[[], None]]:
+        step = self._total / self._count.clamp(min=1)
+        scatter = self._gram.addr_(step, self._total, alpha=-1)
+        return download(self._count, self._shift + step, scatter, self._units, self._nonzero, self._lengths)
+
+
+def _summary(hook: str, sums: list[Tensor], wait: Callable[[], None]) -> Summary:
     wait()
-    mean, scatter, units, nonzero, lengths = (tensor.numpy() for tensor in sums)
+    counts, mean, scatter, units, nonzero, lengths = (tensor.numpy() for tensor in sums)
+    count = int(counts[0])
     _require_finite(hook, bool(np.isfinite(scatter.diagonal()).all()))
     raw, centred = (UnitSum(int(nonzero[i]), count - int(nonzero[i]), units[i], float(lengths[i])) for i in (0, 1))
     return Summary(Moments(count, mean, scatter), raw, centred)

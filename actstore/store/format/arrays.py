@@ -28,6 +28,7 @@ T = TypeVar("T")
 _SUMMED_COLUMNS = 4
 _SUM_TOLERANCE = 2**-8  # of the summed magnitudes: a retried writer on other hardware rounds differently
 _INT8_SUM_TOLERANCE = 2**-6  # and may then round a value to the next integer
+_CACHED_VALUES = 1 << 17  # as many as stay in the processor's cache
 _CRC_BYTES = 4
 _CRC_OF_INTACT = 0x48674BC7  # the CRC-32C of any bytes followed by their own CRC-32C
 _KEPT_CRC_BYTES = 256 << 20  # two billion rows, so that a shuffled epoch reads each receipt once
@@ -115,6 +116,20 @@ class HookArray:
         """The given ascending rows, in `dtype` or in that of `out`. Only their chunks are fetched."""
         ((_, values),) = read_all(self.storage, [Read(self, rows, self.dtype if out is None else out, None)])
         return values
+
+    def lengths(self, stored: Stored) -> NDArray[np.float32]:
+        """The length of each of these rows, which are as they are stored."""
+        lengths = np.empty(len(stored), np.float32)
+        values = np.empty((max(_CACHED_VALUES // self.width, 1), self.width), np.float32)
+        for start in range(0, len(stored), len(values)):
+            some = values[: len(stored) - start]
+            self._convert(stored[start : start + len(some)], some)
+            np.vecdot(some, some, out=lengths[start : start + len(some)])
+        return np.sqrt(lengths)
+
+    def part_lengths(self, part: int) -> NDArray[np.float32]:
+        rows = self.dataset.rows_of(part)
+        return self.lengths(self.read(np.arange(rows.start, rows.stop), self.empty(len(rows), self.stored_dtype)))
 
     def _plan(self, rows: Integers, opened: set[tuple[int, int]]) -> list[_Run]:
         """`opened` has the shards that earlier runs are about to open."""

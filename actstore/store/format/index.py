@@ -131,21 +131,30 @@ def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any]:
     return low, high
 
 
+def load(dataset: Dataset, name: str) -> bool:
+    """Put a table into `dataset.index`, and return whether there was one."""
+    if name not in dataset.index and _is_worth_keeping(dataset.record):
+        with contextlib.suppress(DamagedError):  # only a seal can vouch for it
+            dataset.index[name] = read_table(dataset.storage, dataset.record.index_key(name), check=lambda _: False)
+    return name in dataset.index
+
+
+def keep(dataset: Dataset, tables: dict[str, pa.Table]) -> None:
+    dataset.index.update(tables)
+    with contextlib.suppress(StorageError):  # then they serve this process alone
+        _save(dataset.storage, dataset.record, tables)
+
+
 def _table(dataset: Dataset, name: str, build: Callable[[Dataset], dict[str, pa.Table]]) -> pa.Table:
     record = dataset.record
-    if name not in dataset.index and _is_worth_keeping(record):
-        with contextlib.suppress(DamagedError):  # only a seal can vouch for it
-            dataset.index[name] = read_table(dataset.storage, record.index_key(name), check=lambda _: False)
-    if name not in dataset.index:
+    if not load(dataset, name):
         if record.parts > _SLOW_PARTS:
             note(
                 f"Indexing the {record.parts:,} parts of {record.name!r}. Unless the store is read-only, this "
                 "happens once.",
                 at_once=True,
             )
-        dataset.index.update(tables := build(dataset))
-        with contextlib.suppress(StorageError):  # then it serves this process alone
-            _save(dataset.storage, record, tables)
+        keep(dataset, build(dataset))
     return dataset.index[name]
 
 

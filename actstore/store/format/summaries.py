@@ -1,7 +1,8 @@
-"""The files of a `--keep stats` dataset: for each hook, a summary of position 0 and one of all other rows."""
+"""The files of a `--keep stats` dataset: for each hook, a summary of position 0, of massive rows, and of the others."""
 
 import functools
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,22 +13,24 @@ from actstore.store.format.dataset import Dataset
 from actstore.store.format.layout import REPAIR
 from actstore.store.format.tables import read_table, write_table
 
-Summaries = Mapping[bool, Summary]  # by whether the rows are at position 0
+RowKind = Literal["first", "ordinary", "massive"]
+Summaries = Mapping[RowKind, Summary]  # with massive rows apart only if the hook has a cutoff
 
 
 def write_summaries(storage: Storage, key: str, summaries: Summaries) -> None:
-    both = [summaries[True], summaries[False]]
+    each = list(summaries.values())
     columns = {
-        "first": [True, False],
-        "count": [summary.moments.count for summary in both],
-        "mean": [summary.moments.mean for summary in both],
-        "scatter": [_upper_triangle(summary.moments.scatter) for summary in both],
-        "unit_count": [summary.units.count for summary in both],
-        "unit_sum": [summary.units.total for summary in both],
-        "centred_unit_count": [summary.centred_units.count for summary in both],
-        "centred_unit_sum": [summary.centred_units.total for summary in both],
-        "unit_lengths": [summary.units.lengths for summary in both],
-        "centred_unit_lengths": [summary.centred_units.lengths for summary in both],
+        "first": [kind == "first" for kind in summaries],
+        "massive": [kind == "massive" for kind in summaries],
+        "count": [summary.moments.count for summary in each],
+        "mean": [summary.moments.mean for summary in each],
+        "scatter": [_upper_triangle(summary.moments.scatter) for summary in each],
+        "unit_count": [summary.units.count for summary in each],
+        "unit_sum": [summary.units.total for summary in each],
+        "centred_unit_count": [summary.centred_units.count for summary in each],
+        "centred_unit_sum": [summary.centred_units.total for summary in each],
+        "unit_lengths": [summary.units.lengths for summary in each],
+        "centred_unit_lengths": [summary.centred_units.lengths for summary in each],
     }
     write_table(storage, key, pa.table(columns))
 
@@ -37,7 +40,7 @@ def _upper_triangle(matrix: Floats) -> Floats:
 
 
 def read_summaries(storage: Storage, key: str) -> Summaries:
-    return _summaries(read_table(storage, key, advice=REPAIR, check=lambda table: len(_summaries(table)) == 2))
+    return _summaries(read_table(storage, key, advice=REPAIR, check=lambda table: len(_summaries(table)) >= 2))
 
 
 def _summaries(table: pa.Table) -> Summaries:
@@ -54,15 +57,30 @@ def _summaries(table: pa.Table) -> Summaries:
 
         return Summary(Moments(count, mean, scatter), units("unit"), units("centred_unit"))
 
-    return {first: summary(line) for line, first in enumerate(table["first"].to_pylist())}
+    def kind(line: int) -> RowKind:
+        if "massive" in table.column_names and table["massive"][line].as_py():
+            return "massive"
+        return "first" if table["first"][line].as_py() else "ordinary"
+
+    return {kind(line): summary(line) for line in range(len(table))}
 
 
 def merge_summaries(one: Summaries, other: Summaries) -> Summaries:
-    return {first: one[first].merge(other[first]) for first in one}
+    return {kind: one[kind].merge(other[kind]) for kind in one}
 
 
-def stored_summary(dataset: Dataset, hook: str, keep_first: bool) -> Summary:
+def stored_summary(dataset: Dataset, hook: str, keep_first: bool, keep_massive: bool = False) -> Summary:
     dataset.require([hook])
     extraction, name = dataset.source(hook)
     summaries = read_summaries(dataset.storage, extraction.summary_key(name))
-    return functools.reduce(Summary.merge, summaries.values()) if keep_first else summaries[False]
+    is_kept = {"first": keep_first, "massive": keep_first or keep_massive, "ordinary": True}
+    return functools.reduce(Summary.merge, [summary for kind, summary in summaries.items() if is_kept[kind]])
+
+
+def massive_count(dataset: Dataset, hook: str) -> int:
+    """How many massive rows a hook's statistics hold apart."""
+    extraction, name = dataset.source(hook)
+    if name not in extraction.cutoffs:
+        return 0
+    table = read_table(dataset.storage, extraction.summary_key(name), ["massive", "count"], advice=REPAIR)
+    return int(table["count"].filter(table["massive"])[0].as_py())

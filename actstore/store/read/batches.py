@@ -14,11 +14,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from actstore.background import one_ahead
 from actstore.errors import UsageError, flag
+from actstore.hooks import stored_hook
 from actstore.options import Names, split_names
 from actstore.stats import Floats, Integers
 from actstore.store.format.arrays import Read, Values, convert, read_all
 from actstore.store.read.bits import selected_bits
 from actstore.store.read.epochs import Epoch, Load, Runs
+from actstore.store.read.heads import columns_at
 from actstore.store.read.pieces import Block, Piece
 
 if TYPE_CHECKING:
@@ -57,7 +59,7 @@ class Batches(IterableDataset[Any]):
         self._to_unit = normalize == "unit"
         self.means: dict[str, Floats] = {}
         self.scales: dict[str, float] = {}
-        self._arrays = {hook: list(selection.union.arrays(hook).values()) for hook in selection.hooks}
+        self._arrays = {hook: list(selection.union.arrays(hook).values()) for hook in map(stored_hook, selection.hooks)}
         self._labels = None if columns is None else selection.frame(split_names(columns))
         # The selected rows are a bit for each stored row of each dataset. Means are held in memory instead.
         self._held: dict[str, Values] = {}
@@ -99,8 +101,8 @@ class Batches(IterableDataset[Any]):
         """Set the means and the scales, from the start of a shuffled epoch that depends on the rows alone."""
         size = 4096
         count = 0
-        sums = dict.fromkeys(self._arrays, np.zeros(1))
-        squares = dict.fromkeys(self._arrays, 0.0)
+        sums = dict.fromkeys(self._selection.hooks, np.zeros(1))
+        squares = dict.fromkeys(self._selection.hooks, 0.0)
         batches = self._gathered(Epoch(size=size, shuffle=True, buffer_rows=size), "float64")
         for values, rows in itertools.islice(batches, _ROWS_TO_NORMALIZE_BY // size):
             count += len(rows)
@@ -154,7 +156,9 @@ class Batches(IterableDataset[Any]):
         has_steps = bool(self._selection.value_steps) and not self._held
         dtype = self._selection.working_dtype(kind) if has_steps else kind
         widths = {hook: arrays[0].width for hook, arrays in self._arrays.items()}
-        widths |= {hook: values.shape[1] for hook, values in self._held.items()}
+        if self._held:
+            widths = {hook: values.shape[1] for hook, values in self._held.items()}
+        cuts = {hook: columns_at(self._selection.union.first, hook) for hook in self._selection.hooks}
         block = max(_BLOCK_VALUES // max(widths.values()), 1)
         buffer = nothing = _Buffer({}, np.zeros(0, np.int64), np.zeros(0, np.int64))
         used = 0
@@ -174,6 +178,8 @@ class Batches(IterableDataset[Any]):
                 rows[where] = buffer.rows[some]
                 filled += len(some)
                 used += len(some)
+            if not self._held:
+                values = {hook: np.ascontiguousarray(values[stored_hook(hook)][:, some]) for hook, some in cuts.items()}
             if has_steps:
                 values = {hook: self._changed(hook, some, rows, kind) for hook, some in values.items()}
             yield values, rows

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from actstore.stats import Flags
 from actstore.store.format import index
 from actstore.store.format.dataset import Dataset
-from actstore.store.read.steps import DropFirst
+from actstore.store.read.left_out import DropFirst
 from actstore.store.read.stream import Stream
 
 Bits = NDArray[np.uint8]  # packed as by `numpy.packbits`
@@ -16,7 +16,7 @@ def selected_bits(stream: Stream, multiple: int) -> list[Bits]:
     """The bits of each dataset, filled up to a multiple of so many rows. Not for means of rows."""
     without_first = DropFirst() in stream.steps
     counts = stream.known_counts()
-    is_whole = counts == stream.union.counts(without_first)
+    is_whole = (counts == stream.union.counts(without_first)) & (not stream.moves_rows)
     by_dataset = {}
     for member in stream.union.members:
         bits = np.zeros(-(-member.dataset.record.rows // multiple) * multiple // 8, np.uint8)

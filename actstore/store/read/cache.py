@@ -9,11 +9,12 @@ from typing import TypeVar
 import numpy as np
 
 from actstore.errors import StorageError
+from actstore.hooks import head_of, stored_hook
 from actstore.records import fingerprint
 from actstore.stats import Statistic
 from actstore.store.read.stream import Stream
 
-VERSION = 2  # raise it when the meaning of a statistic or of a step changes
+VERSION = 3  # raise it when the meaning of a statistic or of a step changes
 
 S = TypeVar("S", bound=Statistic)
 
@@ -23,9 +24,9 @@ def _key(stream: Stream, hook: str, facts: Sequence[object]) -> str | None:
     steps = [(type(step).__name__, step.facts()) for step in stream.steps]
     if any(own is None for _, own in steps):
         return None
-    sources = [dataset.source(hook) for dataset in stream.union.datasets]
+    sources = [dataset.source(stored_hook(hook)) for dataset in stream.union.datasets]
     arrays = [(extraction.dataset, extraction.fingerprint, name) for extraction, name in sources]
-    return f"cache/{stream.union.first.record.folder}/{fingerprint(VERSION, arrays, steps, *facts)}.npz"
+    return f"cache/{stream.union.first.record.folder}/{fingerprint(VERSION, arrays, head_of(hook), steps, *facts)}.npz"
 
 
 def load_statistic(stream: Stream, hook: str, facts: Sequence[object], kind: type[S]) -> S | None:
@@ -42,12 +43,13 @@ def load_statistic(stream: Stream, hook: str, facts: Sequence[object], kind: typ
         return None
 
 
-def save_statistic(stream: Stream, hook: str, facts: Sequence[object], statistic: Statistic) -> None:
+def save_statistic(stream: Stream, hook: str, facts: Sequence[object], statistic: Statistic, read_bytes: int) -> None:
+    """It is kept only if it is no larger than the values that were read for it."""
     key = _key(stream, hook, facts)
-    if key is None:
+    fields = {field.name: getattr(statistic, field.name) for field in dataclasses.fields(statistic)}
+    if key is None or sum(np.asarray(value).nbytes for value in fields.values()) > read_bytes:
         return
     content = io.BytesIO()
-    fields = {field.name: getattr(statistic, field.name) for field in dataclasses.fields(statistic)}
     np.savez(content, _key=key, **fields)
     with contextlib.suppress(StorageError):  # a read-only store is analysed all the same
         stream.union.storage.write(key, content.getvalue())

@@ -19,6 +19,7 @@ def dask_array(selection: Selection, dtype: np.dtype[Any]) -> dask.array.Array:
     """With a chunk for each piece that has rows."""
     width = selection.width(selection.only_hook())
     selection.require_some()
+    selection.prepare(selection.hooks)
     counts = selection.counts()
     parts = np.flatnonzero(counts)
     name = f"actstore-{uuid.uuid4().hex}"

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from actstore.hooks import LOSS
@@ -55,6 +56,14 @@ class Piece:
     table: pa.Table | None = None  # of their sequences, if it has been read
     pool: str | None = None  # how several stored rows become one row
     groups: Integers | None = None  # if they do: for each stored row, a number that those of one row share
+    per: str | None = None  # the column that they were grouped by, if not by sequence alone
+
+    @classmethod
+    def whole(cls, member: Member, part: int, table: pa.Table) -> Piece:
+        """Every stored row of the sequences that start in a part."""
+        start = table["first_row"][0].as_py() if len(table) else 0
+        count = int(numbers(table, "token_count").sum()) if member.dataset.record.per_token else len(table)
+        return cls(member, part, np.arange(start, start + count), table)
 
     @property
     def dataset(self) -> Dataset:
@@ -140,7 +149,7 @@ class Piece:
     def keep_stored(self, stored: Flags | Integers | slice) -> Piece:
         """Made of only these of its stored rows. A pooled row that loses all of its own is gone."""
         groups = None if self.groups is None else self.groups[stored]
-        return Piece(self.member, self.part, self.stored[stored], self.table, self.pool, groups)
+        return Piece(self.member, self.part, self.stored[stored], self.table, self.pool, groups, self.per)
 
     def take(self, indices: Integers | slice) -> Piece:
         """The rows at these ascending indices."""
@@ -189,6 +198,11 @@ class Piece:
         }
         if LOSS in dataset.columns.derived:
             computed[LOSS] = self._losses
+        if self.per and self.is_averaged:
+            shared = {*dataset.columns.of_tokens, self.per} - {LOSS}
+            computed |= {
+                name: functools.partial(self._agreed, name) for name in filter(dataset.columns.is_of_tokens, shared)
+            }
         return RowColumns(
             self.sequences,
             self.owners,
@@ -202,6 +216,14 @@ class Piece:
 
     def _sequence_keys(self) -> Integers:
         return numbers(self.sequences, "sequence") + self.member.first_sequence
+
+    def _agreed(self, name: str) -> pa.Array:
+        """For each pooled row, the value of a column that all its tokens have, or else NULL."""
+        values = pa.chunked_array(self.unpooled().columns.column(name)).combine_chunks()
+        codes = np.asarray(pc.dictionary_encode(values).indices.fill_null(-1))
+        leaders = np.searchsorted(self.stored, self.leaders)
+        differs = np.bincount(self.targets, codes != codes[leaders][self.targets], len(self)) > 0
+        return values.take(pa.array(leaders, mask=differs))
 
     def _losses(self) -> pa.Array:
         """For a pooled row, the mean of its tokens' losses. Position 0 has none."""
@@ -222,11 +244,11 @@ def joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
             is_alone = not held and count >= _FEWEST_ROWS
             held.append(piece if is_alone else _without_other_sequences(piece))
             if count >= _FEWEST_ROWS:
-                yield _one_piece(held)
+                yield one_piece(held)
                 held = []
                 count = 0
         if held:
-            yield _one_piece(held)
+            yield one_piece(held)
 
 
 def _without_other_sequences(piece: Piece) -> Piece:
@@ -236,7 +258,7 @@ def _without_other_sequences(piece: Piece) -> Piece:
     return dataclasses.replace(piece, table=piece.table.take(np.flatnonzero(counts)))
 
 
-def _one_piece(pieces: list[Piece]) -> Piece:
+def one_piece(pieces: list[Piece]) -> Piece:
     first = pieces[0]
     if len(pieces) == 1:
         return first
@@ -246,6 +268,18 @@ def _one_piece(pieces: list[Piece]) -> Piece:
         table=None if first.table is None else pa.concat_tables(piece.table for piece in pieces).combine_chunks(),
         groups=None if first.groups is None else np.concatenate([np.asarray(piece.groups) for piece in pieces]),
     )
+
+
+def pooled_counts(piece: Piece) -> Integers:
+    """For each stored mean, how many tokens it is the mean of."""
+    record = piece.dataset.record
+    counts = numbers(piece.sequences, "token_count")
+    if record.pools_some:
+        passed = np.asarray(piece.sequences[POOLED].combine_chunks().flatten())
+        counts = np.add.reduceat(passed, np.cumsum(counts) - counts, dtype=np.int64)
+    elif not record.mean_has_first:
+        counts = counts - 1
+    return np.maximum(counts[piece.owners], 1)
 
 
 def _last_positions(table: pa.Table) -> Integers:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +12,20 @@ import numpy as np
 
 from actstore.errors import UsageError, flag, message_of
 from actstore.options import Count, Layers, Names, Seed, checked
-from actstore.stats import Flags, Integers
+from actstore.stats import Flags, Floats, Integers
 from actstore.store.format import index
+from actstore.store.read.heads import head_count
+from actstore.store.read.left_out import DropFirst, KeepFirst, KeepMassive
 from actstore.store.read.members import Member
 from actstore.store.read.pieces import Block, Piece
+from actstore.store.read.pooling import Pooling
 from actstore.store.read.stream import UNKNOWN, RowStep, Step, ValueStep
 from actstore.vectors import Pool
 
 if TYPE_CHECKING:
     from actstore.store.selection import Selection
+
+_STORED_POOLS: dict[str, Pool] = {"last": "last", "mean": "mean", "pooled": "mean"}
 
 
 @checked
@@ -32,7 +36,9 @@ def select(
     layers: Layers | None = None,
     where: str | None = None,
     pool: Pool | None = None,
+    per: str | None = None,
     keep_first: bool = False,
+    keep_massive: bool = False,
     center_rows: bool = False,
     sample: Count | None = None,
     seed: Seed | None = None,
@@ -43,13 +49,19 @@ def select(
     A later `select` keeps that order, except that a filter or a sample after a sample picks from that sample.
 
     Args:
-        hooks: Use only these hooks: full names, globs, sites such as resid_post, or resid. Default: all that
-            are stored.
+        hooks: Use only these hooks: full names, globs, sites such as resid_post, or resid. Add :N to a per-head
+            hook for one head, or :* for each head, as in "blocks.*.attn.hook_z:*". Default: all that are stored.
         layers: Use only these layers, as in 0-3,7.
         where: Use only the rows that pass this DuckDB condition. It can name your own columns, and position,
             from_end, token, token_id, char_start, char_end, role, turn, loss, sequence, document, text and dataset.
-        pool: Reduce each sequence to one vector: its last token, or the mean over its tokens.
-        keep_first: Keep the rows at position 0, which analyses, pooling, scores and batches otherwise leave out.
+        pool: Reduce each sequence to one vector: its last token, the mean over its tokens, or the largest value of
+            each coordinate. Where rows are scored, max takes the largest of the tokens' scores.
+        per: Pool into a row for each sequence and each value of this column of tokens, such as turn. Tokens that have
+            no value there are left out. With document, the sequences of a split text are joined.
+        keep_first: Keep the rows at position 0, which analyses, pooling, scores and batches otherwise leave out. It
+            keeps massive rows too.
+        keep_massive: Keep the rows of the residual stream that are over 5 times as long as the median row. They are
+            otherwise left out wherever position 0 is.
         center_rows: Subtract from each row the mean of its own coordinates, as TransformerLens does.
         sample: Draw at most this many rows of each dataset at random. They keep their order.
         name: The name that results give the selection. Default: the dataset's name, with the filters.
@@ -59,58 +71,26 @@ def select(
         steps.append(Filter(where))
     if keep_first:
         steps.append(KeepFirst())
+    if keep_massive:
+        steps.append(KeepMassive())
     if center_rows:
         steps.append(CenterRows())
-    if pool is not None:
-        steps += [DropFirst(), Pooling(pool)]
+    if pool is not None or per is not None:
+        steps += [DropFirst(), _pooling(self, pool, per)]
     if sample is not None or seed is not None:
         steps.append(Sample(sample, seed))
-    picked = self.union.menu(self.hooks).pick(hooks, layers)
+    menu = dataclasses.replace(self.union.menu(self.hooks), heads=functools.partial(head_count, self.union.first))
+    picked = menu.pick(hooks, layers)
     named = name or (self.name if where is None else f"{self.name}[{where}]")
-    return dataclasses.replace(self.then(*steps), hooks=tuple(picked), name=named)
+    return dataclasses.replace(self.then(*steps).alone(*picked), name=named)
 
 
-@dataclass(frozen=True)
-class DropFirst(RowStep):
-    """Leaves out position 0. Analyses, scores and batches add this step, and so does pooling."""
-
-    order = 10
-    drop_first: bool = True
-
-    def added_to(self, steps: Sequence[Step]) -> list[Step]:
-        return list(steps) if KeepFirst() in steps else super().added_to(steps)
-
-    def count(self, before: Integers) -> Integers:
-        return self.before.union.counts(without_first=True)
-
-    def pick(self, piece: Piece) -> Piece:
-        record = piece.dataset.record
-        if not record.has_position_zero:
-            return piece
-        if not record.per_token:
-            return piece.keep(piece.positions != 0)
-        marks = np.ones(len(piece), bool)  # this is the first step, so the piece has all of its sequences' rows
-        marks[piece.first_rows - piece.first_rows[:1]] = False
-        return piece.keep(marks)
-
-
-@dataclass(frozen=True)
-class KeepFirst(Step):
-    """Stands in the place of `DropFirst`, and keeps it out."""
-
-    order = DropFirst.order
-    keep_first: bool = True
-
-    def added_to(self, steps: Sequence[Step]) -> list[Step]:
-        return super().added_to([step for step in steps if not isinstance(step, DropFirst)])
-
-    def check(self) -> None:
-        for dataset in self.before.union.datasets:
-            if dataset.record.pooling == "mean" and not dataset.record.mean_has_first:
-                raise UsageError(
-                    f"The means of {dataset.name!r} were taken without position 0. Drop {flag('keep_first', True)}, "
-                    f"or extract it under another name with {flag('keep_first', True)}."
-                )
+def _pooling(selection: Selection, pool: Pool | None, per: str | None) -> Pooling:
+    """What is not given stays as it was, in the selection or in the store."""
+    pool = pool or selection.view.pool or _STORED_POOLS.get(selection.record.keep)
+    if pool is None:
+        raise UsageError(f"{flag('per')} says which tokens to pool. Add {flag('pool')}, as in {flag('pool', 'mean')}.")
+    return Pooling(pool, per or selection.view.per)
 
 
 @dataclass(frozen=True)
@@ -191,53 +171,30 @@ class CenterRows(ValueStep):
 
 
 @dataclass(frozen=True)
-class Pooling(RowStep, ValueStep):
-    """Makes one row of each sequence's tokens."""
+class Scored(ValueStep):
+    """Replaces each row by its score."""
 
-    order = 70
-    dtype = np.float32
-    pool: Pool
+    order = 75
+    score: Callable[[str, Floats], Floats]  # of a hook's rows
 
-    def check(self) -> None:
-        self.before.union.require_rows()
-        for dataset in self.before.union.datasets:
-            if dataset.record.pooling not in (None, "pooled", self.pool):
-                raise UsageError(
-                    f"{dataset.name!r} was extracted with {flag('keep', dataset.record.keep)}, so it cannot give "
-                    f"{flag('pool', self.pool)}. Extract it under another name with {flag('keep', 'all')}."
-                )
+    def added_to(self, steps: Sequence[Step]) -> list[Step]:
+        """Where a maximum is taken, it is that of the tokens' scores."""
+        for place, step in enumerate(steps):
+            if isinstance(step, Pooling) and step.pool == "max":
+                return [*steps[:place], self, *steps[place:]]
+        return self.placed_in(steps)
 
-    def count(self, before: Integers) -> Integers:
-        union = self.before.union
-        without_first = DropFirst() in self.before.steps
-        is_whole = before == union.counts(without_first)
-        return np.where(is_whole, union.counts(without_first, pooled=True), super().count(before))
+    def options(self) -> dict[str, Any]:
+        return {}
 
-    def pick(self, piece: Piece) -> Piece:
-        if not piece.dataset.record.per_token:
-            return piece
-        return dataclasses.replace(piece, pool=self.pool, groups=piece.first_rows[piece.owners])
+    def facts(self) -> None:
+        return None
+
+    def width(self, hook: str) -> int:
+        return 1
 
     def change(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        def first_row(block: Block) -> object:
-            """The blocks of one long sequence share this."""
-            groups = block.piece.groups
-            return object() if groups is None else (block.hook, block.piece.dataset.name, groups[0])
-
-        for _, fragments in itertools.groupby(blocks, first_row):
-            yield self._pooled(fragments)
-
-    def _pooled(self, fragments: Iterator[Block]) -> Block:
-        first = next(fragments)
-        if not first.piece.is_averaged:
-            return first
-        counts = np.bincount(first.piece.targets)
-        groups = np.split(first.rows, np.cumsum(counts[:-1]))
-        totals = np.stack([group.sum(axis=0, dtype=np.float64) for group in groups])
-        for block in fragments:
-            totals += block.rows.sum(axis=0, dtype=np.float64)
-            counts += len(block.rows)
-        return dataclasses.replace(first, rows=totals / counts[:, None])
+        return (dataclasses.replace(block, rows=self.score(block.hook, block.rows)[:, None]) for block in blocks)
 
 
 @dataclass(frozen=True)
@@ -309,6 +266,8 @@ class Only(RowStep):
         return np.unique(np.array(self.numbers, np.int64))
 
     def count(self, before: Integers) -> Integers:
+        if self.before.moves_rows:
+            return super().count(before)
         starts = np.append(0, np.cumsum(self.before.union.counts()))
         return np.where(np.diff(np.searchsorted(self._sorted, starts)), UNKNOWN, 0)
 

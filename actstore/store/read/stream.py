@@ -16,8 +16,10 @@ from typing import Any, ClassVar, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+from actstore.hooks import stored_hook
 from actstore.stats import Integers
 from actstore.store.format.arrays import Read, Values, read_all
+from actstore.store.read.heads import by_head, columns_at
 from actstore.store.read.pieces import Block, Piece, joined
 from actstore.store.read.unions import Union
 
@@ -52,10 +54,18 @@ class Step:
     def check(self) -> None:
         """Refuse what the datasets cannot give, so that a mistake shows at once."""
 
+    def prepare(self, hooks: Sequence[str]) -> None:
+        """Work out now what each worker of a scan would otherwise work out again."""
+
 
 @dataclass(frozen=True)
 class RowStep(Step):
     """A step that decides which rows there are, without their values."""
+
+    @property
+    def moves_rows(self) -> bool:
+        """Whether a piece can gain rows from the parts after its own."""
+        return False
 
     def columns(self) -> Sequence[str]:
         """The columns that `pick` reads."""
@@ -118,17 +128,28 @@ class Stream:
     def value_steps(self) -> list[ValueStep]:
         return [step for step in self.steps if isinstance(step, ValueStep)]
 
+    def prepare(self, hooks: Sequence[str]) -> None:
+        for step in self.steps:
+            step.prepare(hooks)
+
     # Which rows
+
+    @property
+    def moves_rows(self) -> bool:
+        return any(step.moves_rows for step in self._row_steps)
 
     def known_counts(self) -> Integers:
         """The rows in each part's piece, or UNKNOWN."""
         return self._row_steps[-1].known_counts if self._row_steps else self.union.counts()
 
-    def counts(self) -> Integers:
-        """The rows in each part's piece. It reads the tables of the parts that the index cannot decide."""
+    def counts(self, parts: Integers | None = None) -> Integers:
+        """The rows in each part's piece. It reads the tables of those of the parts that the index cannot decide."""
         counts = self.known_counts()
-        for piece in self.all_pieces((), np.flatnonzero(counts == UNKNOWN).tolist()):
-            counts[piece.part] = len(piece)
+        unknown = np.flatnonzero(counts == UNKNOWN)
+        for piece in self._whole_pieces((), (unknown if parts is None else np.intersect1d(unknown, parts)).tolist()):
+            for step in self._row_steps:
+                piece = step.pick(piece)
+                step.known_counts[piece.part] = len(piece)
         return counts
 
     def __len__(self) -> int:
@@ -140,10 +161,14 @@ class Stream:
 
     def all_pieces(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
         """The piece of each of these parts, even if it is empty."""
-        steps = self._row_steps
-        wanted = [*columns, *(name for step in steps for name in step.columns())]
-        for piece in self.union.pieces(wanted, parts):
-            yield functools.reduce(lambda some, step: step.pick(some), steps, piece)
+        return map(self.picked, self._whole_pieces(columns, parts))
+
+    def _whole_pieces(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
+        return self.union.pieces([*columns, *(name for step in self._row_steps for name in step.columns())], parts)
+
+    def picked(self, piece: Piece) -> Piece:
+        """What the steps leave of all the rows of a part."""
+        return functools.reduce(lambda some, step: step.pick(some), self._row_steps, piece)
 
     def pieces(self, columns: Sequence[str] = (), parts: Sequence[int] | None = None) -> Iterator[Piece]:
         """The pieces that hold rows, in order, able to give the named columns. Their reads overlap."""
@@ -153,7 +178,10 @@ class Stream:
     # Their values
 
     def width(self, hook: str) -> int:
-        return self.value_steps[-1].width(hook) if self.value_steps else self.union.first.width(hook)
+        if self.value_steps:
+            return self.value_steps[-1].width(hook)
+        columns = columns_at(self.union.first, hook)
+        return int(columns.stop - columns.start)
 
     def blocks(self, hooks: Sequence[str], pieces: Iterable[Piece], dtype: DTypeLike = np.float64) -> Iterator[Block]:
         """The values of these pieces. The blocks of each hook come in the order of the rows."""
@@ -171,15 +199,18 @@ class Stream:
         return (dataclasses.replace(block, rows=block.rows.astype(dtype, copy=False)) for block in blocks)
 
     def _stored_blocks(self, hooks: Sequence[str], pieces: Iterable[Piece], dtype: DTypeLike) -> Iterator[Block]:
-        arrays = {hook: self.union.arrays(hook) for hook in hooks}
-        widest = {hook: max(self.union.first.width(hook), self.width(hook)) for hook in hooks}
+        """A layer is read once for all its heads."""
+        first = self.union.first
+        widest = {stored_hook(hook): max(first.width(stored_hook(hook)), self.width(hook)) for hook in hooks}
+        arrays = {hook: self.union.arrays(hook) for hook in widest}
         reads = (
             Read(arrays[hook][piece.dataset.name], some.stored, dtype, (hook, some))
             for piece in joined(piece.needed() for piece in pieces)
-            for hook in hooks
+            for hook in widest
             for some in piece.cut(max(BLOCK_VALUES // widest[hook], 1))
         )
-        return (Block(hook, values, piece) for (hook, piece), values in read_all(self.union.storage, reads))
+        blocks = (Block(hook, values, piece) for (hook, piece), values in read_all(self.union.storage, reads))
+        return by_head(blocks, first, hooks)
 
     def fill(self, hook: str, pieces: Iterable[Piece], out: Values) -> None:
         """Put the values of these pieces into `out`."""
@@ -190,7 +221,7 @@ class Stream:
             done += count
             return out[done - count : done]
 
-        if self.value_steps:
+        if self.value_steps or hook != stored_hook(hook):
             for block in self.blocks([hook], pieces, out.dtype):
                 next_rows(len(block.rows))[...] = block.rows
             return

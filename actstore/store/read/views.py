@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from actstore.store.read.steps import CenterRows, DropFirst, Filter, KeepFirst, Pooling, Sample
+from actstore.store.read.left_out import DropFirst, DropMassive, KeepFirst, KeepMassive
+from actstore.store.read.pooling import Pooling
+from actstore.store.read.steps import CenterRows, Filter, Sample
 from actstore.store.read.stream import Step
 from actstore.vectors import View
 
@@ -20,16 +22,21 @@ def view_of(steps: Sequence[Step]) -> View:
     return View(**fields)
 
 
-def steps_of(view: View) -> list[Step]:
+def steps_of(view: View, hooks: Sequence[str] = ()) -> list[Step]:
+    """`hooks` are those at which massive rows are left out."""
     steps: list[Step] = [Filter(where) for where in view.filters]
     if view.keep_first:
         steps.append(KeepFirst())
     if view.drop_first or view.pool:
         steps.append(DropFirst())
+    if view.keep_massive:
+        steps.append(KeepMassive())
+    if view.drop_massive:
+        steps.append(DropMassive(tuple(hooks)))
     if view.center_rows:
         steps.append(CenterRows())
     if view.pool:
-        steps.append(Pooling(view.pool))
+        steps.append(Pooling(view.pool, view.per))
     if view.sample:
         steps.append(Sample(view.sample, view.seed))
     return steps + [Filter(**options) if "where" in options else Sample(**options) for options in view.later]

@@ -1,0 +1,73 @@
+"""Whether rows of two datasets stand for the same token after the same tokens, or for the same text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from actstore.store.format.vocabulary import vocabulary
+from actstore.store.read.pieces import Piece
+from actstore.store.read.row_columns import numbers
+
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+def token_difference(ours: Sequence[Piece], theirs: Sequence[Piece]) -> tuple[int, str, str] | None:
+    """For the first pair of rows whose contexts differ: the position where they do, and the token of each there.
+
+    The pieces need `token`. Imported rows have no tokens, so only their order can be trusted.
+    """
+    is_known = np.concatenate([_is_known(piece) for piece in ours]) & np.concatenate(
+        [_is_known(piece) for piece in theirs]
+    )
+    if not is_known.any():
+        return None
+    differs = is_known & (np.concatenate(list(map(_digests, ours))) != np.concatenate(list(map(_digests, theirs))))
+    if not differs.any():
+        return None
+    one, other = ([*_context(pieces, int(differs.argmax())), "nothing"] for pieces in (ours, theirs))
+    return next((place, a, b) for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+
+
+def text_difference(ours: Sequence[Piece], theirs: Sequence[Piece]) -> tuple[str, str] | None:
+    """The first pair of texts that differ. The pieces need `text`."""
+    one, other = (
+        pd.concat([piece.columns.table(["text"])["text"].to_pandas() for piece in pieces], ignore_index=True)
+        for pieces in (ours, theirs)
+    )
+    differs = one.notna() & other.notna() & (one != other)
+    return (one[differs.idxmax()], other[differs.idxmax()]) if differs.any() else None
+
+
+def _is_known(piece: Piece) -> NDArray[np.bool_]:
+    return np.full(len(piece), not piece.dataset.record.is_imported)
+
+
+def _tokens(piece: Piece, ids: pa.Array) -> pa.Array:
+    return vocabulary(piece.dataset.storage, piece.dataset.model).tokens.take(ids)
+
+
+def _digests(piece: Piece) -> NDArray[np.uint64]:
+    """For each row, a number made of its token and all those before it. Tokenizers may differ in their ids."""
+    if piece.dataset.record.is_imported:
+        return np.zeros(len(piece), np.uint64)
+    used = piece.sequences.slice(piece.owners[0], piece.owners[-1] - piece.owners[0] + 1)
+    distinct, inverse = np.unique(np.asarray(used["token_ids"].combine_chunks().flatten()), return_inverse=True)
+    hashes = pd.util.hash_array(_tokens(piece, pa.array(distinct)).to_numpy(zero_copy_only=False))[inverse]
+    counts = numbers(used, "token_count")
+    starts = np.cumsum(counts) - counts
+    positions = (np.arange(len(hashes)) - np.repeat(starts, counts)).astype(np.uint64)
+    sums = np.append(np.uint64(0), np.cumsum(pd.util.hash_array(hashes + positions * _MIX)))
+    firsts = starts[piece.owners - piece.owners[0]]
+    return np.asarray(sums[firsts + piece.positions + 1] - sums[firsts])
+
+
+def _context(pieces: Sequence[Piece], row: int) -> list[str]:
+    for piece in pieces:
+        if row < len(piece):
+            break
+        row -= len(piece)
+    ids = piece.sequences["token_ids"][int(piece.owners[row])].values[: piece.positions[row] + 1]
+    return [repr(token) for token in _tokens(piece, ids).to_pylist()]

@@ -1,0 +1,239 @@
+"""The rows that analyses leave out: position 0 and massive rows. These attention sinks would decide a result."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from actstore.errors import UsageError, flag
+from actstore.hooks import canonical, describe_hooks, is_residual
+from actstore.notes import note
+from actstore.stats import MASSIVE_RATIO, Flags, Integers
+from actstore.store.format import index
+from actstore.store.format.lengths import long_rows, row_lengths
+from actstore.store.read.members import Member
+from actstore.store.read.pieces import Piece
+from actstore.store.read.stream import UNKNOWN, RowStep, Step, Stream
+
+# The median is taken over whole pieces, drawn in a fixed order, until there are this many.
+_SAMPLE_ROWS = 1 << 15
+_SAMPLE_PIECES = 8
+_MOST_SAMPLE_PIECES = 512
+
+
+@dataclass(frozen=True)
+class DropFirst(RowStep):
+    """Leaves out position 0. Analyses, scores and batches add this step, and so does pooling."""
+
+    order = 10
+    drop_first: bool = True
+
+    def added_to(self, steps: Sequence[Step]) -> list[Step]:
+        return list(steps) if KeepFirst() in steps else super().added_to(steps)
+
+    def count(self, before: Integers) -> Integers:
+        return self.before.union.counts(without_first=True)
+
+    def pick(self, piece: Piece) -> Piece:
+        record = piece.dataset.record
+        if not record.has_position_zero:
+            return piece
+        if not record.per_token:
+            return piece.keep(piece.positions != 0)
+        marks = np.ones(len(piece), bool)  # this is the first step, so the piece has all of its sequences' rows
+        marks[piece.first_rows - piece.first_rows[:1]] = False
+        return piece.keep(marks)
+
+
+@dataclass(frozen=True)
+class KeepMassive(Step):
+    """Stands in the place of `DropMassive`, and keeps it out."""
+
+    order = 30
+    keep_massive: bool = True
+
+    def added_to(self, steps: Sequence[Step]) -> list[Step]:
+        return super().added_to([step for step in steps if not isinstance(step, DropMassive)])
+
+    def check(self) -> None:
+        for dataset in self.before.union.datasets:
+            if dataset.record.pooling == "mean" and any(extraction.cutoffs for extraction in dataset.extractions):
+                raise UsageError(
+                    f"The means of {dataset.name!r} were taken without massive rows. Drop "
+                    f"{flag('keep_massive', True)}, or extract it under another name with {flag('keep_massive', True)}."
+                )
+
+
+@dataclass(frozen=True)
+class KeepFirst(Step):
+    """Stands in the place of `DropFirst`, and keeps both it and `DropMassive` out."""
+
+    order = DropFirst.order
+    keep_first: bool = True
+
+    def added_to(self, steps: Sequence[Step]) -> list[Step]:
+        return super().added_to([step for step in steps if not isinstance(step, DropFirst | DropMassive)])
+
+    def check(self) -> None:
+        for dataset in self.before.union.datasets:
+            if dataset.record.pooling == "mean" and not dataset.record.mean_has_first:
+                raise UsageError(
+                    f"The means of {dataset.name!r} were taken without position 0. Drop {flag('keep_first', True)}, "
+                    f"or extract it under another name with {flag('keep_first', True)}."
+                )
+
+
+def keeps_massive(steps: Sequence[Step]) -> bool:
+    return any(isinstance(step, KeepFirst | KeepMassive) for step in steps)
+
+
+@dataclass(frozen=True)
+class _Massive:
+    """The massive rows of one dataset at one hook."""
+
+    cutoff: float
+    parts: Flags  # of the dataset, those whose shards may hold some
+
+
+@dataclass(frozen=True, eq=False)
+class MassiveRows:
+    """Finds the rows of a stream that are far longer than the median of their dataset's rows in it."""
+
+    stream: Stream
+    _known: dict[tuple[str, str], _Massive] = field(default_factory=dict)  # by dataset and hook
+
+    def prepare(self, hooks: Sequence[str]) -> None:
+        """Find the cutoffs at these hooks, so that each worker need not."""
+        for member in self._members():
+            self._at(member, hooks)
+
+    def marks(self, piece: Piece, hooks: Sequence[str]) -> Flags:
+        """Which of a piece's stored rows are massive at any of these hooks."""
+        marks = np.zeros(len(piece.stored), bool)
+        if not piece.dataset.record.per_token or not len(marks):
+            return marks
+        first, last = piece.stored[[0, -1]] // piece.dataset.record.shard_rows
+        massive = {
+            hook: one for hook, one in self._at(piece.member, hooks).items() if one.parts[first : last + 1].any()
+        }
+        for hook, lengths in row_lengths(piece.dataset, list(massive), piece.stored).items() if massive else ():
+            marks |= lengths > massive[hook].cutoff
+        return marks
+
+    def counts(self, hooks: Sequence[str]) -> Integers:
+        """For each part, how many of all the rows after position 0 in its piece are massive, or else UNKNOWN."""
+        counts = np.zeros(len(self.stream.union.counts()), np.int64)
+        for member in self._members():
+            massive = self._at(member, hooks)
+            starts = index.row_starts(member.dataset)
+            own = counts[member.parts]
+            listed = np.zeros(0, np.int64)
+            is_unlisted = np.zeros(len(own), bool)
+            for hook, long in long_rows(member.dataset, list(massive)).items():
+                listed = np.union1d(listed, long.rows[long.lengths > massive[hook].cutoff])
+                is_unlisted |= long.floors > massive[hook].cutoff
+            own += np.diff(np.searchsorted(listed, starts))
+            own[_reaching(is_unlisted, starts, member.dataset.record.shard_rows)] = UNKNOWN
+        return counts
+
+    def _members(self) -> list[Member]:
+        return [member for member in self.stream.union.members if member.dataset.record.keep == "all"]
+
+    def _at(self, member: Member, hooks: Sequence[str]) -> dict[str, _Massive]:
+        name = member.dataset.name
+        residual = [hook for hook in hooks if is_residual(hook)]
+        if missing := [hook for hook in residual if (name, hook) not in self._known]:
+            cutoffs = self._cutoffs(member, missing)
+            for hook, long in long_rows(member.dataset, missing).items():
+                parts = long.floors > cutoffs[hook]
+                parts[long.rows[long.lengths > cutoffs[hook]] // member.dataset.record.shard_rows] = True
+                self._known[name, hook] = _Massive(cutoffs[hook], parts)
+        return {hook: self._known[name, hook] for hook in residual}
+
+    def _cutoffs(self, member: Member, hooks: Sequence[str]) -> dict[str, float]:
+        order = member.first_part + np.random.default_rng(0).permutation(member.dataset.record.parts)
+        sample = []
+        count = 0
+        for piece in self.stream.pieces(parts=order[self.stream.known_counts()[order] != 0].tolist()):
+            sample.append(piece.stored)
+            count += len(piece.stored)
+            if (count >= _SAMPLE_ROWS and len(sample) >= _SAMPLE_PIECES) or len(sample) == _MOST_SAMPLE_PIECES:
+                break
+        if not sample:
+            return dict.fromkeys(hooks, np.inf)
+        lengths = row_lengths(member.dataset, hooks, np.sort(np.concatenate(sample)))
+        # If most rows are zero, there is no usual length to compare with.
+        return {hook: MASSIVE_RATIO * float(np.median(some)) or np.inf for hook, some in lengths.items()}
+
+
+def _reaching(shards: Flags, starts: Integers, shard_rows: int) -> Flags:
+    """Which pieces, given by the rows where they start, have a row in a marked shard."""
+    before = np.append(0, np.cumsum(shards))
+    return np.asarray(
+        (before[-(-starts[1:] // shard_rows)] > before[starts[:-1] // shard_rows]) & (np.diff(starts) > 0)
+    )
+
+
+@dataclass(frozen=True)
+class DropMassive(RowStep):
+    """Leaves out the tokens whose rows are massive at any of some hooks. Pooling sees to its own tokens."""
+
+    order = KeepMassive.order
+    hooks: tuple[str, ...]
+
+    def added_to(self, steps: Sequence[Step]) -> list[Step]:
+        if keeps_massive(steps) or any("pool" in step.options() for step in steps):
+            return list(steps)
+        return list(steps) if self in steps else super().added_to(steps)
+
+    def options(self) -> dict[str, Any]:
+        return {"drop_massive": True}
+
+    def facts(self) -> object:
+        return sorted(canonical(hook) for hook in self.hooks if is_residual(hook))
+
+    @functools.cached_property
+    def massive(self) -> MassiveRows:
+        return MassiveRows(self.before)
+
+    def at(self, hooks: Sequence[str]) -> DropMassive:
+        """The same step for other hooks. It keeps the cutoffs that have been found."""
+        if tuple(hooks) == self.hooks:
+            return self
+        other = dataclasses.replace(self, hooks=tuple(hooks))
+        vars(other)["massive"] = self.massive
+        return other
+
+    def count(self, before: Integers) -> Integers:
+        dropped = self.massive.counts(self.hooks)
+        is_whole = (before == self.before.union.counts(without_first=True)) & (dropped != UNKNOWN)
+        return np.where((dropped == 0) | is_whole, before - dropped, super().count(before))
+
+    def pick(self, piece: Piece) -> Piece:
+        marks = self.massive.marks(piece, self.hooks)
+        return piece.keep(~marks) if marks.any() else piece
+
+    def dropped(self) -> int:
+        """How many rows it leaves out. Only the parts that may hold some are counted."""
+        parts = np.flatnonzero(self.massive.counts(self.hooks))
+        after = Stream(self.before.union, (*self.before.steps, self))
+        return int(np.sum(self.before.counts(parts)[parts] - after.counts(parts)[parts]))
+
+
+def note_left_out(name: str, counts: Mapping[str, int]) -> None:
+    """`counts` are by hook, or under an empty name for several hooks together."""
+    hooks = [hook for hook, count in counts.items() if count]
+    if not hooks:
+        return
+    most = max(counts.values())
+    how_many = f"{most:,}" if all(counts[hook] == most for hook in hooks) else f"up to {most:,}"
+    where = f" at {describe_hooks(hooks)}" if all(hooks) else ""
+    note(
+        f"Left out {how_many} massive {'row' if most == 1 else 'rows'} of {name}{where}: over {MASSIVE_RATIO} times as "
+        f"long as the median row. To keep such rows, use {flag('keep_massive', True)}."
+    )
