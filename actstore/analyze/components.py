@@ -19,7 +19,9 @@ from actstore.store import Selection, Selections
 _CACHED_VALUES = 1 << 16
 # Above so many, each block's are taken in float32: twice as fast, and exact enough for the top of the spectrum.
 _MANY_PRODUCTS = 1 << 30
-_ROUGH_MOMENTS = Measure(Moments, lambda block: Moments.of(block.rows), ("rough moments",), merges=True, dtype=np.float32)
+_ROUGH_MOMENTS = Measure(
+    Moments, lambda block: Moments.of(block.rows), ("rough moments",), merges=True, dtype=np.float32
+)
 
 
 class _Plane(NamedTuple):

@@ -55,7 +55,7 @@ def write_store(storage: Storage, model: ModelRecord, tokens: Sequence[str | byt
     record = StoreRecord(format=FORMAT, model=model)
     stored = StoreRecord.decode(storage.url(STORE_KEY), storage.create(STORE_KEY, record.encode())).model
     check_model(storage, stored, model)
-    known = stored.model_dump(exclude_none=True) if stored.weights else {}
+    known = stored.model_dump(exclude_none=True, exclude={"weights"}) if stored.weights else {}
     completed = ModelRecord(**model.model_dump() | known) if model.weights else stored
     try:
         lacks_bytes = bool(tokens) and read_vocabulary(storage).partial is None
@@ -139,7 +139,7 @@ def new_extraction(
 def widen(dataset: Dataset, narrow: ExtractionRecord) -> tuple[Dataset, ExtractionRecord]:
     """Replace an unfinished float16 extraction by an empty one of float32, and return the dataset with it."""
     storage, record = dataset.storage, dataset.record
-    wide = new_extraction(record, narrow.hooks, dtype="float32", cutoffs=narrow.cutoffs)
+    wide = new_extraction(record, narrow.hooks, dtype="float32", cutoffs=getattr(narrow, "cutoffs", {}))
     storage.delete(narrow.receipts_prefix)
     storage.delete(f"{narrow.group_key}/")
     require_room(storage, record, record.bytes_of(wide))

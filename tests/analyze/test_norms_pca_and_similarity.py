@@ -51,7 +51,9 @@ def test_norms_of_a_union_name_the_dataset(holding):
     assert analyze.norms(union).table[["member", "sequence"]].to_numpy().tolist() == [[second.name, 7]]
 
 
-@pytest.mark.parametrize(("count", "width", "most"), [(40, 900, 5000), (600, 500, 5000), (600, 500, 9), (5000, 500, 9), (450, 700, 9)])
+@pytest.mark.parametrize(
+    ("count", "width", "most"), [(40, 900, 5000), (600, 500, 5000), (600, 500, 9), (5000, 500, 9), (450, 700, 9)]
+)
 def test_pca_of_wide_rows_is_the_exact_one(holding, count, width, most):
     random = np.random.default_rng(0)
     rows = (random.normal(size=(count, width)) / np.arange(1, width + 1) + 3).astype("float32")

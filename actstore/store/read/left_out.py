@@ -62,7 +62,9 @@ class KeepMassive(Step):
 
     def check(self) -> None:
         for dataset in self.before.union.datasets:
-            if dataset.record.pooling == "mean" and any(extraction.cutoffs for extraction in dataset.extractions):
+            if dataset.record.pooling == "mean" and any(
+                getattr(extraction, "cutoffs", {}) for extraction in dataset.extractions
+            ):
                 raise UsageError(
                     f"The means of {dataset.name!r} were taken without massive rows. Drop "
                     f"{flag('keep_massive', True)}, or extract it under another name with {flag('keep_massive', True)}."
