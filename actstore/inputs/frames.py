@@ -9,20 +9,20 @@ import pyarrow as pa
 
 from actstore.errors import UsageError, listing
 from actstore.inputs.arrow import bounded, sample_records
-from actstore.inputs.records import BATCH_ROWS, Batch, Column, Source, column_names
+from actstore.inputs.records import Batch, Column, Source, column_names
 
 
-def frame_source(frame: Any, where: str) -> Source:
+def frame_source(frame: Any, where: str, batch_rows: int) -> Source:
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
-    return _source(column_names(frame.columns, where), [column for _, column in frame.items()], where)
+    return _source(column_names(frame.columns, where), [column for _, column in frame.items()], where, batch_rows)
 
 
-def dict_source(data: Mapping[Any, Any], where: str) -> Source:
-    return _source(column_names(data, where), list(data.values()), where)
+def dict_source(data: Mapping[Any, Any], where: str, batch_rows: int) -> Source:
+    return _source(column_names(data, where), list(data.values()), where, batch_rows)
 
 
-def _source(names: list[str], given: list[Any], where: str) -> Source:
+def _source(names: list[str], given: list[Any], where: str, batch_rows: int) -> Source:
     columns = dict(zip(names, map(_sliceable, given), strict=True))
     lengths = {name: len(values) for name, values in columns.items()}
     if len(set(lengths.values())) > 1:
@@ -30,8 +30,8 @@ def _source(names: list[str], given: list[Any], where: str) -> Source:
         raise UsageError(f"{where}'s columns differ in length: {counts}. Give each column one value per document.")
 
     def batches() -> Iterator[Batch]:
-        for start in range(0, max(lengths.values(), default=0), BATCH_ROWS):
-            rows = slice(start, start + BATCH_ROWS)
+        for start in range(0, max(lengths.values(), default=0), batch_rows):
+            rows = slice(start, start + batch_rows)
             yield from bounded({name: _column(values[rows]) for name, values in columns.items()}, where)
 
     return Source(where, sample_records(batches(), where), batches(), has_header=True)

@@ -16,7 +16,7 @@ from actstore.inputs.conversations import is_conversation
 from actstore.inputs.frames import dict_source, frame_source
 from actstore.inputs.named_lists import named_list_records
 from actstore.inputs.paths import EXTENSIONS, SPREADSHEETS, exists, extension
-from actstore.inputs.records import Records, Source, as_fields, fold, shown
+from actstore.inputs.records import BATCH_ROWS, Records, Source, as_fields, fold, shown
 from actstore.inputs.text_column import COMPLETION, CONVERSATION_NAMES
 from actstore.inputs.token_ids import TOKEN_ID_NAMES
 from actstore.inputs.values import plain
@@ -38,19 +38,27 @@ def split_paths(inputs: Any) -> tuple[list[str], Any]:
     return [], inputs
 
 
-def object_source(data: Any, text_column: str | None, *, as_table: bool = False) -> Source:
+def object_source(
+    data: Any, text_column: str | None, *, as_table: bool = False, batch_rows: int = BATCH_ROWS
+) -> Source:
     """With `as_table`, a dict of lists is a table whatever its names."""
     where = f"The {type(data).__name__}" if isinstance(data, Sized) else "The input"
     # An object cannot be a DataFrame unless its maker has imported pandas.
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame | pandas.Series):
         frame = data.to_frame("text") if isinstance(data, pandas.Series) else data
-        return frame_source(frame, where)
+        return frame_source(frame, where, batch_rows)
     if isinstance(data, pa.Array | pa.ChunkedArray):
         data = pa.table({"text": data})
     if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
         return stream_source(pa.RecordBatchReader.from_stream(data), where)
     if isinstance(data, Mapping):
-        return _mapping_source(data, text_column, as_table, where)
+        for name, items in data.items():
+            _check_list(items, f"{where}'s {name!r}")
+        has_datasets = any(map(_is_dataset, data.values()))
+        if not has_datasets and (as_table or _is_table(data, text_column)):
+            return dict_source(data, where, batch_rows)
+        lists = ((str(name), _item_records(items, f"{where}'s {name!r}")) for name, items in data.items())
+        return Source(where, named_list_records(lists, where), fills_fields=has_datasets)
     _check_list(data, "The input")
     return Source(where, _item_records(data, where), fills_fields=_is_dataset(data))
 
@@ -75,28 +83,19 @@ def _item_records(items: Iterable[Any], where: str) -> Records:
         yield place, as_fields(item, place)
 
 
-def _mapping_source(data: Mapping[Any, Any], text_column: str | None, as_table: bool, where: str) -> Source:
+def _is_table(data: Mapping[Any, Any], text_column: str | None) -> bool:
     """A dict is a table if it names a text column or holds numbers or conversations; otherwise its lists are sets."""
     for name, items in data.items():
-        _check_list(items, f"{where}'s {name!r}")
-    names = {fold(str(name)) for name in data}
-    names_texts = not names.isdisjoint([fold(text_column or "text"), *TOKEN_ID_NAMES])
-    chats = (items for name, items in data.items() if fold(str(name)) in (*CONVERSATION_NAMES, COMPLETION))
-    holds_chats = any(is_conversation(_first(items)) for items in chats)
-    are_tables = any(map(_is_dataset, data.values()))
-    if not are_tables and (as_table or names_texts or holds_chats or any(map(_holds_numbers, data.values()))):
-        return dict_source(data, where)
-    lists = ((str(name), _item_records(items, f"{where}'s {name!r}")) for name, items in data.items())
-    return Source(where, named_list_records(lists, where), fills_fields=are_tables)
+        if fold(str(name)) in (fold(text_column or "text"), *TOKEN_ID_NAMES) or isinstance(_first(items), int | float):
+            return True
+        if fold(str(name)) in (*CONVERSATION_NAMES, COMPLETION) and is_conversation(_first(items)):
+            return True
+    return False
 
 
 def _is_dataset(data: object) -> bool:
     """Whether it is one of Hugging Face's, which are held in Arrow."""
     return hasattr(data, "features")
-
-
-def _holds_numbers(items: Iterable[Any]) -> bool:
-    return isinstance(_first(items), int | float)
 
 
 def _first(items: Iterable[Any]) -> Any:

@@ -14,6 +14,8 @@ from actstore.inputs.records import Source, fold
 from actstore.inputs.text_column import USUAL_NAMES
 from actstore.inputs.text_files import check_encoding, labelled_records, line_records, pieces, whole_record
 
+_TABLE_ROWS = 8_192  # in a batch of a table that is in memory already, since each column of a batch has a fixed cost
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -64,7 +66,7 @@ def open_table(source: Any, encoding: str) -> Source:
     check_encoding(encoding)
     paths, other = split_paths(source)
     if not paths:
-        return object_source(other, text_column=None, as_table=True)
+        return object_source(other, text_column=None, as_table=True, batch_rows=_TABLE_ROWS)
     file, *more = find_files(paths)
     if more or EXTENSIONS.get(extension(file.path)) in (None, "text"):
         raise UsageError(f"{listing(paths)} is not a table. Give one CSV, TSV, JSON, JSON Lines or Parquet file.")

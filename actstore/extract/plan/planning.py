@@ -18,6 +18,7 @@ from actstore.extract.plan.pooling import PoolingFilter
 from actstore.extract.plan.rendering import LABEL, PART, ROLE, TURN
 from actstore.extract.plan.sequences import Sequencer
 from actstore.inputs import Corpus, Documents, Spool
+from actstore.results import free_name
 from actstore.runtime import progress
 from actstore.store import POOLED, token_field
 
@@ -43,7 +44,7 @@ def token_column_names(columns: Sequence[str], token_labels: str | None) -> dict
     """The names that the token columns get beside these columns of the user's, which keep theirs."""
     names = {}
     if token_labels is not None:
-        *_, names[LABEL] = free_names([*columns, token_labels.strip()])
+        *_, names[LABEL] = free_names([*columns, free_name(token_labels.strip(), columns)])
         if token_field(names[LABEL]) == POOLED:
             names[LABEL] = f"input_{names[LABEL]}"
     taken = {name.lower() for name in [*columns, *names.values()]}

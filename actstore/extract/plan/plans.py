@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actstore.extract.plan.digests import lines_of
 from actstore.inputs import Spool
 from actstore.results import free_name
 from actstore.store import BUILT_IN, POOLED, SEQUENCE_FIELDS, token_field
@@ -28,6 +29,7 @@ _COPIED_BYTES = 4 << 20  # long strings that would fill more than this are share
 _LONG_STRING = 256
 
 _RESERVED = {*SEQUENCE_FIELDS.names, *BUILT_IN, "row", "dataset"}
+_RESERVED_STARTS = ("tokens:", "actstore.")  # of our own fields
 
 Batch = tuple[pa.Table, Mapping[str, Any]]  # of sequences: our columns with the token columns, and the user's
 
@@ -141,9 +143,13 @@ def make_plan(batches: Iterable[Batch], per_token: bool) -> Iterator[Plan]:
 
 def free_names(names: list[str]) -> list[str]:
     """The names that the user's columns get in the store."""
-    free: list[str] = []
+    taken = {name.lower() for name in [*_RESERVED, *names]}
+    free = []
     for name in names:
-        free.append(free_name(name, [*_RESERVED, *(other for other in names if other != name), *free]))
+        if name.lower() in _RESERVED or name.lower().startswith(_RESERVED_STARTS):
+            name = free_name(f"input_{name}", taken)
+            taken.add(name.lower())
+        free.append(name)
     return free
 
 
@@ -156,8 +162,4 @@ def _bytes_of(name: str, column: pa.ChunkedArray) -> Iterator[Any]:
             lines = [f"{value!a}\n".encode() for value in chunk.dictionary.to_pylist()]
             yield from map(lines.__getitem__, chunk.indices.to_pylist())
     else:
-        if pa.types.is_dictionary(column.type):
-            column = _decoded(column)
-        if pa.types.is_temporal(column.type):  # how Python prints a time zone depends on what is installed
-            column = column.cast(pa.string())
-        yield "\n".join([*map(ascii, column.to_pylist()), ""]).encode()
+        yield lines_of(_decoded(column) if pa.types.is_dictionary(column.type) else column)
