@@ -10,7 +10,7 @@ from actstore.errors import DamagedError, NotFoundError, flag, message_of
 from actstore.options import Address, Device, Location, Workers, checked
 from actstore.records import ModelRecord
 from actstore.results import Result
-from actstore.store import DATASET_FOLDERS, VOCABULARY_KEY, Store, dataset_line, is_name, open_store
+from actstore.store import VOCABULARY_KEY, Store, dataset_line, is_name, open_store
 
 if TYPE_CHECKING:
     from actstore.extract import Runner
@@ -46,13 +46,13 @@ def remove(store: Location, name: str) -> Result:
     Examples:
         actstore remove acts web
     """
-    from actstore.store import remove_dataset
+    from actstore.store import has_files, remove_dataset
 
     opened = open_store(store)
     try:
         line = dataset_line(opened._dataset(name))
     except (DamagedError, NotFoundError):
-        if not is_name(name) or not any(opened._storage.keys(f"{top}/{name}/") for top in DATASET_FOLDERS):
+        if not is_name(name) or not has_files(opened._storage, name):
             raise
         line = {"dataset": name, "sequences": None, "rows": None, "complete": False}
     remove_dataset(opened._storage, name)

@@ -1,8 +1,10 @@
 """`copy`: whole sequences, with their tokens, columns and activations, into another store."""
 
 import functools
+from collections.abc import Sequence
 
 from actstore.background import map_ahead
+from actstore.errors import UsageError
 from actstore.extract.plan.plans import make_plan
 from actstore.extract.register import Work, describe
 from actstore.options import Layers, Location, Names, checked
@@ -13,19 +15,26 @@ from actstore.store import (
     Dataset,
     ExtractionRecord,
     Original,
+    Problem,
     Selection,
     StoredRows,
     as_list,
     check_model,
     check_name,
+    check_parts,
     read_rows,
     stored_model,
+    write_extraction,
     write_mark,
     write_part,
     write_store,
+    zarr_documents,
 )
 
 _PARTS_AT_ONCE = 2
+# The other fields of its record say how the rows were made, and are the original's.
+_OF_THE_COPY = {"name", "fingerprint", "dtype", "documents", "sequences", "tokens", "rows", "input_rows"}
+_OF_THE_COPY |= {"columns", "token_columns", "digests"}
 
 
 @checked
@@ -41,7 +50,7 @@ def copy(
 
     The copy has the same tokens, columns and values, and it can be verified, repaired and given more hooks like any
     other dataset. Its sequences and documents are numbered from 0. A union becomes one dataset, whose column `source`
-    says where each sequence came from. To resume a copy that was stopped, run the same command again.
+    says where each sequence came from. The same command resumes a copy that was stopped, and mends a damaged one.
 
     Args:
         dataset: What to copy. A filter can name sequence, document, text and your own columns.
@@ -54,7 +63,13 @@ def copy(
         actstore copy acts stories backup
         actstore copy acts "stories[genre = 'fantasy']" shared --name fantasy --layers 6
     """
-    selection = as_list(dataset)[0].select(hooks=hooks, layers=layers)
+    selection, *others = as_list(dataset)
+    if others:
+        raise UsageError(
+            f"copy takes one selection, and got {1 + len(others)}. Copy each in turn or, to make one dataset of them, "
+            "copy their union, as in store['a+b']."
+        )
+    selection = selection.select(hooks=hooks, layers=layers)
     source = Original.of(selection)
     storage = open_storage(destination)
     original = source.record
@@ -70,34 +85,58 @@ def copy(
         record = describe(
             plan,
             selection.model,
-            **original.model_dump(
-                include={"keep", "mean_has_first", "precision", "products", "shard_rows", "settings"}
-            ),
+            **original.model_dump(exclude=_OF_THE_COPY),
+            input_rows=source.input_rows,
             name=name,
             dtype=source.dtype,
             documents=original.documents if source.is_whole else last_document + 1,
         )
-        for dtype, widths in source.groups():
-            stored = Dataset.load(storage, model, name) if model else None
-            digest = source.digest(next(iter(widths)))
-            work = Work.find(storage, selection.model, plan, record, stored, widths, digest, dtype)
-            work = work.with_standards(source.standards)
-            work.require_room()
-            model = write_store(storage, selection.model, [])
-            source.copy_vocabulary(storage)
-            target = work.enter([])
-            for extraction in work.extractions:
-                _fill(source, target, extraction)
-    return Result([{"dataset": name, "sequences": record.sequences, "rows": record.rows}])
+        stored = Dataset.load(storage, model, name) if model else None
+        each = (
+            Work.find(storage, selection.model, plan, record, stored, widths, source.digest(next(iter(widths))), dtype)
+            for dtype, widths in source.groups()
+        )
+        work = functools.reduce(Work.together_with, each).with_standards(source.standards)
+        if stored and not all(source.can_fill(stored, extraction) for extraction in work.extractions):
+            raise UsageError(
+                f"Another command has begun these hooks of {name!r} in {storage.location}. Finish that one first: "
+                f"{stored.resume_advice}"
+            )
+        work.require_room()
+        write_store(storage, selection.model, [])
+        source.copy_vocabulary(storage)
+        if stored and work.extractions:
+            work.restore_tables()
+        target = work.enter([])
+    holders = {extraction.fingerprint: extraction for extraction, _ in map(target.source, source.widths)}
+    problems = check_parts(target, range(record.parts)) if stored else []
+    mended: set[int] = set()
+    for extraction in holders.values():
+        if source.can_fill(target, extraction):
+            damaged = _damaged_parts(target, extraction, problems)
+            _fill(source, target, extraction, damaged)
+            mended |= damaged
+    notes = [f"Damaged parts that were written again: {len(mended):,}."] if mended else []
+    return Result([{"dataset": name, "sequences": record.sequences, "rows": record.rows}], notes=notes)
 
 
-def _fill(source: Original, target: Dataset, extraction: ExtractionRecord) -> None:
-    record, done = target.record, target.finished_parts(extraction)
-    todo = ((part, rows) for part, rows in enumerate(source.parts(record.shard_rows)) if part not in done)
-    with progress(f"Copying {target.name}", record.parts, "parts", len(done)) as advance:
-        for _ in map_ahead(functools.partial(_copy_part, target, extraction), todo, _PARTS_AT_ONCE):
-            advance(1)
-    write_mark(target, extraction)
+def _damaged_parts(target: Dataset, extraction: ExtractionRecord, problems: Sequence[Problem]) -> set[int]:
+    keys = {problem.key for problem in problems}
+    parts = {problem.part for problem in problems if problem.part is not None}
+    return {part for part in parts if keys & {extraction.receipt_key(part), target.record.table_key("rows", part)}}
+
+
+def _fill(source: Original, target: Dataset, extraction: ExtractionRecord, damaged: set[int]) -> None:
+    record, done = target.record, target.finished_parts(extraction) - damaged
+    if any(target.storage.read(key) != document for key, document in zarr_documents(record, extraction).items()):
+        write_extraction(target.storage, record, extraction)
+    if len(done) < record.parts:
+        todo = ((part, rows) for part, rows in enumerate(source.parts(record.shard_rows)) if part not in done)
+        with progress(f"Copying {target.name}", record.parts, "parts", len(done)) as advance:
+            for _ in map_ahead(functools.partial(_copy_part, target, extraction), todo, _PARTS_AT_ONCE):
+                advance(1)
+    if not target.is_complete(extraction):
+        write_mark(target, extraction)
 
 
 def _copy_part(target: Dataset, extraction: ExtractionRecord, numbered: tuple[int, StoredRows]) -> None:

@@ -25,10 +25,11 @@ from actstore.store import (
     Standard,
     claim_hooks,
     dataset_key,
+    finish_removal,
     has_sequences,
     new_extraction,
     require_room,
-    token_field,
+    token_column,
     write_extraction,
     write_sequences,
     write_store,
@@ -97,6 +98,7 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
     differences = changed_options(options_of_record(stored), options_of_record(asked))
     if asked.is_imported and stored.keep != asked.keep:  # import has no --keep
         differences[0] = f"it has one row per {'token' if stored.per_token else 'sequence'} (see {flag('lengths')})"
+    annotating = ""
     if stored.digests != asked.digests:
         columns = [n for n in {**stored.digests, **asked.digests} if stored.digests.get(n) != asked.digests.get(n)]
         if not asked.is_imported and (
@@ -111,16 +113,18 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
             differences.append(
                 f"the texts differ in wording or order ({stored.tokens:,} tokens then, {asked.tokens:,} now)"
             )
-        elif own := [
-            name.removeprefix(token_field("")) for name in columns if name != "first_row"
-        ]:  # that one follows from --keep
+        elif own := [token_column(name) for name in columns if name != "first_row"]:  # that follows from --keep
             differences.append(f"the texts are the same, but the columns differ: {listing(own)}")
+            annotating = (
+                f" To change columns without running the model, use `actstore annotate STORE {stored.name} TABLE --on "
+                "KEY --overwrite`, and leave the input as it was."
+            )
     if not differences and stored.shard_rows != asked.shard_rows:
         differences.append(f"{flag('shard_rows')} was {stored.shard_rows} and is now {asked.shard_rows}")
     if differences:
         raise UsageError(
             f"{stored.name!r} exists, and was made with different settings: {'; '.join(differences)}. "
-            f"Choose another {flag('name')}, or delete it first with `actstore remove STORE {stored.name}`."
+            f"Choose another {flag('name')}, or delete it first with `actstore remove STORE {stored.name}`.{annotating}"
         )
 
 
@@ -171,6 +175,11 @@ class Work:
             extractions.append(new_extraction(record, missing, source, dtype))
         return cls(storage, model, plan, record, stored, extractions)
 
+    def together_with(self, other: "Work") -> "Work":
+        """Return both as one, so that the dataset has a record of each hook before any is complete."""
+        extractions = {extraction.fingerprint: extraction for extraction in (*self.extractions, *other.extractions)}
+        return dataclasses.replace(self, extractions=list(extractions.values()))
+
     def with_standards(self, standards_for: Callable[[ExtractionRecord], Mapping[str, Standard]]) -> "Work":
         """Return the work with what a new int8 extraction needs to know of its hooks."""
 
@@ -219,6 +228,7 @@ class Work:
         storage, record = self.storage, self.record
         model = write_store(storage, self.model, vocabulary)
         if self.stored is None:
+            finish_removal(storage, record.name)
             self._save_tables(lambda part: True)
         elif not self.extractions:  # with nothing to run, the command may have been repeated to mend a table
             self.restore_tables()

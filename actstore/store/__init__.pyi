@@ -1,6 +1,13 @@
 from .copies import Original as Original, StoredRows as StoredRows, read_rows as read_rows
-from .edit.annotations import write_annotation as write_annotation
-from .edit.matching import matches as matches
+from .edit.annotations import drop_annotations as drop_annotations, write_annotations as write_annotations
+from .edit.labelling import Labelling as Labelling
+from .edit.matching import (
+    INPUT_ROW_KEY as INPUT_ROW_KEY,
+    Matcher as Matcher,
+    key_field as key_field,
+    stored_keys as stored_keys,
+)
+from .edit.removal import finish_removal as finish_removal, has_files as has_files, remove_dataset as remove_dataset
 from .format.arrays import Stored as Stored, Values as Values
 from .format.columns import (
     BUILT_IN as BUILT_IN,
@@ -13,7 +20,6 @@ from .format.columns import (
 from .format.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS, Dataset as Dataset
 from .format.index import IndexBuilder as IndexBuilder
 from .format.layout import (
-    DATASET_FOLDERS as DATASET_FOLDERS,
     POOLED as POOLED,
     SCALE_BYTES as SCALE_BYTES,
     VOCABULARY_KEY as VOCABULARY_KEY,
@@ -26,6 +32,7 @@ from .format.layout import (
     check_name as check_name,
     dataset_key as dataset_key,
     is_name as is_name,
+    token_column as token_column,
     token_field as token_field,
     vector_key as vector_key,
 )
@@ -62,7 +69,6 @@ from .writing import (
     has_sequences as has_sequences,
     is_intact as is_intact,
     new_extraction as new_extraction,
-    remove_dataset as remove_dataset,
     require_room as require_room,
     widen as widen,
     write_extraction as write_extraction,

@@ -1,6 +1,7 @@
 """What a copy takes from its source: whole sequences, their columns, and their stored values bit for bit."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import DamagedError, UsageError, flag, listing
-from actstore.hooks import LOSS
+from actstore.hooks import LOSS, canonical
 from actstore.records import fingerprint
 from actstore.stats import Integers
 from actstore.storage import Storage
 from actstore.store.format.arrays import HookArray, Stored
+from actstore.store.format.column_types import converted
 from actstore.store.format.columns import DOCUMENT_KEY
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.layout import (
+    INPUT_ROW,
     POOLED,
     VOCABULARY_KEY,
     DatasetRecord,
@@ -118,9 +121,26 @@ class Original:
         sources = [dataset.source(hook)[0].source for dataset in self._datasets]
         if self.is_whole or sources[0] is None:
             return sources[0]
-        return fingerprint(
-            sources, self._selection.view.filters, [[a.fingerprint for a in d.annotations] for d in self._datasets]
-        )
+        labels = [list(dict.fromkeys(dataset.labels.values())) for dataset in self._datasets]
+        return fingerprint(sources, self._selection.view.filters, labels)
+
+    @property
+    def input_rows(self) -> int | None:
+        """A copy of one dataset still knows each text's row in the input."""
+        return self.record.input_rows if len(self._datasets) == 1 else None
+
+    def can_fill(self, target: Dataset, extraction: ExtractionRecord) -> bool:
+        """Whether it has all the arrays of an extraction, which a command other than this one may have begun."""
+        stored = [{canonical(name) for name in d.arrays if d.is_complete(d.source(name)[0])} for d in self._datasets]
+        if not set(map(canonical, extraction.hooks)) <= set.intersection(*stored):
+            return False
+        for dataset, hook in itertools.product(self._datasets, extraction.hooks):
+            source, name = dataset.source(hook)
+            ours = dataset.record.dtype_of(source, name), source.standards.get(name)
+            theirs = target.record.dtype_of(extraction, hook), extraction.standards.get(hook)
+            if theirs not in (ours, ("float32", None)):
+                return False
+        return True
 
     def sequences(self, dataset_column: str | None) -> Iterator[tuple[pa.Table, dict[str, Any]]]:
         """Batches for a plan. Unless all of one dataset is copied, its documents are numbered anew."""
@@ -129,12 +149,13 @@ class Original:
         if both := set(own) & set(tokens):
             raise UsageError(f"{listing(both)} describes sequences in one dataset and tokens in another. Copy each.")
         count, last = 0, -1
-        for piece in self._selection.pieces(["text", "token_id", "token_offset", DOCUMENT_KEY, *own, *tokens]):
+        as_stored = ["token_offset", "text", *([INPUT_ROW] if self.input_rows else [])]
+        for piece in self._selection.pieces([*as_stored, "token_id", DOCUMENT_KEY, *own, *tokens]):
             once = piece.once_each()
             table, documents = piece.sequences.take(once.owners), np.asarray(once.columns.column(DOCUMENT_KEY))
             numbers = count - 1 + np.cumsum(np.diff(documents, prepend=last) != 0)
             count, last = numbers[-1] + 1, documents[-1]
-            ours = {name: table[name] for name in ("token_offset", "token_count", "text", "token_ids")}
+            ours = {name: table[name] for name in (*as_stored, "token_count", "token_ids")}
             ours |= {"document": documents if self.is_whole else numbers}
             ours |= {token_field(name): _lists(piece, table, name) for name in tokens}
             ours |= {POOLED: table[POOLED]} if self.record.pools_some else {}
@@ -180,7 +201,9 @@ def _lists(piece: Piece, table: pa.Table, name: str) -> Any:
     kind, field = piece.member.types.get(name), token_field(name)
     if field not in table.column_names:
         return pa.nulls(len(table), pa.large_list(kind))
-    return table[field].cast(pa.large_list(kind or table[field].type.value_type), safe=False)
+    lists = table[field].combine_chunks()
+    values = converted(lists.values, kind or lists.values.type)
+    return pa.LargeListArray.from_arrays(lists.offsets.cast(pa.int64()), values, mask=lists.is_null())
 
 
 def _differences(one: DatasetRecord, other: DatasetRecord) -> Sequence[str]:

@@ -10,7 +10,7 @@ from actstore.errors import DamagedError, NotFoundError, UsageError, flag, listi
 from actstore.records import ModelRecord
 from actstore.storage import Storage
 from actstore.store.format.layout import check_name, is_name, vector_key
-from actstore.store.format.tables import read_table, write_table
+from actstore.store.format.tables import encode_table, read_table
 from actstore.vectors import MALFORMED, Vector, from_table
 
 
@@ -40,7 +40,7 @@ class Vectors(MutableMapping[str, Vector]):
         key, advice = self._require(name), f"Make the vector again with {flag('overwrite', True)}."
         table = read_table(self._storage, key, advice=advice)
         try:
-            return Vector._described(from_table(table))._in_store(self._storage.location)
+            return Vector._described(from_table(table))._in_store(self._storage.location, name)
         except MALFORMED:
             raise DamagedError(f"{self._storage.url(key)} is damaged. {advice}") from None
 
@@ -57,9 +57,12 @@ class Vectors(MutableMapping[str, Vector]):
             raise UsageError(f"Expected a vector, not {type(vector).__name__}. Make one with analyze.feature_vector.")
         vector._require_model(self._model)
         vector._require_direction()
-        if overwrite or name not in self:
-            write_table(self._storage, vector_key(name), vector._to_table())
-        elif not _alike(self[name], vector):
+        vector = vector._with(model=self._model)  # an exported file does not hold a local model's path
+        key = vector_key(name)
+        content = encode_table(key, vector._to_table())
+        if overwrite:
+            self._storage.write(key, content)
+        elif self._storage.create(key, content) != content and not _alike(self[name], vector):
             raise UsageError(
                 f"The store has another vector named {name!r} ({self[name].origin}). Choose another name, or replace "
                 f"it with {flag('overwrite', True)}; in Python, store.vectors.save(name, vector, overwrite=True)."

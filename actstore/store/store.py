@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ from actstore.storage import Storage, open_storage
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.layout import FORMAT, STORE_KEY, StoreRecord, is_name
 from actstore.store.read.unions import Union
-from actstore.store.read.views import steps_of
+from actstore.store.recall import selected_again
 from actstore.store.saved_vectors import Vectors
 from actstore.store.selection import Selection
 from actstore.vectors import Origin
@@ -105,16 +104,12 @@ class Store(Mapping[str, Selection]):
         return whole.select(where=match[2]) if match else whole
 
     def rows_of(self, origin: Origin) -> Selection | None:
-        """The rows of an origin, with the labels that they had then, if the store still holds those very datasets."""
+        """The rows of an origin, if the store still holds those very datasets, and the labels that chose the rows."""
         try:
             whole = self[origin.dataset]
-        except UsageError:  # it is gone, or one dataset of a union has been replaced by another kind
+            return selected_again(origin, whole) if whole.record.fingerprint == origin.fingerprint else None
+        except (UsageError, DamagedError):  # a dataset or a column is gone, or has been replaced by another kind
             return None
-        if whole.record.fingerprint != origin.fingerprint:
-            return None
-        counts = itertools.chain(origin.annotations, itertools.repeat(0))
-        union = Union.of([dataset.as_of(count) for dataset, count in zip(whole.union.datasets, counts, strict=False)])
-        return Selection(union, (), origin.selection, whole.hooks).then(*steps_of(origin.view))
 
     def _dataset(self, name: str) -> Dataset:
         dataset = Dataset.load(self._storage, self.model, name) if is_name(name) else None
@@ -139,7 +134,7 @@ class Store(Mapping[str, Selection]):
             return Result(of_hooks, notes=_about_columns(datasets))
         names = list(self)
         lines: list[dict[str, Any]] = []
-        notes = [f"Model: {self.model.name}. Vectors: {listing(self.vectors)}."]
+        notes = [f"Model: {self.model.pinned}. Vectors: {listing(self.vectors)}."]
         for name, loaded in zip(names, self._storage.map(self._dataset_or_damage, names), strict=True):
             if isinstance(loaded, DamagedError):
                 lines.append({**dict.fromkeys(_INFO_COLUMNS), "dataset": name, "hooks": "damaged", "complete": False})

@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,16 +11,22 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from actstore.errors import DamagedError, message_of
+from actstore.errors import DamagedError, listing, message_of
+from actstore.store.edit.removal import is_being_removed
 from actstore.store.format.arrays import HookArray, Read, read_all
 from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import DATASET_FOLDERS, REPAIR, VOCABULARY_KEY, ExtractionRecord
+from actstore.store.format.layout import ABANDONED, REPAIR, VOCABULARY_KEY, ExtractionRecord, outcome_key, token_column
 from actstore.store.format.summaries import read_summaries
 from actstore.store.format.tables import read_table
 from actstore.store.format.vocabulary import read_vocabulary
 from actstore.store.read.stream import BLOCK_VALUES
 from actstore.store.store import Store
 from actstore.store.writing import rows_table, zarr_documents
+
+# The folder of an extraction's values or receipts, or of an annotation's tables. Zarr metadata precedes the record.
+_DATA = re.compile(
+    r"(data|receipts)/(?P<dataset>[^/]+/[^/]+)/(annotations/)?(?P<own>[0-9a-f]{16})(\.zarr|\.stats)?/(?!.*zarr\.json$)"
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ def _noting(problems: list[Problem], dataset: Dataset | None, part: int | None, 
 
 
 def check_store(store: Store, datasets: Sequence[Dataset]) -> list[Problem]:
-    """What belongs to no dataset: the vocabulary, the vectors, and files whose dataset has no record."""
+    """What belongs to no dataset: the vocabulary, the vectors, and files that no record names."""
     problems: list[Problem] = []
     storage = store._storage
     if any(not dataset.record.is_imported for dataset in datasets):
@@ -49,10 +56,38 @@ def check_store(store: Store, datasets: Sequence[Dataset]) -> list[Problem]:
     for name in store.vectors:
         with _noting(problems, None, None, ""):
             store.vectors[name]
-    folders = {key.partition("/")[0] for top in DATASET_FOLDERS if top != "cache" for key in storage.keys(f"{top}/")}
-    for name in sorted(folders - set(store)):
-        step = f"Run the command that made them again, or `actstore remove STORE {name}`."
-        problems.append(Problem(name, None, f"It has files, but no record. {step}"))
+    files: dict[str, list[str]] = collections.defaultdict(list)
+    for top in ("catalog", "data", "receipts"):
+        for key in storage.keys(f"{top}/"):
+            files[key.partition("/")[0]].append(f"{top}/{key}")
+    for dataset in datasets:
+        problems += _unnamed_data(dataset, files[dataset.name])
+    for name in sorted({*files, *storage.keys("removals/")} - set(store)):
+        remove = f"`actstore remove STORE {name}`"
+        problem = f"It has files, but no record. Run the command that made them again, or {remove}."
+        if is_being_removed(storage, name):
+            problem = f"Its removal was stopped. Finish it with {remove}."
+        problems.append(Problem(name, None, problem))
+    return problems
+
+
+def _unnamed_data(dataset: Dataset, keys: Sequence[str]) -> list[Problem]:
+    """Values and labels that no record names. Nothing tells a record that was lost from one never written."""
+    extractions = {*dataset.marked, *(extraction.fingerprint for extraction in dataset.extractions)}
+    named = extractions | {annotation.fingerprint for annotation in (*dataset.annotations, *dataset.uncommitted)}
+    folders: dict[tuple[str, str], str] = {}
+    for key in keys:
+        match = _DATA.match(key)
+        if match and not (match["dataset"] == dataset.record.folder and match["own"] in named):
+            folders.setdefault((match["dataset"], match["own"]), match[0].removesuffix("/"))
+    problems = []
+    for folder in folders.values():
+        what, command = ("labels", "annotate") if "/annotations/" in folder else ("values", "command")
+        problem = (
+            f"{dataset.storage.url(folder)} holds {what} that no record names: the record is lost, or the {command} "
+            f"was stopped. Run that {command} again, restore catalog/{dataset.name} from a copy, or delete the folder."
+        )
+        problems.append(Problem(dataset.name, None, problem))
     return problems
 
 
@@ -64,12 +99,17 @@ def check_records(dataset: Dataset) -> list[Problem]:
     for lost in sorted(dataset.marked - {extraction.fingerprint for extraction in dataset.extractions}):
         url = storage.url(f"catalog/{dataset.record.folder}/{lost}.json")
         problems.append(Problem(dataset.name, None, f"{url} is missing. {again}: finished parts are kept."))
+    for annotation in dataset.uncommitted:
+        if storage.read(key := outcome_key(annotation.joint or "")) != ABANDONED:
+            columns = listing(map(token_column, (*annotation.fields, *annotation.dropped)))
+            problem = f"The annotation of {columns} was stopped, or {storage.url(key)} is lost. Run annotate again."
+            problems.append(Problem(dataset.name, None, problem))
     if not dataset.extractions and not problems:
         problems.append(Problem(dataset.name, None, f"It has no hooks. {again}, or remove it."))
     for extraction in dataset.extractions:
         if not dataset.is_complete(extraction):
             progress = f"{len(dataset.finished_parts(extraction))} of {dataset.record.parts} parts are done"
-            step = " Import it again." if dataset.record.is_imported else ""
+            step = " Import or copy it again." if dataset.record.is_imported else ""
             problems.append(Problem(dataset.name, None, f"It is incomplete: {progress}.{step}", extraction.mark_key))
         elif not dataset.record.has_rows:
             for hook in extraction.hooks:

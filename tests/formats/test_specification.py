@@ -22,7 +22,7 @@ from tests.store.made_up import HOOK, before_each_write, files, random_rows
 PAGE = (Path(__file__).parents[2] / "docs/format.md").read_text()
 KEPT = {"1.0.0": Path(__file__).parent / "1", "1.1": Path(__file__).parent / "1.1"}
 PLACEHOLDERS = {"NAME": r"[\w.-]+", "HOOK": r"[\w.]+", "PART": r"\d{8}", "N": r"\d{8}"}
-PLACEHOLDERS |= dict.fromkeys("DEA", "[0-9a-f]{16}")
+PLACEHOLDERS |= dict.fromkeys("DEAJ", "[0-9a-f]{16}")
 RECORDS = {
     "actstore.json": "Store record",
     "catalog/*/dataset.json": "Dataset record",
@@ -61,13 +61,29 @@ def new(tmp_path_factory, tiny, stories):
         ax.extract_activations(folder, stories, name=name, model=tiny, keep=keep, shard_rows=256)
     ax.import_activations(folder, random_rows(40, 3), name="imported", hook=HOOK, model=tiny, shard_rows=128)
 
-    def stop_at_the_mark(key):
-        if key.endswith(".complete"):
-            raise StorageError("stopped")
+    def stop_at(text):
+        def stop(key):
+            if text in key:
+                raise StorageError("stopped")
 
-    with before_each_write(stop_at_the_mark), pytest.raises(StorageError):
+        return stop
+
+    fix = {"on": "document", "overwrite": True}
+    with before_each_write(stop_at(".complete")), pytest.raises(StorageError):
         ax.extract_activations(folder, ["an elf"], name="unfinished", keep="stats")
     ax.annotate(folder, "stories", pd.DataFrame({"document": [1], "stars": [5]}), on="document")
+    ax.annotate(folder, "stories", pd.DataFrame({"document": [0, 1], "genre": ["sports", "fantasy"]}), **fix)
+    ax.annotate(
+        folder, "stories+means", pd.DataFrame({"split": ["test"], "genre": ["fantasy"]}), **fix | {"on": "split"}
+    )
+    ax.annotate(folder, "stories", pd.DataFrame({"document": [2], "split": ["test"]}), **fix)
+    ax.annotate(folder, "stories", drop="split")
+    with before_each_write(stop_at("outcomes/")), pytest.raises(StorageError):
+        ax.annotate(
+            folder, "stories+means", pd.DataFrame({"genre": ["fantasy"], "split": ["x"]}), on="genre", overwrite=True
+        )
+    with before_each_write(stop_at("dataset.json")), pytest.raises(StorageError):
+        ax.remove(folder, "imported")
     ax.open_store(folder).vectors["v"] = analyze.feature_vector(ax.open_store(folder)["stories"])
     shutil.rmtree(folder / "cache")
     return folder
@@ -126,7 +142,8 @@ def test_tables_have_the_listed_columns_and_know_their_keys(root, pattern):
             record = json.loads((root / "catalog" / key.parts[1] / "dataset.json").read_text())
             lists = [*record.get("token_columns", []), *(["pooled"] if "where" in record["settings"] else [])]
             theirs = [*record["columns"], *(f"tokens:{name}" for name in lists)]
-        assert (found[: len(listed)], [name for name, _ in found[len(listed) :]]) == (listed, theirs)
+            theirs += ["actstore.input_row"] if record.get("input_rows") else []
+        assert (found[: len(listed)], sorted(name for name, _ in found[len(listed) :])) == (listed, sorted(theirs))
         assert pq.read_metadata(path).metadata[b"actstore.key"] == key.as_posix().encode()
         if root != KEPT["1.0.0"]:
             seal, content = pq.read_metadata(path).metadata[b"actstore.seal"], path.read_bytes()
@@ -171,6 +188,9 @@ def test_the_examples_read_what_actstore_reads(new, monkeypatch):
         exec(block, found)
     stories = ax.open_store(new)["stories"].select(hooks=found["hook"])
     fantasy = stories.select(where="genre = 'fantasy' and position > 0")
+    assert set(fantasy.rows.sequence) == {1, *range(2, 16, 2), *range(16, 24)}
+    labelled = found["sequences"].order("sequence").df()
+    assert (list(labelled.split), list(labelled.stars.fillna(0))) == (["train"] * 16 + ["test"] * 8, [0, 5] + [0] * 22)
     assert list(found["wanted"].token) == list(fantasy.rows.token)
     np.testing.assert_array_equal(found["values"], fantasy.to_numpy())
     np.testing.assert_allclose(found["mean"], stories.to_numpy("float64").mean(axis=0), atol=1e-12)

@@ -88,7 +88,7 @@ def test_token_labels_equal_a_dictionary_that_is_updated(tmp_path_factory, edits
         ({"id": ["b"], "text": ["new"]}, "id", "no column besides its keys but text"),
         ({"id": ["b"], "position": [0.5], "new": [1]}, "id,position", "whole numbers"),
         ({"id": ["b"], "position": [1], "genre": ["z"]}, "id,position", "a value for each sequence"),
-        ({"id": ["b"], "genre": [0.5]}, "id", "holds string.*only some"),
+        ({"id": ["b"], "genre": [0.5]}, "id", "holds text.*only some"),
     ],
 )
 def test_a_table_that_cannot_be_matched_is_refused_and_changes_nothing(acts, table, on, message):

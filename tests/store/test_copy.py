@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import actstore as ax
 from actstore.errors import StorageError, UsageError
 from tests.formats.test_releases import KEPT
-from tests.store.made_up import HOOK, before_each_write, files, put, random_rows
+from tests.store.made_up import HOOK, before_each_write, damage, files, find, put, random_rows
 
 
 def assert_same(copied, original, but=()):
@@ -97,3 +98,40 @@ def test_a_store_of_another_model_and_texts_prepared_otherwise_are_refused(store
     ax.extract_activations(store.location, ["an elf"], name="bare", no_bos=True)
     with pytest.raises(UsageError, match=r"different settings \(no_bos"):
         ax.copy(store["stories+bare"], tmp_path / "copy")
+
+
+def test_a_list_of_selections_is_refused(store, tmp_path):
+    with pytest.raises(UsageError, match="takes one selection, and got 2"):
+        ax.copy([store["stories"], store["stories[genre = 'sports']"]], tmp_path / "copy")
+
+
+def test_a_copy_is_complete_only_with_all_its_hooks(tmp_path):
+    for layer in range(3):
+        made = put(tmp_path / "a", random_rows(4, seed=layer), hook=f"blocks.{layer}.hook_resid_post")
+    marks = itertools.count()
+
+    def stop(key):
+        if key.endswith(".complete") and next(marks):
+            raise StorageError("stopped")
+
+    with before_each_write(stop), pytest.raises(StorageError):
+        ax.copy(made, tmp_path / "b")
+    assert (list(ax.open_store(tmp_path / "b").info("made").table.complete), ax.verify(tmp_path / "b").failed) == (
+        [True, False, False],
+        True,
+    )
+    ax.copy(made, tmp_path / "b")
+    assert files(tmp_path / "b") == files(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["c/1/0", "receipts/*/*/*/*1.json", "rows/*1.parquet", "sequences/*1.parquet", f"{HOOK}/zarr.json"]
+)
+def test_the_same_command_mends_a_damaged_copy(tmp_path, pattern):
+    some = put(tmp_path / "a", random_rows(9), shard_rows=2).select(where="sequence % 2 = 0")
+    ax.copy(some, tmp_path / "b")
+    whole = files(tmp_path / "b")
+    damage(tmp_path / "b", find(tmp_path / "b", pattern), "a stub")
+    assert ax.verify(tmp_path / "b").failed
+    ax.copy(some, tmp_path / "b")
+    assert files(tmp_path / "b") == whole

@@ -1,128 +1,148 @@
-"""Writing an annotation: a table for each part, and then the one record that commits them all."""
+"""Writing annotations: a table for each part, and then what commits them all, in one dataset or in several."""
 
+import contextlib
+import itertools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
 import pyarrow as pa
 
-from actstore.background import map_ahead
-from actstore.errors import IncompleteError, UsageError, flag, listing
-from actstore.stats import Integers
-from actstore.store.edit.matching import Matches
+from actstore.errors import ActstoreError, IncompleteError, UsageError, flag, listing
+from actstore.records import fingerprint
+from actstore.storage import Storage
+from actstore.store.edit.labelling import Labelling
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.index import AnnotationIndexBuilder
-from actstore.store.format.layout import AnnotationRecord, token_field
-from actstore.store.format.tables import write_table
+from actstore.store.format.layout import ABANDONED, COMMITTED, AnnotationRecord, outcome_key, token_column
+from actstore.store.format.tables import encode_table
 
 _WRITERS = 16
 
+Change = tuple[Dataset, AnnotationRecord]
 
-def write_annotation(
-    dataset: Dataset, names: Sequence[str], of_tokens: bool, matches: Matches, advance: Callable[[int], object]
-) -> None:
-    """Give the matched rows their values. Other rows keep the value that they have, or get NULL."""
-    record, storage = dataset.record, dataset.storage
-    annotation = AnnotationRecord(
-        dataset=record.folder,
-        number=len(dataset.annotations) + 1,
-        fingerprint=secrets.token_hex(8),
-        columns=[] if of_tokens else list(names),
-        token_columns=list(names) if of_tokens else [],
-    )
-    is_whole = matches.reached == (record.tokens if of_tokens else record.sequences)
-    existing = dataset.columns.of_tokens if of_tokens else dataset.columns.of_sequences
-    kept = [field for name, field in zip(names, annotation.fields, strict=True) if name in existing and not is_whole]
-    types = dict(zip(annotation.fields, matches.types, strict=True))
-    for field in dataset.sequences(0, kept).select(kept).schema:
-        types[field.name] = _merged_type(field, types[field.name], of_tokens)
-    index, rows = AnnotationIndexBuilder(record, annotation), _Matched(matches.rows)
 
-    def tables() -> Iterator[tuple[int, pa.Table]]:
-        for part, sequences in enumerate(dataset.tables(range(record.parts), kept)):
-            table = _annotated(sequences, rows, types, of_tokens)
+def write_annotations(labellings: Sequence[Labelling], advance: Callable[[int], object]) -> None:
+    """Tables are named by their values, so the same command finishes one that was killed, and mends a damaged one."""
+    changes = [(labelling.dataset, _record_of(labelling)) for labelling in labellings]
+    begun = [(dataset, new) for dataset, new in changes if not dataset.storage.keys(new.tables_prefix)]
+    try:
+        for labelling, (_, annotation) in zip(labellings, changes, strict=True):
+            _write_tables(labelling, annotation, advance)
+        _commit(changes)
+    except BaseException:
+        with contextlib.suppress(ActstoreError):  # then `verify` lists what is left
+            for dataset, annotation in begun:
+                _discard(dataset, annotation)
+        raise
+
+
+def drop_annotations(datasets: Sequence[Dataset], names: Sequence[str]) -> None:
+    """The tables stay, since a vector may have been made from their labels."""
+    dropped = [
+        (dataset, [field for field in dataset.annotated if token_column(field) in names]) for dataset in datasets
+    ]
+    _commit([(dataset, _next_record(dataset, dropped=fields)) for dataset, fields in dropped if fields])
+
+
+def _next_record(dataset: Dataset, **fields: object) -> AnnotationRecord:
+    number = len(dataset.annotations) + len(dataset.uncommitted) + 1
+    blank = {"dataset": dataset.record.folder, "number": number, "fingerprint": "", "columns": [], "token_columns": []}
+    return AnnotationRecord.model_validate(blank | fields)
+
+
+def _record_of(labelling: Labelling) -> AnnotationRecord:
+    level = "token_columns" if labelling.matcher.of_tokens else "columns"
+    names, digests = list(labelling.names), labelling.digests
+    return _next_record(labelling.dataset, fingerprint=fingerprint(names, digests), digests=digests, **{level: names})
+
+
+def _write_tables(labelling: Labelling, annotation: AnnotationRecord, advance: Callable[[int], object]) -> None:
+    storage = labelling.dataset.storage
+    index = AnnotationIndexBuilder(labelling.dataset.record, annotation)
+
+    def tables() -> Iterator[tuple[str, pa.Table]]:
+        for part, table in enumerate(labelling.tables()):
             index.add(table)
-            yield part, table
+            yield annotation.table_key(part), table
 
-    for _ in map_ahead(
-        lambda pair: write_table(storage, annotation.table_key(pair[0]), pair[1], ["sequence"]), tables(), _WRITERS
-    ):
-        advance(1)
+    def write(keyed: tuple[str, pa.Table]) -> None:
+        storage.write(keyed[0], encode_table(*keyed, ["sequence"]))
+
+    unwritten = tables()
+    with ThreadPoolExecutor(_WRITERS) as pool:  # it waits for its writes, so that none comes after a `_discard`
+        running: list[Future[None]] = []
+        while (following := list(itertools.islice(unwritten, _WRITERS))) or running:
+            advance(len([future.result() for future in running]))
+            running = [pool.submit(write, keyed) for keyed in following]
     index.save(storage)
-    _commit(dataset, annotation)
 
 
-def _merged_type(old: pa.Field, new: pa.DataType, of_tokens: bool) -> pa.DataType:
-    kind = old.type.value_type if of_tokens else old.type
-    if kind == new or (pa.types.is_integer(new) and kind in (pa.string(), pa.large_string())):
-        return kind
-    if all(pa.types.is_integer(one) or pa.types.is_floating(one) for one in (kind, new)):
-        return pa.int64() if pa.types.is_integer(kind) and pa.types.is_integer(new) else pa.float64()
-    if {kind, new} == {pa.string(), pa.large_string()}:
-        return kind
-    raise UsageError(
-        f"The column {old.name.removeprefix(token_field(''))!r} holds {kind}, and the table replaces only "
-        f"some of its values, with {new}. Give values of the same type, or a value for every row."
+def _discard(dataset: Dataset, annotation: AnnotationRecord) -> None:
+    """Delete the tables of an annotation that failed, unless a record names them."""
+    now = Dataset.load(dataset.storage, dataset.model, dataset.name)
+    records = (*now.annotations, *now.uncommitted) if now else ()
+    if all(record.tables_prefix != annotation.tables_prefix for record in records):
+        dataset.storage.delete(dataset.record.index_key(annotation.fingerprint))
+        dataset.storage.delete(annotation.tables_prefix)
+
+
+def _commit(changes: Sequence[Change]) -> None:
+    """One record commits itself. Those of several datasets count once their joint outcome says so."""
+    for dataset, annotation in changes:
+        _require_unchanged(dataset, annotation)
+    if len(changes) == 1:
+        _enter(*changes[0])
+        return
+    storage, joint = changes[0][0].storage, secrets.token_hex(8)
+    try:
+        for dataset, annotation in changes:
+            _enter(dataset, annotation.model_copy(update={"joint": joint}))
+    except UsageError:
+        storage.create(outcome_key(joint), ABANDONED)
+        raise
+    if storage.create(outcome_key(joint), COMMITTED) != COMMITTED:
+        raise _overtaken(_columns(changes[0][1]))
+
+
+def _require_unchanged(dataset: Dataset, annotation: AnnotationRecord) -> None:
+    now = Dataset.load(dataset.storage, dataset.model, dataset.name)
+    is_same = (
+        now and now.record.folder == dataset.record.folder and all(a in now.annotations for a in dataset.annotations)
     )
-
-
-class _Matched:
-    """Matched rows, taken in the order of their sequences."""
-
-    def __init__(self, batches: Iterator[pa.RecordBatch]) -> None:
-        self._batches = batches
-        self._held = next(batches)
-
-    def before(self, sequence: int) -> pa.Table:
-        taken = []
-        while True:
-            stop = int(np.searchsorted(self._held["sequence"].to_numpy(), sequence))
-            taken.append(self._held[:stop])
-            self._held = self._held[stop:]
-            if len(self._held) or (following := next(self._batches, None)) is None:
-                return pa.Table.from_batches(taken)
-            self._held = following
-
-
-def _annotated(sequences: pa.Table, rows: _Matched, types: dict[str, pa.DataType], of_tokens: bool) -> pa.Table:
-    """One part's table. `sequences` has the earlier values of the fields that keep some."""
-    numbers = sequences["sequence"].to_numpy()
-    given = rows.before(numbers[-1] + 1 if len(numbers) else 0)
-    counts = np.asarray(sequences["token_count"], np.int64) if of_tokens else np.ones(len(numbers), np.int64)
-    offsets = np.append(0, np.cumsum(counts))
-    places = offsets[np.searchsorted(numbers, given["sequence"].to_numpy())] + given["position"].to_numpy()
-    columns = {"sequence": sequences["sequence"]}
-    for number, (field, kind) in enumerate(types.items()):
-        old = pa.nulls(offsets[-1], kind)
-        if field in sequences.column_names:
-            old = _flat(sequences[field].combine_chunks(), counts, offsets) if of_tokens else sequences[field]
-        both = pa.concat_tables(pa.table([one.cast(kind, safe=False)], ["v"]) for one in (old, given[f"v{number}"]))
-        picks = np.arange(offsets[-1])
-        picks[places] = offsets[-1] + np.arange(len(places))
-        values = both["v"].take(picks).combine_chunks()
-        columns[field] = pa.LargeListArray.from_arrays(offsets, values) if of_tokens else values
-    return pa.table(columns)
-
-
-def _flat(lists: pa.Array, counts: Integers, offsets: Integers) -> pa.Array:
-    """An item for each token, even where a sequence has no list."""
-    indices = np.arange(offsets[-1]) + np.repeat(np.asarray(lists.offsets)[:-1] - offsets[:-1], counts)
-    return lists.values.take(pa.array(indices, mask=np.repeat(np.asarray(lists.is_null()), counts)))
-
-
-def _commit(dataset: Dataset, annotation: AnnotationRecord) -> None:
-    """Take the next number. An annotation of other columns may have taken it meanwhile, and then the one after."""
-    storage, ours = dataset.storage, {name.lower() for name in (*annotation.columns, *annotation.token_columns)}
-    now = Dataset.load(storage, dataset.model, dataset.name)
-    if now is None or now.record != dataset.record or now.annotations[: annotation.number - 1] != dataset.annotations:
-        storage.delete(annotation.tables_prefix)
+    tables = len(dataset.storage.keys(annotation.tables_prefix)) if annotation.fields else dataset.record.parts
+    if not is_same or tables < dataset.record.parts:
         raise IncompleteError(f"{dataset.name!r} was removed while it was being annotated. Run the command again.")
+
+
+def _enter(dataset: Dataset, annotation: AnnotationRecord) -> None:
+    """Take the next number. An annotation of other columns may have taken it meanwhile, and then the one after."""
+    storage = dataset.storage
+    for other in dataset.uncommitted:
+        _require_no_conflict(storage, annotation, other)
     while (content := storage.create(annotation.key, annotation.encode())) != annotation.encode():
-        other = AnnotationRecord.decode(storage.url(annotation.key), content)
-        if both := [name for name in (*other.columns, *other.token_columns) if name.lower() in ours]:
-            storage.delete(annotation.tables_prefix)
-            raise UsageError(
-                f"Another annotate wrote {listing(both)} while this one ran, so nothing was changed. To replace "
-                f"its values, run this again with {flag('overwrite', True)}."
-            )
+        _require_no_conflict(storage, annotation, AnnotationRecord.decode(storage.url(annotation.key), content))
         annotation = annotation.model_copy(update={"number": annotation.number + 1})
+
+
+def _require_no_conflict(storage: Storage, ours: AnnotationRecord, other: AnnotationRecord) -> None:
+    """`other` did not count when ours was worked out. If it has no outcome yet, it is abandoned."""
+    taken = {name.lower() for name in _columns(ours)}
+    both = [name for name in _columns(other) if name.lower() in taken]
+    if both and (other.joint is None or _ended(storage, other.joint) == COMMITTED):
+        raise _overtaken(both)
+
+
+def _ended(storage: Storage, joint: str) -> bytes:
+    return storage.read(outcome_key(joint)) or storage.create(outcome_key(joint), ABANDONED)
+
+
+def _columns(annotation: AnnotationRecord) -> list[str]:
+    return [token_column(field) for field in (*annotation.fields, *annotation.dropped)]
+
+
+def _overtaken(columns: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"Another annotate wrote {listing(columns)} while this one ran, so nothing was changed. To replace its "
+        f"values, run this again with {flag('overwrite', True)}."
+    )

@@ -1,131 +1,224 @@
-"""Matching the rows of a user's table to a dataset's sequences or tokens. DuckDB joins them, on disk if need be.
+"""Matching the rows of a user's table to the sequences or tokens of datasets.
 
-No name or value of the user's goes into a statement: keys are called k0, k1 and so on, and values v0, v1.
+The table is held in memory, and the datasets' keys pass by it a part at a time. Each distinct key of the table gets a
+number, its code, and the table's rows are sorted by their codes.
 """
 
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import duckdb
+import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from actstore.errors import StorageError, UsageError, flag
+from actstore.errors import UsageError, flag
+from actstore.stats import Flags, Integers
+from actstore.store.format.column_types import TypedColumn, converted
 from actstore.store.format.dataset import Dataset
-from actstore.store.read.unions import common_type
+from actstore.store.format.layout import INPUT_ROW
+from actstore.store.read.row_columns import numbers
 
-_MEMORY = "600MB"
-_ROWS_AT_ONCE = 1 << 16
+INPUT_ROW_KEY = "input_row"
+
 _EXAMPLES = 5
+_NO_CODE = -1
 
 
 @dataclass(frozen=True)
-class Matches:
-    matched: int  # distinct keys of the table
-    unmatched: int
-    examples: list[str]  # of the unmatched keys
-    reached: int  # sequences or tokens that get a value
-    types: list[pa.DataType]  # of the values
-    rows: Iterator[pa.RecordBatch]  # `sequence`, `position` and the values, in the order of the dataset
+class MatchedPart:
+    """The rows of the table that are about the sequences of one part."""
+
+    sequences: pa.Table
+    owners: Integers  # for each match, its sequence's index in `sequences`
+    positions: Integers  # counted from the sequence's first stored row
+    rows: Integers  # of the table
 
 
-@contextmanager
-def matches(
-    dataset: Dataset, given: Iterable[pa.Table], keys: Sequence[str], values: Sequence[str], schema: pa.Schema
-) -> Iterator[Matches]:
-    """`given` has this schema. If its keys name tokens, the last of them is `position`."""
-    own = [name for name in keys if name != "position"]
-    stored = dataset.sequences(0, own).schema
-    types = [common_type([schema.field(name).type, stored.field(name).type]) for name in own]
-    with tempfile.TemporaryDirectory(prefix="actstore-") as folder:
-        settings = {"memory_limit": _MEMORY, "threads": 2, "preserve_insertion_order": False}
-        with duckdb.connect(f"{folder}/matches.db", config=settings) as sql:  # type: ignore[arg-type]
-            sql.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-            try:
-                _load(sql, "given", (_renamed(table, own, types, keys, values) for table in given))
-                tables = dataset.tables(range(dataset.record.parts), own)
-                _load(sql, "stored", (_keys_of(table, own, types) for table in tables))
-                yield _join(sql, dataset, keys, [schema.field(name).type for name in values])
-            except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-                raise StorageError(
-                    f"Cannot match the table in {folder}: {error!s:.200}. Set TMPDIR to a folder with more room."
-                ) from None
+class Matcher:
+    """`keys` are columns of the table. If they name tokens, one of them is `position`."""
+
+    def __init__(self, table: pa.Table, keys: Sequence[str], datasets: Sequence[Dataset]) -> None:
+        self.table = table
+        self.keys = keys
+        self.of_tokens = "position" in keys
+        self._own = [name for name in keys if name != "position"]
+        self._types = {name: _key_type(name, table[name], datasets) for name in self._own}
+        self._levels: list[tuple[pd.Index, pd.Index | None]] = []
+        codes = self._learn_codes()
+        positions = _positions(table) if self.of_tokens else np.zeros(len(table), np.int64)
+        codes[positions < 0] = _NO_CODE
+        self._order = np.lexsort((positions, codes))
+        self._codes = codes[self._order]
+        self._positions = positions[self._order]
+
+    def keep_distinct(self, values: Sequence[str]) -> None:
+        """Keep one row for each key. Rows that have one key must have the same values."""
+        is_repeat = (np.diff(self._codes) == 0) & (np.diff(self._positions) == 0) & (self._codes[1:] != _NO_CODE)
+        repeats = np.flatnonzero(is_repeat) + 1
+        later, earlier = self._order[repeats], self._order[repeats - 1]
+        for name in values:
+            differs = _differs(self.table[name].take(later), self.table[name].take(earlier))
+            if differs.any():
+                raise UsageError(
+                    "The keys are ambiguous: the table has several rows with different values for "
+                    f"{self.examples(later[differs])}. Keep one row for each key, or add another column to "
+                    f"{flag('on')}."
+                )
+        self._order, self._codes, self._positions = (
+            np.delete(array, repeats) for array in (self._order, self._codes, self._positions)
+        )
+
+    @property
+    def rows(self) -> Integers:
+        """Those of the table that count."""
+        return self._order
+
+    def examples(self, rows: Integers) -> str:
+        """The keys of the first few of these rows of the table."""
+        return _spelled(self.table.select(self.keys).take(rows[: _EXAMPLES + 1]))
+
+    def examples_in(self, dataset: Dataset) -> str:
+        sequences = dataset.sequences(0, self._fields(dataset))
+        return _spelled(pa.table(self._stored_keys(dataset, sequences[: _EXAMPLES + 1])))
+
+    def parts(self, dataset: Dataset, fields: Sequence[str] = ()) -> Iterator[MatchedPart]:
+        """The matches of each part, whose sequences also have these fields."""
+        first = dataset.record.first_position if self.of_tokens else 0
+        for sequences in dataset.tables(range(dataset.record.parts), [*fields, *self._fields(dataset)]):
+            codes = self._codes_of(self._stored_keys(dataset, sequences))
+            starts = np.searchsorted(self._codes, codes)
+            counts = np.where(codes == _NO_CODE, 0, np.searchsorted(self._codes, codes, "right") - starts)
+            owners = np.repeat(np.arange(len(sequences)), counts)
+            places = np.arange(len(owners)) + (starts - (np.cumsum(counts) - counts))[owners]
+            positions = self._positions[places] - first
+            fits = (positions >= 0) & (positions < numbers(sequences, "token_count")[owners])
+            yield MatchedPart(sequences, owners[fits], positions[fits], self._order[places[fits]])
+
+    def require_one_sequence_a_key(self, datasets: Sequence[Dataset]) -> None:
+        """A position counts within one sequence."""
+        uses = np.zeros(self._codes[-1] + 1, np.int64)
+        for dataset in datasets:
+            for sequences in dataset.tables(range(dataset.record.parts), self._fields(dataset)):
+                codes = self._codes_of(self._stored_keys(dataset, sequences))
+                np.add.at(uses, codes[(codes != _NO_CODE) & (codes < len(uses))], 1)
+        if len(shared := np.flatnonzero(uses > 1)):
+            row = self._order[np.searchsorted(self._codes, shared[:1])]
+            raise UsageError(
+                f"The keys are ambiguous: there are several sequences with "
+                f"{_spelled(self.table.select(self._own).take(row))}, and a position counts within one. Use "
+                f"{flag('on', 'sequence,position')}."
+            )
+
+    def _fields(self, dataset: Dataset) -> list[str]:
+        return [field for name in self._own if (field := key_field(dataset, name))]
+
+    def _stored_keys(self, dataset: Dataset, sequences: pa.Table) -> dict[str, Any]:
+        def values(name: str) -> Any:
+            if name == "dataset":
+                return pa.repeat(dataset.name, len(sequences))
+            field = key_field(dataset, name)
+            return sequences[field] if field else pa.nulls(len(sequences))
+
+        return {name: values(name) for name in self._own}
+
+    def _learn_codes(self) -> Integers:
+        """Number the values of each key column, and after each column the combinations so far."""
+        codes: Integers | None = None
+        for name in self._own:
+            values, is_null = self._comparable(name, self.table[name])
+            own, level = pd.factorize(values)
+            own[is_null] = _NO_CODE
+            combinations = None
+            if codes is not None:
+                combined = _combined(codes, own, len(level))
+                own, combinations = pd.factorize(combined)
+                own[combined == _NO_CODE] = _NO_CODE
+            self._levels.append((_index(level), None if combinations is None else _index(combinations)))
+            codes = own
+        assert codes is not None
+        return codes
+
+    def _codes_of(self, keys: Mapping[str, Any]) -> Integers:
+        codes = np.zeros(0, np.int64)
+        for name, (level, combinations) in zip(self._own, self._levels, strict=True):
+            values, is_null = self._comparable(name, keys[name])
+            own = np.where(is_null, _NO_CODE, level.get_indexer(_index(values)))
+            if combinations is not None:
+                combined = _combined(codes, own, len(level))
+                own = np.where(combined == _NO_CODE, _NO_CODE, combinations.get_indexer(_index(combined)))
+            codes = own
+        return codes
+
+    def _comparable(self, name: str, values: Any) -> tuple[np.ndarray[Any, Any], Flags]:
+        """Keys as NumPy holds them without a change, and which are NULL."""
+        kind = self._types[name]
+        is_null = np.asarray(values.is_null())
+        if kind == pa.large_string():
+            return np.asarray(converted(values, kind).fill_null("")), is_null
+        values = values.cast(kind, safe=False) if not is_null.all() else pa.nulls(len(values), kind)
+        return np.asarray(values.fill_null(0)), is_null
 
 
-def _renamed(
-    table: pa.Table, own: Sequence[str], types: Sequence[pa.DataType], keys: Sequence[str], values: Sequence[str]
-) -> pa.Table:
-    columns = {
-        f"k{n}": table[name].cast(kind, safe=False) for n, (name, kind) in enumerate(zip(own, types, strict=True))
-    }
+def key_field(dataset: Dataset, name: str) -> str | None:
+    """The field of the tables of sequences that holds a key, if the dataset has it."""
+    if name in ("sequence", "document", "text", *dataset.columns.of_sequences):
+        return name
+    if name == INPUT_ROW_KEY and dataset.record.input_rows:
+        return INPUT_ROW
+    return "document" if name == INPUT_ROW_KEY and dataset.record.is_imported else None
+
+
+def stored_keys(datasets: Sequence[Dataset], name: str) -> list[TypedColumn]:
+    """A key's column in each dataset that has values in it."""
+    fields = ((dataset, key_field(dataset, name)) for dataset in datasets)
+    columns = (TypedColumn.stored(dataset, field) for dataset, field in fields if field)
+    return [column for column in columns if column.kind != "text" or not column.is_empty]
+
+
+def _key_type(name: str, given: pa.ChunkedArray, datasets: Sequence[Dataset]) -> pa.DataType:
+    """Numbers are compared as numbers, and anything else by its spelling."""
+    ours, theirs = stored_keys(datasets, name), TypedColumn.of(given)
+    kinds = {column.kind for column in (*ours, theirs)}
+    if kinds == {"whole numbers"}:
+        return pa.int64()
+    if kinds == {"whole numbers", "fractions"} and theirs.long_number:
+        whose = "the table" if theirs.kind == "fractions" else "the dataset"
+        raise UsageError(
+            f"The key {name} {theirs.long_number} has more digits than a float keeps, and {whose} holds that column "
+            "as floats, so it could name several texts. Keep such keys as whole numbers or as text. In pandas, a "
+            "column with a missing value needs dtype='Int64'."
+        )
+    return pa.float64() if kinds <= {"whole numbers", "fractions"} else pa.large_string()
+
+
+def _positions(table: pa.Table) -> Integers:
     try:
-        columns["position"] = table["position"].cast(pa.int64()) if "position" in keys else pa.repeat(0, len(table))
+        return np.asarray(table["position"].cast(pa.int64()).fill_null(-1))
     except pa.ArrowException as error:
         raise UsageError(f"The table's positions must be whole numbers ({error!s:.100}). Correct them.") from None
-    return pa.table(columns | {f"v{number}": table[name] for number, name in enumerate(values)})
 
 
-def _keys_of(table: pa.Table, own: Sequence[str], types: Sequence[pa.DataType]) -> pa.Table:
-    columns = {
-        f"k{n}": table[name].cast(kind, safe=False) for n, (name, kind) in enumerate(zip(own, types, strict=True))
-    }
-    return pa.table(columns | {name: table[name] for name in ("sequence", "token_count")})
+def _index(values: np.ndarray[Any, Any]) -> pd.Index:
+    """An index keeps its hash table between lookups."""
+    return pd.Index(values, dtype=values.dtype)
 
 
-def _load(sql: duckdb.DuckDBPyConnection, name: str, tables: Iterator[pa.Table]) -> None:
-    """Many tables go into one statement, since a statement takes longer than a small table does."""
-    held, count = [next(tables)], 0
-    sql.from_arrow(held[0][:0]).create(name)
-    for table in tables:
-        held.append(table)
-        if (count := count + len(table) + table.nbytes // 256) >= 4 * _ROWS_AT_ONCE:
-            sql.from_arrow(pa.concat_tables(held).combine_chunks()).insert_into(name)
-            held, count = [], 0
-    if held:
-        sql.from_arrow(pa.concat_tables(held).combine_chunks()).insert_into(name)
+def _combined(first: Integers, second: Integers, size: int) -> Integers:
+    return np.where((first == _NO_CODE) | (second == _NO_CODE), _NO_CODE, first * size + second)
 
 
-def _join(sql: duckdb.DuckDBPyConnection, dataset: Dataset, keys: Sequence[str], types: list[pa.DataType]) -> Matches:
-    of_tokens, first = "position" in keys, dataset.record.first_position if "position" in keys else 0
-    own = [f"k{number}" for number in range(len(keys) - of_tokens)]
-    key, values = ", ".join([*own, "position"]), ", ".join(f"v{number}" for number in range(len(types)))
-    fits = " AND ".join([*(f"g.{k} = s.{k}" for k in own), f"position >= {first}", f"position < token_count + {first}"])
-
-    def shown(statement: str) -> list[str]:
-        rows = sql.sql(f"{statement} ORDER BY ALL LIMIT {_EXAMPLES}").to_arrow_table().to_pylist()
-        return [_spelled(keys, list(row.values())) for row in rows]
-
-    def count(rows: str) -> int:
-        return int(sql.sql(f"SELECT count(*) FROM {rows}").fetchall()[0][0])
-
-    sql.execute("CREATE TABLE distinct_rows AS SELECT DISTINCT * FROM given; DROP TABLE given")
-    has_key = " AND ".join(f"{name} IS NOT NULL" for name in (*own, "position"))
-    if repeated := shown(f"SELECT {key} FROM distinct_rows WHERE {has_key} GROUP BY ALL HAVING count(*) > 1"):
-        raise UsageError(
-            f"The keys are ambiguous: the table has several rows with different values for {'; '.join(repeated)}. "
-            f"Keep one row for each key, or add another column to {flag('on')}."
-        )
-    if of_tokens and (shared := shown(f"SELECT {', '.join(own)} FROM stored GROUP BY ALL HAVING count(*) > 1")):
-        raise UsageError(
-            f"The keys are ambiguous: {dataset.name!r} has several sequences with {shared[0]}, and a position counts "
-            f"within one. Use {flag('on', 'sequence,position')}."
-        )
-    unmatched = f"distinct_rows g ANTI JOIN stored s ON {fits}"
-    missing, examples = count(unmatched), shown(f"SELECT {key} FROM {unmatched}")
-    if not (matched := count("distinct_rows") - missing):
-        theirs = shown(f"SELECT DISTINCT {', '.join(own)} FROM stored")
-        raise UsageError(
-            f"No key of the table is in {dataset.name!r}. The table has {'; '.join(examples)}. The dataset has "
-            f"{'; '.join(theirs)}. Check {flag('on')} and the table."
-        )
-    joined = f"distinct_rows g JOIN stored s ON {fits}"
-    reached = count(joined)
-    ordered = sql.sql(f"SELECT sequence, position - {first} AS position, {values} FROM {joined} ORDER BY 1, 2")
-    return Matches(matched, missing, examples, reached, types, iter(ordered.to_arrow_reader(_ROWS_AT_ONCE)))
+def _differs(one: pa.ChunkedArray, other: pa.ChunkedArray) -> Flags:
+    unequal = np.asarray(pc.not_equal(one, other).fill_null(False), bool)
+    return np.asarray(unequal | (np.asarray(one.is_null()) != np.asarray(other.is_null())))
 
 
-def _spelled(keys: Sequence[str], values: Sequence[Any]) -> str:
-    texts = (f"{value!r:.60}" if isinstance(value, str) else "empty" if value is None else value for value in values)
-    return " and ".join(f"{name} {text}" for name, text in zip(keys, texts, strict=False))
+def _spelled(keys: pa.Table) -> str:
+    def shown(value: Any) -> object:
+        return f"{value!r:.60}" if isinstance(value, str) else "empty" if value is None else value
+
+    each = (" and ".join(f"{name} {shown(value)}" for name, value in row.items()) for row in keys.to_pylist())
+    distinct = list(dict.fromkeys(each))
+    return "; ".join(itertools.islice(distinct, _EXAMPLES)) + ("; and others" if len(distinct) > _EXAMPLES else "")

@@ -1,21 +1,23 @@
 """The columns that a dataset's rows have, and the stored fields that they come from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from actstore.errors import flag
 from actstore.hooks import LOSS
-from actstore.store.format.layout import AnnotationRecord, DatasetRecord, token_field
+from actstore.store.format.layout import INPUT_ROW, AnnotationRecord, DatasetRecord, token_column, token_field
 
 BUILT_IN = ("sequence", "position", "token", "token_id", "document", "text")  # no column of the user's has these names
 SPANS = ("char_start", "char_end")
+OF_CHATS = ("role", "turn", "message_part")
 # For grouping rows. They are `sequence` and `document`, but numbered through all the datasets of a union.
 SEQUENCE_KEY, DOCUMENT_KEY = "actstore.sequence", "actstore.document"
 
 _HOW_TO_GET = {
-    "role": f"Only conversations have roles and turns. Extract a file of `messages`, or use {flag('chat', True)}.",
-    "turn": f"Only conversations have roles and turns. Extract a file of `messages`, or use {flag('chat', True)}.",
+    **dict.fromkeys(
+        OF_CHATS, f"Only conversations have roles and turns. Extract a file of `messages`, or use {flag('chat', True)}."
+    ),
     LOSS: "Add it with `actstore extract STORE --name NAME --loss`.",
     **dict.fromkeys(
         (*SPANS, "from_end"), f"It needs rows that are tokens of a text. Extract with {flag('keep', 'all')}."
@@ -30,10 +32,11 @@ class Columns:
     derived: tuple[str, ...]  # of tokens too, but worked out when they are read
 
     @classmethod
-    def of(cls, record: DatasetRecord, annotations: Sequence[AnnotationRecord], has_loss: bool) -> Self:
+    def of(cls, record: DatasetRecord, annotated: Mapping[str, AnnotationRecord], has_loss: bool) -> Self:
         """A user's column hides a later built-in one of the same name."""
-        own = [*record.columns, *(name for annotation in annotations for name in annotation.columns)]
-        tokens = [*record.token_columns, *(name for annotation in annotations for name in annotation.token_columns)]
+        added = [name for name, annotation in annotated.items() if name in annotation.columns]
+        own = [*record.columns, *added]
+        tokens = [*record.token_columns, *(token_column(name) for name in annotated if name not in added)]
         derived = ["from_end", *(() if record.is_imported else SPANS)]
         if record.pooling not in (None, "last"):
             tokens, derived = [], []
@@ -59,7 +62,7 @@ class Columns:
         """The fields of the tables of sequences that give these columns."""
         needed = {"sequence", "first_row", "token_count"}
         for name in names:
-            if name in ("document", "text", "token_offset", *self.of_sequences):
+            if name in ("document", "text", "token_offset", INPUT_ROW, *self.of_sequences):
                 needed.add(name)
             elif name in self.of_tokens:
                 needed.add(token_field(name))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,12 +18,15 @@ from actstore.storage import Request, Storage
 from actstore.store.format.arrays import HookArray
 from actstore.store.format.columns import Columns
 from actstore.store.format.layout import (
+    COMMITTED,
+    INPUT_ROW,
     POOLED,
     AnnotationRecord,
     DatasetRecord,
     ExtractionRecord,
     Receipt,
     dataset_key,
+    outcome_key,
     token_field,
 )
 from actstore.store.format.tables import decode_table, has_fields
@@ -51,7 +54,8 @@ class Dataset:
     record: DatasetRecord
     extractions: tuple[ExtractionRecord, ...]
     marked: frozenset[str]  # the fingerprints of the extractions that are complete
-    annotations: tuple[AnnotationRecord, ...] = ()  # in the order of writing
+    annotations: tuple[AnnotationRecord, ...] = ()  # those that count, in the order of writing
+    uncommitted: tuple[AnnotationRecord, ...] = ()  # joint ones that were abandoned, or have no outcome yet
     index: dict[str, pa.Table] = field(default_factory=dict, compare=False, repr=False)  # as much as has been read
 
     @classmethod
@@ -68,8 +72,10 @@ class Dataset:
         extractions = tuple(storage.map(functools.partial(_read_extraction, storage, record), names))
         marked = frozenset(key.removesuffix(".complete") for key in keys if key.endswith(".complete"))
         numbered = list(enumerate((folder + key for key in keys if key.endswith(".annotation")), 1))
-        annotations = tuple(storage.map(lambda pair: _read_annotation(storage, *pair), numbered))
-        return cls(storage, model, record, extractions, marked, annotations)
+        written = list(storage.map(lambda pair: _read_annotation(storage, *pair), numbered))
+        annotations = tuple(annotation for annotation, counts in written if counts)
+        uncommitted = tuple(annotation for annotation, counts in written if not counts)
+        return cls(storage, model, record, extractions, marked, annotations, uncommitted)
 
     def reloaded(self) -> Dataset:
         dataset = Dataset.load(self.storage, self.model, self.name)
@@ -80,6 +86,14 @@ class Dataset:
     def as_of(self, annotations: int) -> Dataset:
         """The dataset as it was after its first few annotations."""
         return dataclasses.replace(self, annotations=self.annotations[:annotations])
+
+    def with_labels(self, labels: Mapping[str, str]) -> Dataset:
+        """The dataset as it was when it had these `labels`, without the annotations that no longer exist."""
+        kept = []
+        for name, digest in labels.items():
+            holders = [a for a in self.annotations if name in a.fields and a.digest(name) == digest]
+            kept += [holder.only(name) for holder in holders[-1:]]
+        return dataclasses.replace(self, annotations=tuple(kept))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "index": {}}
@@ -95,7 +109,7 @@ class Dataset:
     @property
     def resume_advice(self) -> str:
         if self.record.is_imported:
-            return "Run the import that made it again to resume."
+            return "Run the import that made it again, or the copy, to resume."
         return f"Resume it with `actstore extract STORE --name {self.name}`."
 
     def is_complete(self, extraction: ExtractionRecord) -> bool:
@@ -117,12 +131,21 @@ class Dataset:
         has_loss = self.record.is_column(LOSS) and any(
             LOSS in e.hooks and self.is_complete(e) for e in self.extractions
         )
-        return Columns.of(self.record, self.annotations, has_loss)
+        return Columns.of(self.record, self.annotated, has_loss)
 
     @functools.cached_property
     def annotated(self) -> dict[str, AnnotationRecord]:
         """The latest annotation of each field that has one."""
-        return {name: annotation for annotation in self.annotations for name in annotation.fields}
+        latest: dict[str, AnnotationRecord] = {}
+        for annotation in self.annotations:
+            latest |= dict.fromkeys(annotation.fields, annotation)
+            latest = {name: holder for name, holder in latest.items() if name not in annotation.dropped}
+        return latest
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """A digest of the values of each annotated field."""
+        return {name: annotation.digest(name) for name, annotation in self.annotated.items()}
 
     def width(self, hook: str) -> int:
         extraction, name = self.source(hook)
@@ -143,6 +166,12 @@ class Dataset:
         found = [(e, name) for e in self.extractions for name in e.hooks if canonical(name) == canonical(hook)]
         # A run may have died while it replaced a float16 extraction. Running that one again ends the replacement.
         return max(found, key=lambda pair: (self.is_complete(pair[0]), pair[0].dtype != "float32"))
+
+    def imported_values(self, hooks: Sequence[str]) -> dict[str, str]:
+        """A digest of each of these hooks that it has imported. Its fingerprint does not cover them."""
+        held = set(map(canonical, self.hooks))
+        sources = {canonical(hook): self.source(hook)[0].source for hook in hooks if canonical(hook) in held}
+        return {hook: source for hook, source in sources.items() if source}
 
     def finished_parts(self, extraction: ExtractionRecord) -> set[int]:
         keys = self.storage.keys(extraction.receipts_prefix)
@@ -184,6 +213,7 @@ class Dataset:
         """`sequences` of each part, with their reads overlapped. An annotated field has its latest values."""
         record, storage = self.record, self.storage
         stored = [*SEQUENCE_FIELDS.names, *record.columns, *map(token_field, record.token_columns)]
+        stored += [INPUT_ROW] if record.input_rows else []
         always = ["sequence", "first_row", "token_count", *([POOLED] if record.pools_some else [])]
         wanted = dict.fromkeys([*([*stored, *self.annotated] if columns is None else columns), *always])
         own = [name for name in wanted if name not in self.annotated]
@@ -202,11 +232,13 @@ class Dataset:
             yield table
 
     def decode_annotation(
-        self, annotation: AnnotationRecord, part: int, content: bytes | None, fields: Sequence[str]
+        self, annotation: AnnotationRecord, part: int, content: bytes | None, fields: list[str]
     ) -> pa.Table:
         """Every annotation was written with a seal, so a table without one is damaged."""
         key = annotation.table_key(part)
-        return decode_table(self.storage, key, content, fields, advice=_ANNOTATE_AGAIN, check=lambda _: False)
+        stored = list(map(annotation.stored_as, fields))
+        table = decode_table(self.storage, key, content, stored, advice=_ANNOTATE_AGAIN, check=lambda _: False)
+        return table if stored == fields else table.select(stored).rename_columns(fields)
 
     def _fits_part(self, part: int, table: pa.Table) -> bool:
         """Whether these sequences follow each other, and fill the part from their first to its end."""
@@ -248,8 +280,9 @@ def _read_extraction(storage: Storage, record: DatasetRecord, key: str) -> Extra
     return extraction
 
 
-def _read_annotation(storage: Storage, number: int, key: str) -> AnnotationRecord:
+def _read_annotation(storage: Storage, number: int, key: str) -> tuple[AnnotationRecord, bool]:
+    """The record, and whether it counts."""
     annotation = AnnotationRecord.decode(storage.url(key), storage.read(key) or b"")
     if annotation.key != key or annotation.number != number:
         raise DamagedError(f"{storage.url(key)} is a copy, or the one before it is missing. {annotation.advice}")
-    return annotation
+    return annotation, annotation.joint is None or storage.read(outcome_key(annotation.joint)) == COMMITTED

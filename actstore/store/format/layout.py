@@ -18,6 +18,8 @@ STORE_KEY = "actstore.json"
 VOCABULARY_KEY = "vocabulary.parquet"
 DATASET_FOLDERS = ("receipts", "cache", "catalog", "data")  # each has a folder a dataset; removed in this order
 POOLED = "tokens:pooled"  # with `--keep last|mean --where`, the field that says which tokens passed
+INPUT_ROW = "actstore.input_row"  # the field that numbers a text's row in its input, where blank rows count too
+COMMITTED, ABANDONED = b"committed\n", b"abandoned\n"  # the outcomes of an annotation of several datasets
 REPAIR = "Run `actstore verify STORE --repair`."
 
 Keep = Literal["all", "last", "mean", "stats"]
@@ -25,6 +27,7 @@ Dtype = Literal["float16", "float32", "int8"]
 Precision = Literal["exact", "half", "fast"]
 SCALE_BYTES = 4  # at the end of each int8 row
 
+_USERS_POOLED = "tokens::pooled"  # the field of a user's token column of that name
 _NAME = re.compile(r"\w[\w.\-]{0,79}")
 
 # Keys are made of these, so a record from elsewhere cannot lead out of its folder.
@@ -57,6 +60,7 @@ class DatasetRecord(Record):
     settings: dict[str, Any]
     token_columns: list[str] = Field(default_factory=list)
     products: Literal["float32", "float16", "bfloat16"] | None = None  # None if it was imported, or is from 1.x
+    input_rows: int | None = None  # those read, blank ones included. None if the sequences have no INPUT_ROW
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
@@ -105,7 +109,9 @@ class DatasetRecord(Record):
 
     @property
     def repair_advice(self) -> str:
-        return "Run the import that made it again: it writes the damaged parts anew." if self.is_imported else REPAIR
+        if self.is_imported:
+            return "Run the import that made it again, or the copy: it writes the damaged parts anew."
+        return REPAIR
 
     def is_column(self, array: str) -> bool:
         return array == LOSS and not self.is_imported
@@ -177,6 +183,7 @@ class ExtractionRecord(Record):
     source: str | None = None  # a digest of the values, if they were imported
     dtype: Dtype | None = None  # None in 1.x, where it is the dataset's
     standards: dict[str, Standard] = Field(default_factory=dict)  # of each hook that is stored as int8
+    cutoffs: dict[str, float] = Field(default_factory=dict)  # the length above which a mean or statistics omit a token
 
     @model_validator(mode="after")
     def _has_its_standards(self) -> Self:
@@ -228,15 +235,18 @@ class ExtractionRecord(Record):
 
 
 class AnnotationRecord(Record):
-    """Columns that were added to a dataset, or that replace earlier ones. Writing this record commits them."""
+    """Columns that were added to a dataset, corrected or dropped. This record commits them, unless it has a `joint`."""
 
     advice = "Restore it from a copy, or delete it and the later .annotation files and run annotate again."
 
     dataset: str  # NAME/FINGERPRINT
     number: _Size  # from 1, in the order of writing
-    fingerprint: _Digest  # random, so that no two annotations share a table or a cached result
+    fingerprint: _Digest | Literal[""]  # of its values. One that only drops has none, so that 1.1.0 refuses it
     columns: list[str]
     token_columns: list[str]
+    digests: dict[str, str] = Field(default_factory=dict)  # of each field's values; 1.1.0 wrote none
+    dropped: list[str] = Field(default_factory=list)  # the fields whose earlier annotations no longer count
+    joint: _Digest | None = None  # shared with other datasets' annotations, which one object commits together
 
     @property
     def key(self) -> str:
@@ -249,6 +259,19 @@ class AnnotationRecord(Record):
     @property
     def fields(self) -> list[str]:
         return [*self.columns, *map(token_field, self.token_columns)]
+
+    def only(self, field: str) -> Self:
+        """As if it held no other field."""
+        columns = [name for name in self.columns if name == field]
+        token_columns = [name for name in self.token_columns if token_field(name) == field]
+        return self.model_copy(update={"columns": columns, "token_columns": token_columns})
+
+    def digest(self, field: str) -> str:
+        return self.digests.get(field, self.fingerprint)
+
+    def stored_as(self, field: str) -> str:
+        """1.1.0 gave a user's token column `pooled` the name of our own field."""
+        return POOLED if field == _USERS_POOLED and not self.digests else field
 
     def table_key(self, part: int) -> str:
         return f"{self.tables_prefix}{part:08}.parquet"
@@ -275,9 +298,23 @@ def dataset_key(name: str) -> str:
     return f"catalog/{name}/dataset.json"
 
 
+def outcome_key(joint: str) -> str:
+    return f"outcomes/{joint}"
+
+
+def removal_key(name: str) -> str:
+    return f"removals/{name}"
+
+
 def token_field(column: str) -> str:
     """The field of a table of sequences that holds a token column, as a list for each sequence."""
-    return f"tokens:{column}"
+    field = f"tokens:{column}"
+    return _USERS_POOLED if field == POOLED else field
+
+
+def token_column(field: str) -> str:
+    """The column that a field holds. It undoes `token_field`, and leaves any other name as it is."""
+    return "pooled" if field == _USERS_POOLED else field.removeprefix("tokens:")
 
 
 def vector_key(name: str) -> str:

@@ -23,6 +23,10 @@ Check = Callable[[pa.Table], bool]
 
 
 def write_table(storage: Storage, key: str, table: pa.Table, counters: Sequence[str] = ()) -> None:
+    storage.write(key, encode_table(key, table, counters))
+
+
+def encode_table(key: str, table: pa.Table, counters: Sequence[str] = ()) -> bytes:
     """`counters` are columns that rise in small steps, which delta coding shrinks to almost nothing."""
     metadata = {name: value for name, value in (table.schema.metadata or {}).items() if name != _SEAL.encode()}
     labelled, sink = table.replace_schema_metadata({**metadata, _KEY: key}), pa.BufferOutputStream()
@@ -39,7 +43,7 @@ def write_table(storage: Storage, key: str, table: pa.Table, counters: Sequence[
         writer.add_key_value_metadata({_SEAL: "0" * _SEAL_BYTES})
     content = sink.getvalue().to_pybytes()
     at = content.rindex(_BEFORE_SEAL) + len(_BEFORE_SEAL)
-    storage.write(key, content[:at] + _seal(content, at) + content[at + _SEAL_BYTES :])
+    return bytes(content[:at] + _seal(content, at) + content[at + _SEAL_BYTES :])
 
 
 def read_table(

@@ -55,7 +55,7 @@ def columns_of(predicate: str, known: Sequence[str]) -> list[str]:
         )
     spellings = {name.lower(): name for name in known}
     used = []
-    for name in _names_in(predicate):
+    for name in names_in(predicate):
         if name.lower() not in spellings:
             step = how_to_get(name) or suggestion(name, known) or " Text goes in single quotes: genre = 'fantasy'."
             raise _refusal(predicate, f"there is no column {name!r:.80}, only {listing(known, 30)}.{step}")
@@ -108,7 +108,7 @@ def _parsed(predicate: str) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _names_in(predicate: str) -> tuple[str, ...]:
+def names_in(predicate: str) -> tuple[str, ...]:
     try:
         nodes = list(_nodes(_parsed(predicate)["statements"]))
     except (duckdb.Error, RecursionError, KeyError, UnicodeError, TypeError) as error:

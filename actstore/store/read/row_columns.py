@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actstore.stats import Flags, Integers
+from actstore.store.format.column_types import converted
 from actstore.store.format.columns import SPANS, Columns
 from actstore.store.format.layout import token_field
 from actstore.store.format.vocabulary import Vocabulary
@@ -91,7 +92,7 @@ class RowColumns:
         return values.dictionary_encode().take(np.cumsum(is_new) - 1)
 
     def _typed(self, name: str, values: Any) -> Any:
-        return values.cast(self.types[name], safe=False) if name in self.types else values
+        return converted(values, self.types[name]) if name in self.types else values
 
     def _of_sequences(self, name: str) -> Any:
         """A value for each of `sequences`."""

@@ -6,7 +6,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,8 @@ from actstore.stats import Integers
 from actstore.storage import Storage
 from actstore.store.format import index
 from actstore.store.format.arrays import HookArray
-from actstore.store.format.columns import BUILT_IN
+from actstore.store.format.column_types import TypedColumn, common_type, described
+from actstore.store.format.columns import BUILT_IN, OF_CHATS
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.layout import DatasetRecord
 from actstore.store.read.members import Member
@@ -29,6 +30,7 @@ from actstore.store.read.row_columns import numbers
 @dataclass(frozen=True)
 class Union:
     members: tuple[Member, ...]
+    clashes: Mapping[str, str] = field(default_factory=dict)  # for each column whose types cannot be joined, why not
 
     @classmethod
     def of(cls, datasets: Sequence[Dataset]) -> Union:
@@ -37,7 +39,7 @@ class Union:
         for number, other in enumerate(datasets[1:], 1):
             _require_alike(datasets[:number], other)
         own_types = list(datasets[0].storage.map(_types_of, datasets))
-        types = _common_types(own_types)
+        types, clashes = _common_types(datasets, own_types)
         members = []
         firsts = np.zeros(4, np.int64)
         for dataset, own in zip(datasets, own_types, strict=True):
@@ -45,7 +47,7 @@ class Union:
             part, row, sequence, document = firsts.tolist()
             members.append(Member(dataset, part, row, sequence, document, changed))
             firsts += dataset.record.parts, dataset.record.rows, dataset.record.sequences, _documents(dataset)
-        union = cls(tuple(members))
+        union = cls(tuple(members), clashes)
         if not union.hooks and all(dataset.hooks for dataset in datasets):
             each = "; ".join(f"{dataset.name} has {describe_hooks(dataset.hooks)}" for dataset in datasets)
             raise UsageError(
@@ -55,7 +57,7 @@ class Union:
 
     def apart(self) -> list[Union]:
         """Each dataset by itself, but with the columns that it has here."""
-        return [Union((Member(member.dataset, types=member.types),)) for member in self.members]
+        return [Union((Member(member.dataset, types=member.types),), self.clashes) for member in self.members]
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -165,6 +167,8 @@ class Union:
 
     def pieces(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
         """Every stored row of the sequences that start in each of these parts. Without columns, no table is read."""
+        if clashing := [name for name in columns if name in self.clashes]:
+            raise UsageError(self.clashes[clashing[0]])
         firsts = [member.first_part for member in self.members]
         for number, some in itertools.groupby(parts, lambda part: bisect.bisect_right(firsts, part) - 1):
             member = self.members[number]
@@ -173,10 +177,12 @@ class Union:
 
     def menu(self, hooks: Sequence[str]) -> HookMenu:
         """The hooks to pick from: all, or those that an earlier selection left."""
+        breaks = self.first.model.breaks
         if list(hooks) != self.hooks:
-            return HookMenu(f"This selection of {self.name!r}", hooks, self.first.layers)
+            return HookMenu(f"This selection of {self.name!r}", hooks, self.first.layers, breaks=breaks)
         verb = "import" if self.first.record.is_imported else "extract"
-        return HookMenu(repr(self.name), hooks, self.first.layers, f"Add it by running {verb} again with {{flag}}.")
+        advice = f"Add it by running {verb} again with {{flag}}."
+        return HookMenu(repr(self.name), hooks, self.first.layers, advice, breaks=breaks)
 
 
 def _with_tables(member: Member, parts: Sequence[int], columns: Sequence[str]) -> Iterator[Piece]:
@@ -227,8 +233,8 @@ def _require_alike(earlier: Sequence[Dataset], other: Dataset) -> None:
 
 def _built_in(dataset: Dataset) -> set[str]:
     """Those of its built-in columns that a user's column of the same name would have hidden."""
-    turns = {"role", "turn"} & set(dataset.columns.of_tokens) if dataset.record.settings.get("chat") else set()
-    return {*dataset.columns.derived, *turns}
+    turns = set(OF_CHATS) & set(dataset.record.token_columns) if dataset.record.settings.get("chat") else set()
+    return {*dataset.columns.derived, *(turns & set(dataset.columns.of_tokens))}
 
 
 def _rows_are(record: DatasetRecord) -> str:
@@ -249,14 +255,21 @@ def _types_of(dataset: Dataset) -> dict[str, pa.DataType]:
     return {field.name: field.type for field in empty.columns.table(names).schema}
 
 
-def _common_types(own: Sequence[Mapping[str, pa.DataType]]) -> dict[str, pa.DataType]:
-    names = dict.fromkeys(name for its in own for name in its)
-    return {name: common_type([its[name] for its in own if name in its]) for name in names}
-
-
-def common_type(types: Sequence[pa.DataType]) -> pa.DataType:
-    """A type that holds the values of all of these: the wider of two kinds of number, or else text."""
-    try:
-        return pa.unify_schemas([pa.schema({"": kind}) for kind in types], promote_options="permissive").types[0]
-    except pa.ArrowException:
-        return pa.string()
+def _common_types(
+    datasets: Sequence[Dataset], own: Sequence[Mapping[str, pa.DataType]]
+) -> tuple[dict[str, pa.DataType], dict[str, str]]:
+    """Each column's type in the union, and for those that can have none, the message for whoever reads them."""
+    types: dict[str, pa.DataType] = {}
+    clashes: dict[str, str] = {}
+    for name in dict.fromkeys(name for its in own for name in its):
+        holders = [(dataset, its[name]) for dataset, its in zip(datasets, own, strict=True) if name in its]
+        columns = {dataset.name: TypedColumn.stored(dataset, name, kind) for dataset, kind in holders}
+        if (kind := common_type(list(columns.values()))) is not None:
+            types[name] = kind
+            continue
+        each = "; ".join(f"{holder} has {described(one)}" for holder, one in columns.items() if not one.is_empty)
+        clashes[name] = (
+            f"The datasets cannot be joined in the column {name!r}: {each}. Give it one type with `actstore annotate`, "
+            f"{flag('overwrite', True)} and a value for every row, or name them as separate datasets."
+        )
+    return types, clashes
