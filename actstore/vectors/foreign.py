@@ -31,7 +31,8 @@ def by_hook(
             f"{file} does not say which hooks its values belong to (it has {listing(arrays, 3):.200}). Say which with "
             f"{flag('hook')}, as in {flag('hook', 'blocks.6.hook_resid_post')}, or name each tensor after its hook."
         )
-    if len(set(map(canonical, arrays))) < len(arrays):
+    places = {name if layer_of(name) in (model.breaks or ()) else canonical(name) for name in arrays}
+    if len(places) < len(arrays):
         raise UsageError(f"{file} has two directions for the output of one block, under both its names. Keep one.")
     for name, array in arrays.items():
         _check(file, name, array, model)

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from actstore.drafts import replacing
 from actstore.errors import NotFoundError, UsageError, flag, listing
-from actstore.hooks import SITES, HookMenu, canonical, describe_hooks, in_order, layer_of, site_of
+from actstore.hooks import OWN_INPUT, SITES, HookMenu, canonical, describe_hooks, hook_name, in_order, layer_of, site_of
 from actstore.notes import note
 from actstore.options import Layers, Names, split_names
 from actstore.records import ModelRecord
@@ -62,7 +62,7 @@ class Vector(Mapping[str, Floats]):
     def __post_init__(self) -> None:
         if not isinstance(self.model, ModelRecord):
             raise UsageError(f"Expected a store's model, not {self.model!r:.80}. Pass store.model.")
-        directions = {hook: self._checked(hook, direction) for hook, direction in self.directions.items()}
+        directions = {self._own_name(hook): self._checked(hook, values) for hook, values in self.directions.items()}
         object.__setattr__(self, "directions", directions)
         object.__setattr__(self, "means", self._own_means())
         object.__setattr__(self, "terms", tuple(map(complete_term, self.terms)))
@@ -100,7 +100,7 @@ class Vector(Mapping[str, Floats]):
 
     def __getitem__(self, hook: str) -> Floats:
         for name, direction in self.directions.items():
-            if canonical(name) == canonical(str(hook)):
+            if canonical(name) == canonical(self._own_name(str(hook))):
                 return direction.copy()
         raise NotFoundError(f"The vector has no {hook}: it has {describe_hooks(self.hooks)}. Choose among those.")
 
@@ -146,6 +146,11 @@ class Vector(Mapping[str, Floats]):
         return self._with(model=sharing.public_model(self.model), terms=terms, decision=decision)
 
     def _for_llama_cpp(self) -> Vector:
+        if self.model.is_encoder:
+            raise UsageError(
+                f"{self.model.name} is an encoder, and llama.cpp adds a control vector only in a decoder. Write a "
+                ".safetensors file instead."
+            )
         usable = [hook for hook in self if site_of(canonical(hook)) == "resid_post" and layer_of(canonical(hook))]
         rule = "llama.cpp adds a control vector only to the outputs of blocks (resid_post), from layer 1 on"
         if not usable:
@@ -277,7 +282,14 @@ class Vector(Mapping[str, Floats]):
         return self.model.name.startswith(sharing.LOCAL)
 
     def _menu(self) -> HookMenu:
-        return HookMenu("The vector", self.hooks, self.model.layers, "Choose among those, or make it with {flag}.")
+        advice = "Choose among those, or make it with {flag}."
+        return HookMenu("The vector", self.hooks, self.model.layers, advice, breaks=self.model.breaks)
+
+    def _own_name(self, hook: str) -> str:
+        """Where a model changes the stream between two blocks, the later one's input is a place of its own."""
+        layer = layer_of(hook)
+        is_apart = site_of(hook) == "resid_pre" and layer in (self.model.breaks or ())
+        return hook_name(layer or 0, OWN_INPUT) if is_apart else hook
 
     def _require_model(self, model: ModelRecord) -> None:
         if (difference := self.model.difference(model)) is not None:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from actstore.errors import UsageError
-from actstore.hooks import HEAD_OUTPUTS, are_of_stream, hook_name, layer_of, site_of, stored_hook
-from actstore.models.anatomy import taps_of
+from actstore.hooks import HEAD_OUTPUTS, hook_name, layer_of, site_of, stored_hook
+from actstore.models.anatomy import anatomy_of, taps_of
 from actstore.models.devices import upload
+from actstore.models.engines import served_hooks
 from actstore.models.lens import hooked
 from actstore.models.loading import blocks_of, config_of
 from actstore.models.model import Model
@@ -60,7 +61,7 @@ def editing(
 def _attached(
     model: Any, intervention: Intervention, changed: Callable[[], Tensor], blocks: nn.ModuleList | None = None
 ) -> Iterator[None]:
-    taps = _taps(hugging_face_model(model).config, intervention.hooks)
+    taps = taps_of(hugging_face_model(model).config)
     with contextlib.ExitStack() as handles:
         for hook in intervention.hooks:
             if blocks is not None and (layer_of(hook) or 0) >= len(blocks):
@@ -124,9 +125,13 @@ def hugging_face_model(model: Any) -> Any:
 
 def require_steerable(model: Any, intervention: Intervention) -> None:
     """Refuse a layer, a head or a width that a model does not have. It is a `Model`, or one that is loaded."""
+    if isinstance(model, Model):
+        served_hooks(model)  # it refuses a model that has no residual stream
     config = config_of(model) if isinstance(model, Model) else hugging_face_model(model).config
+    if fault := anatomy_of(config).fault:
+        raise UsageError(f"actstore cannot find the residual stream of this model: {fault}. Choose another model.")
     text = config.get_text_config()
-    taps = _taps(config, intervention.hooks)
+    taps = taps_of(config)
     for action in intervention.actions:
         hook = stored_hook(action.hook)
         if (layer_of(hook) or 0) >= text.num_hidden_layers:
@@ -141,11 +146,7 @@ def require_steerable(model: Any, intervention: Intervention) -> None:
 
 def needs_bridge(config: Any, hooks: Iterable[str]) -> bool:
     """Whether one of the hooks can be edited only through TransformerLens."""
-    return not set(hooks) <= _taps(config, hooks).keys()
-
-
-def _taps(config: Any, hooks: Iterable[str]) -> Mapping[str, Tap]:
-    return taps_of(config, are_of_stream(hooks))
+    return not set(hooks) <= taps_of(config).keys()
 
 
 def _on(model: Any, blocks: nn.ModuleList | None, taps: Mapping[str, Tap], hook: str, function: Change) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, describe_hooks, head_of, in_order, site_of
+from actstore.hooks import OWN_INPUT, canonical, describe_hooks, head_of, in_order, site_of
 from actstore.models.steering.interventions import Action, At, Intervention, Mode
 from actstore.options import Layers, Names, Number, split_names
 
@@ -62,12 +62,12 @@ def steered_hooks(vector: Vector, hooks: Names | None, layers: Layers | None) ->
     if hooks is None:
         sites = {site_of(canonical(hook)) for hook in vector}
         hooks = "*" if len(sites) == 1 and "resid_post" not in sites else "resid_post"
-    return vector._menu().pick(hooks, layers)
+    return list(map(vector._own_name, vector._menu().pick(hooks, layers)))
 
 
 def are_singled_out(picked: Sequence[str], hooks: Names | None) -> bool:
     """Whether the user chose each of these hooks, by its name or by making the vector at that head."""
-    named = split_names(hooks or [])
+    named = {name.replace("resid_pre", site) for name in split_names(hooks or []) for site in ("resid_pre", OWN_INPUT)}
     return len(picked) == 1 or all(hook in named or head_of(hook) is not None for hook in picked)
 
 

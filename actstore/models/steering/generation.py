@@ -57,7 +57,7 @@ class Generator:
         self.rope_switches = model.rope_switches
         self.dtype: torch.dtype = getattr(torch, products_for(precision, self.device.type == "cuda"))
         if needs_bridge(config_of(model), hooks):
-            self.steerable = bridge_on(model, self.device)
+            self.steerable = bridge_on(model, self.device, hooks)
         else:
             self.steerable = _load(model, model.version, self.dtype, self.device)
         self.model = hugging_face_model(self.steerable)
