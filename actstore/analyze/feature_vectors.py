@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from actstore.analyze.components import principal_axes
+from actstore.analyze.eigen import principal_axes
 from actstore.analyze.provenance import selection_of
 from actstore.analyze.scan import MOMENTS, SUM, UNIT_SUM, Measure, scan
 from actstore.analyze.subjects import analysed, at_hooks_of, single_selection
@@ -38,7 +38,11 @@ Component = Annotated[
 
 _PICKING = {"last": "last tokens", "max": "the largest values of each text"}
 _LENGTH_SUM = Measure(
-    Sum, lambda block: Sum.of(np.linalg.norm(block.rows, axis=1, keepdims=True)), ("length sum",), merges=True
+    Sum,
+    lambda block: Sum.of(np.linalg.norm(block.rows, axis=1, keepdims=True)),
+    ("length sum",),
+    merges=True,
+    alone=True,
 )
 
 
@@ -116,6 +120,8 @@ def _taken_like(feature: Selection, baseline: Selection) -> Selection:
         wanted["pool"] = feature.pooling
     if baseline.record.per_token and feature.includes_first:
         wanted["keep_first"] = True
+    if baseline.record.per_token and feature.view.keep_massive:
+        wanted["keep_massive"] = True
     if wanted and baseline.record.has_rows:
         baseline = baseline.select(**wanted, name=baseline.name)
     ours = _way(feature)
@@ -133,6 +139,8 @@ def _way(selection: Selection) -> str:
     """A text's mean stands for all its tokens, so the two can be compared."""
     all_tokens = f"all tokens, {'with' if selection.includes_first else 'without'} position 0"
     rows = _PICKING.get(selection.pooling or "", all_tokens)
+    if selection.view.keep_massive and not selection.includes_first and selection.pooling != "last":
+        rows += ", with massive rows"
     return f"{rows}, centred" if selection.view.center_rows else rows
 
 
@@ -159,7 +167,7 @@ def _components(
 ) -> dict[str, Floats]:
     directions, ranks = {}, {}
     for hook, some in moments.items():
-        axes = principal_axes(some, subtract_mean=True)
+        axes = principal_axes(some, subtract_mean=True, most=component + 1)
         if component < len(axes):
             is_reversed = differences is not None and axes[component] @ differences[hook] < 0
             directions[hook] = -axes[component] if is_reversed else axes[component]

@@ -1,5 +1,5 @@
 from .conversations import REASONING_FIELDS as REASONING_FIELDS, USUAL_ROLES as USUAL_ROLES
-from .documents import Corpus as Corpus, Documents as Documents, read_table as read_table
+from .documents import Corpus as Corpus, Documents as Documents, read_table as read_table, written_rows as written_rows
 from .paths import (
     Format as Format,
     exists as exists,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actstore.errors import UsageError, flag, listing
-from actstore.inputs import Corpus, read_table
+from actstore.inputs import Corpus, written_rows
 from actstore.models import Model, PromptForm, prompt_ids
 from actstore.notes import note
 
@@ -24,18 +24,18 @@ def read_choices(source: Any) -> list[list[str]]:
     """Each question, with its matching and its opposing answer."""
     name = f"{source!s:.200}" if isinstance(source, str | Path) else flag("choices")
     choices: list[list[str]] = []
-    for table in read_table(Path(source) if isinstance(source, str) else source):
-        spellings = {"_".join(column.lower().split()): column for column in table.column_names}
-        if missing := [field for field in FIELDS if field not in spellings]:
+    for row in written_rows(Path(source) if isinstance(source, str) else source):
+        where = f"{name}, question {len(choices) + 1}"
+        fields = {"_".join(column.lower().split()): value for column, value in row.items()}
+        if missing := [field for field in FIELDS if field not in fields]:
             raise UsageError(
-                f"{name} has no column {missing[0]!r}: it has {listing(table.column_names)}. Give each question the "
-                f"fields {listing(FIELDS)}."
+                f"{where} has no field {missing[0]!r}: it has {listing(row)}. Give each question the fields "
+                f"{listing(FIELDS)}."
             )
-        for record in table.select([spellings[field] for field in FIELDS]).rename_columns(FIELDS).to_pylist():
-            where = f"{name}, question {len(choices) + 1}"
-            choices.append([_text(record[field], f"{where}: {field}") for field in FIELDS])
-            if choices[-1][1].strip() == choices[-1][2].strip():
-                raise UsageError(f"{where}: the two answers are the same. Correct it, or remove the question.")
+        question, matching, opposing = (_text(fields[field], f"{where}: {field}") for field in FIELDS)
+        if matching.strip() == opposing.strip():
+            raise UsageError(f"{where}: the two answers are the same. Correct it, or remove the question.")
+        choices.append([question, matching, opposing])
         if len(choices) > MOST_QUESTIONS:
             raise UsageError(f"{name} has more than {MOST_QUESTIONS:,} questions. Give fewer.")
     return choices
@@ -44,9 +44,9 @@ def read_choices(source: Any) -> list[list[str]]:
 def _text(value: object, where: str) -> str:
     if isinstance(value, list) and len(value) == 1:
         (value,) = value
-    if type(value) not in (str, int) or not str(value).strip():
-        raise UsageError(f"{where} is {value!r:.80}. Give one text that is not empty, in quotes in a JSON file.")
-    return str(value)
+    if not isinstance(value, str) or not value.strip():
+        raise UsageError(f"{where} is {value!r:.80}. Give one text that is not empty.")
+    return value
 
 
 def choice_passages(model: Model, choices: Sequence[Sequence[str]], form: PromptForm) -> list[Passage]:
@@ -91,7 +91,7 @@ def neutral_passages(model: Model, texts: Sequence[str], form: PromptForm) -> li
     from actstore.models import Passage
 
     most = min(MOST_NEUTRAL_TOKENS, model.context)
-    encoded = prompt_ids(model, [text[: 64 * most] for text in texts], form.no_bos)
+    encoded = prompt_ids(model, [text[: 64 * most] for text in texts], form.no_bos, form.bos)
     if cut := sum(len(ids) > most for ids in encoded):
         note(f"{cut:,} of the neutral texts were cut to their first {most:,} tokens.")
     if not (passages := [Passage(ids[:1], [ids[1:most]], 1) for ids in encoded if len(ids) > 1]):
@@ -107,8 +107,10 @@ def feature_passages(
     """As many tokens of each text as a continuation has, after its context or, if it has none, after a few words."""
     from actstore.models import Passage
 
-    contexts = prompt_ids(model, [context for context, _ in texts], form.no_bos)
-    wholes = prompt_ids(model, [context + text[: 64 * (new_tokens + _OPENING)] for context, text in texts], form.no_bos)
+    contexts = prompt_ids(model, [context for context, _ in texts], form.no_bos, form.bos)
+    wholes = prompt_ids(
+        model, [context + text[: 64 * (new_tokens + _OPENING)] for context, text in texts], form.no_bos, form.bos
+    )
     passages = []
     for (context, _), opening, ids in zip(texts, contexts, wholes, strict=True):
         start = len(opening) if context else min(_OPENING, len(ids) - 1)

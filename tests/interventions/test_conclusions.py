@@ -7,6 +7,7 @@ from scipy import stats
 
 import actstore as ax
 from actstore import analyze
+from actstore.interventions import recommendations
 from actstore.interventions.measures import figures, rate
 from actstore.interventions.recommendations import Goal
 from actstore.interventions.settings import PLAIN, Setting
@@ -110,12 +111,14 @@ def test_a_recommendation_beats_the_plain_model_and_every_control(gains, control
 
 
 @pytest.mark.parametrize("any_change_will_do", [True, False])
-def test_a_control_is_run_for_a_recommendation_though_none_was_asked_for(swept, any_change_will_do):
-    options = {"coefficients": [0, 300], "samples": 8, "temperature": 0, "max_perplexity_ratio": 1e9}
-    options["max_new_tokens"] = 2
+def test_a_control_is_run_for_a_recommendation_though_none_was_asked_for(swept, monkeypatch, any_change_will_do):
+    monkeypatch.setattr(recommendations, "_MOST_EXTRA_REPETITION", 1)
+    options = {"coefficients": [0, 300], "samples": 8, "temperature": 2, "max_perplexity_ratio": 1e9}
+    options["max_new_tokens"] = 8
     texts = swept(**options, judge=is_even, controls=True).details["texts"]
     plain = set(texts.query("coefficient == 0")["text"])
     ours = set(texts.query("coefficient == 300 and not control")["text"])
+    assert not (plain | ours) & set(texts.query("coefficient == 300 and control")["text"])
 
     def judge(some):
         return [text not in plain and (any_change_will_do or text in ours) for text in some]

@@ -217,6 +217,23 @@ def test_choices_and_neutral_texts_come_from_files_as_people_save_them(store, ve
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("choices.csv", "{},{},{}\nIs it?,True,False\nPrice?,1.50,007\n"),
+        (
+            "choices.jsonl",
+            '{{"{0}": "Is it?", "{1}": "True", "{2}": "False"}}\n{{"{0}": "Price?", "{1}": 1.50, "{2}": ["007"]}}',
+        ),
+    ],
+)
+def test_answers_that_look_like_values_are_read_as_they_were_written(store, vector, tiny, tmp_path, name, text):
+    (tmp_path / name).write_text(text.format(*FIELDS))
+    found = ax.sweep(store, vector, layers=0, coefficients=0, choices=tmp_path / name).details["preferences"]
+    expected = [preference(tiny, question) for question in [("Is it?", "True", "False"), ("Price?", "1.50", "007")]]
+    assert found["preference"].tolist() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"answer_matching_behavior": " (B)"}, "question 2: the two answers are the same"),
