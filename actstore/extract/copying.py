@@ -97,6 +97,7 @@ def copy(
             for dtype, widths in source.groups()
         )
         work = functools.reduce(Work.together_with, each).with_standards(source.standards)
+        work = work.with_cutoffs(source.cutoffs)
         if stored and not all(source.can_fill(stored, extraction) for extraction in work.extractions):
             raise UsageError(
                 f"Another command has begun these hooks of {name!r} in {storage.location}. Finish that one first: "

@@ -12,6 +12,7 @@ from actstore.background import map_ahead
 from actstore.errors import UsageError, flag, listing
 from actstore.extract.plan.plans import Plan
 from actstore.hooks import canonical
+from actstore.models import Intervention
 from actstore.records import ModelRecord, fingerprint
 from actstore.runtime import progress
 from actstore.stats import Integers
@@ -46,6 +47,10 @@ def describe(plan: Plan, model: ModelRecord, **fields: Any) -> DatasetRecord:
     layout = [fields[name] for name in ("keep", "mean_has_first", "dtype", "precision", "shard_rows")]
     if first_position := fields["settings"].get("first_position"):
         layout.append(first_position)
+    if fields["settings"].get("keep_massive"):
+        layout.append("keep_massive")
+    if intervention := fields.get("intervention"):
+        layout.append(Intervention.model_validate(intervention).fingerprint)
     return DatasetRecord(
         fingerprint=fingerprint(model.weights or model.name, plan.digests, layout),
         sequences=plan.sequences,
@@ -66,7 +71,14 @@ def options_of_record(record: DatasetRecord) -> dict[str, Any]:
         "dtype": record.dtype,
         "precision": record.precision,
         "first_position": record.settings.get("first_position"),
+        "keep_massive": record.settings.get("keep_massive"),
+        "steer": steer_option(record.intervention),
     }
+
+
+def steer_option(intervention: Intervention | None) -> str | None:
+    """Return words for an intervention that differ whenever its values do."""
+    return None if intervention is None else f"{intervention.describe():.55} ({intervention.fingerprint})"
 
 
 def changed_options(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -188,6 +200,17 @@ class Work:
                 return extraction
             standards = standards_for(extraction)
             return new_extraction(self.record, extraction.hooks, extraction.source, "int8", standards)
+
+        return dataclasses.replace(self, extractions=list(map(completed, self.extractions)))
+
+    def with_cutoffs(self, cutoffs_for: Callable[[ExtractionRecord], Mapping[str, float]]) -> "Work":
+        """Return the work with the lengths above which a new extraction's means or statistics leave a token out."""
+        begun = {extraction.fingerprint for extraction in self.stored.extractions} if self.stored else set()
+
+        def completed(one: ExtractionRecord) -> ExtractionRecord:
+            if one.fingerprint in begun or not (cutoffs := cutoffs_for(one)):
+                return one
+            return new_extraction(self.record, one.hooks, one.source, one.dtype, one.standards, cutoffs)
 
         return dataclasses.replace(self, extractions=list(map(completed, self.extractions)))
 

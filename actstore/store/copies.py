@@ -110,6 +110,10 @@ class Original:
         sources = {hook: self._datasets[0].source(hook) for hook in extraction.hooks}
         return {hook: held.standards[name] for hook, (held, name) in sources.items() if name in held.standards}
 
+    def cutoffs(self, extraction: ExtractionRecord) -> dict[str, float]:
+        sources = {hook: self._datasets[0].source(hook) for hook in extraction.hooks}
+        return {hook: held.cutoffs[name] for hook, (held, name) in sources.items() if name in held.cutoffs}
+
     @functools.cached_property
     def widths(self) -> dict[str, int]:
         """Of the arrays to copy: the hooks, and the loss if every dataset has it."""
@@ -207,5 +211,9 @@ def _lists(piece: Piece, table: pa.Table, name: str) -> Any:
 
 
 def _differences(one: DatasetRecord, other: DatasetRecord) -> Sequence[str]:
-    ours, theirs = ({**record.settings, "precision": record.precision} for record in (one, other))
+    def made_with(record: DatasetRecord) -> dict[str, Any]:
+        steer = record.intervention.fingerprint if record.intervention else None
+        return {**record.settings, "precision": record.precision, "steer": steer}
+
+    ours, theirs = made_with(one), made_with(other)
     return [name for name in {**ours, **theirs} if name not in _ABOUT_INPUTS and ours.get(name) != theirs.get(name)]

@@ -131,7 +131,9 @@ class Store(Mapping[str, Selection]):
                 for dataset in datasets
                 for hook in dataset.hooks
             ]
-            return Result(of_hooks, notes=_about_columns(datasets))
+            steered = {dataset.name: dataset.record.intervention for dataset in datasets}
+            notes = [f"{part} was made under: {how.describe()}." for part, how in steered.items() if how]
+            return Result(of_hooks, notes=[*notes, *_about_columns(datasets)])
         names = list(self)
         lines: list[dict[str, Any]] = []
         notes = [f"Model: {self.model.pinned}. Vectors: {listing(self.vectors)}."]
@@ -181,6 +183,7 @@ def dataset_line(dataset: Dataset) -> dict[str, Any]:
         "parts": record.parts,
         "parts_done": record.parts if dataset.complete else min(unfinished, default=0),
         "complete": dataset.complete,
+        **({"intervention": record.intervention.describe()} if record.intervention else {}),
     }
 
 

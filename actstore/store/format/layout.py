@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_serializer, model_validator
 
 from actstore.errors import DamagedError, UsageError
 from actstore.hooks import LOSS
+from actstore.models import Intervention
 from actstore.records import ModelRecord, Record, fingerprint
 from actstore.storage import Storage
 
@@ -27,6 +28,7 @@ Dtype = Literal["float16", "float32", "int8"]
 Precision = Literal["exact", "half", "fast"]
 SCALE_BYTES = 4  # at the end of each int8 row
 
+_STEERED = "+steered:"  # in a written precision, before the fingerprint of the dataset's intervention
 _USERS_POOLED = "tokens::pooled"  # the field of a user's token column of that name
 _NAME = re.compile(r"\w[\w.\-]{0,79}")
 
@@ -61,6 +63,23 @@ class DatasetRecord(Record):
     token_columns: list[str] = Field(default_factory=list)
     products: Literal["float32", "float16", "bfloat16"] | None = None  # None if it was imported, or is from 1.x
     input_rows: int | None = None  # those read, blank ones included. None if the sequences have no INPUT_ROW
+    intervention: Intervention | None = None  # what the model ran under
+
+    @field_serializer("precision", when_used="json")
+    def _marked(self, precision: str) -> str:
+        """A release that would ignore the intervention, and resume without it, refuses a precision that it lacks."""
+        return f"{precision}{_STEERED}{self.intervention.fingerprint}" if self.intervention else precision
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unmarked(cls, fields: Any, info: ValidationInfo) -> Any:
+        if info.mode != "json" or not isinstance(fields, dict) or not isinstance(fields.get("precision"), str):
+            return fields
+        precision, _, digest = fields["precision"].partition(_STEERED)
+        written = fields.get("intervention")
+        if digest != (Intervention.model_validate(written).fingerprint if written else ""):
+            raise ValueError("its intervention does not match its digest")
+        return {**fields, "precision": precision}
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
