@@ -19,7 +19,7 @@ from actstore.inputs.values import WHITE_SPACE, CellKind, column_type, integer_k
 Places = Callable[[int], str]  # from a row's index in an array to its place in the input
 
 _GROUPED = re.compile(r"\s*[-+]?[0-9][0-9.,'\s]*[.,'\s][0-9]+\s*")
-_SUSPECTS: tuple[CellKind, ...] = ("text", "unsure comma", "comma")  # which keep a column from being numbers
+_SUSPECTS: tuple[CellKind, ...] = ("text", "unsure comma", "unsure point", "comma")  # why a column may stay text
 _EPOCH = datetime(1970, 1, 1)
 _SECONDS = range((datetime.min - _EPOCH) // timedelta(seconds=1), (datetime.max - _EPOCH) // timedelta(seconds=1) + 1)
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -98,10 +98,11 @@ class ColumnTypes:
         place, value = self._firsts[name, kind]
         if kind != "text" or ("," in value and _GROUPED.fullmatch(value)):
             return (
-                f"the comma in {shown(value)} may mark decimals or thousands ({place}). To read numbers, write them "
-                "all with a decimal point and without other marks."
+                f"the {'comma' if ',' in value else 'point'} in {shown(value)} may mark decimals or thousands "
+                f"({place}). To read numbers, save them with commas between the cells, a decimal point, and no marks "
+                "for thousands."
             )
-        if kinds & {"int", "long", "float", "comma", "unsure comma"}:
+        if kinds & {"int", "long", "float", *_SUSPECTS[1:]}:
             return f"{shown(value)} is not a number ({place})."
         return None
 

@@ -11,14 +11,16 @@ from uuid import UUID
 
 import pyarrow as pa
 
-CellKind = Literal["bool", "int", "long", "float", "comma", "unsure comma", "date", "datetime", "instant", "text"]
+CellKind = Literal[
+    "bool", "int", "long", "float", "comma", "unsure point", "unsure comma", "date", "datetime", "instant", "text"
+]
 
 WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what str.strip removes, for Arrow to do alike
 
 _TYPES: list[tuple[set[CellKind], pa.DataType]] = [
     ({"bool"}, pa.bool_()),
     ({"int", "long"}, pa.int64()),
-    ({"int", "float"}, pa.float64()),  # a "long" is an integer that float64 would round
+    ({"int", "float", "unsure point"}, pa.float64()),  # a "long" is an integer that float64 would round
     ({"int", "comma", "unsure comma"}, pa.float64()),
     ({"date"}, pa.date32()),
     ({"datetime"}, pa.timestamp("us")),
@@ -27,7 +29,9 @@ _TYPES: list[tuple[set[CellKind], pa.DataType]] = [
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 # Programs write an exponent with a sign, so 1e-05 is a number and 1e5 is somebody's id.
 _FRACTION = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+|(\.[0-9]+)?[eE][+-][0-9]{1,3})")
-_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
+# In a file with semicolons, 1.250 and 1,250 are fractions only beside a number that is written alike and must be one.
+_SETTLED_BY: dict[CellKind, CellKind] = {"unsure point": "float", "unsure comma": "comma"}
 
 
 class Cell(str):
@@ -108,7 +112,7 @@ def is_text(value: Any) -> bool:
 
 def column_type(kinds: Set[CellKind]) -> pa.DataType:
     """The type that holds values of all these kinds."""
-    if "unsure comma" in kinds and "comma" not in kinds:
+    if any(unsure in kinds and sure not in kinds for unsure, sure in _SETTLED_BY.items()):
         return pa.string()
     return next((type_ for held, type_ in _TYPES if kinds and kinds <= held), pa.string())
 
@@ -117,10 +121,12 @@ def _cell_kind(value: Cell) -> CellKind:
     cell = value.strip()
     if _INTEGER.fullmatch(cell):
         return integer_kind(int(cell))
+    if isinstance(value, SemicolonCell) and _THOUSANDS.fullmatch(cell):
+        return "unsure comma" if "," in cell else "unsure point"
     if _is_fraction(cell):
         return "float"
     if isinstance(value, SemicolonCell) and _is_fraction(cell.replace(",", ".")):
-        return "unsure comma" if _THOUSANDS.fullmatch(cell) else "comma"
+        return "comma"
     return "bool" if cell.lower() in ("true", "false") else "text"
 
 
