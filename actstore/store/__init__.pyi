@@ -20,6 +20,7 @@ from .format.columns import (
 from .format.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS, Dataset as Dataset
 from .format.index import IndexBuilder as IndexBuilder
 from .format.layout import (
+    INPUT_ROW as INPUT_ROW,
     POOLED as POOLED,
     SCALE_BYTES as SCALE_BYTES,
     VOCABULARY_KEY as VOCABULARY_KEY,

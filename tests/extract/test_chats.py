@@ -254,7 +254,7 @@ def test_a_probe_of_replies_makes_no_decision_on_whole_conversations(extract, tm
     probe = ax.open_store(tmp_path / "acts").vectors["probe"]
     assert ax.classify(probe, replies).table["positive"].tolist() == [False, True] * 5
     whole = ax.classify(probe, made)
-    assert ("positive" in whole.table, any("some roles or turns only" in note for note in whole.notes)) == (False, True)
+    assert ("positive" in whole.table, any("they make no decision" in note for note in whole.notes)) == (False, True)
 
 
 def test_a_union_cannot_mix_the_tokens_roles_with_a_users_own(extract, tmp_path):

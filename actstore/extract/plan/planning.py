@@ -20,7 +20,7 @@ from actstore.extract.plan.sequences import Sequencer
 from actstore.inputs import Corpus, Documents, Spool
 from actstore.results import free_name
 from actstore.runtime import progress
-from actstore.store import POOLED, token_field
+from actstore.store import INPUT_ROW, token_field
 
 _MOST_THREADS = 8  # each hands its texts to the tokenizer's own threads, of which there is one per core
 
@@ -37,6 +37,7 @@ def plan_corpus(
         batches = (pooling(batch, counts) for batch in sequences) if pooling else sequences
         with make_plan(batches, per_token) as plan:
             counts["empty_texts"] = corpus.skipped
+            plan.input_rows = len(corpus) + corpus.skipped
             yield plan, counts
 
 
@@ -45,8 +46,6 @@ def token_column_names(columns: Sequence[str], token_labels: str | None) -> dict
     names = {}
     if token_labels is not None:
         *_, names[LABEL] = free_names([*columns, free_name(token_labels.strip(), columns)])
-        if token_field(names[LABEL]) == POOLED:
-            names[LABEL] = f"input_{names[LABEL]}"
     taken = {name.lower() for name in [*columns, *names.values()]}
     for name in (ROLE, TURN, PART):
         names[name] = name
@@ -107,4 +106,5 @@ def _with_columns(sequences: pa.Table, documents: Documents) -> Batch:
         values = column[owners[0] : owners[-1] + 1]
         is_string = column.type == pa.string()
         columns[name] = pa.DictionaryArray.from_arrays(indices, values) if is_string else values.take(indices)
-    return sequences.drop_columns("document").append_column("document", [owners + documents.first]), columns
+    numbered = sequences.drop_columns("document").append_column("document", [owners + documents.first])
+    return numbered.append_column(INPUT_ROW, documents.input_rows.take(owners)), columns

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from actstore.extract.plan.digests import lines_of
 from actstore.inputs import Spool
 from actstore.results import free_name
-from actstore.store import BUILT_IN, POOLED, SEQUENCE_FIELDS, token_field
+from actstore.store import BUILT_IN, INPUT_ROW, POOLED, SEQUENCE_FIELDS, token_column, token_field
 
 SHARD_ROWS = 16_384  # 25 MB at GPT-2's width
 _MOST_SHARD_VALUES = 24 << 20
@@ -44,6 +44,7 @@ class Plan:
     tokens: int = 0
     renamed: dict[str, str] = field(default_factory=dict)  # the user's columns whose names were taken
     token_columns: list[str] = field(default_factory=list)
+    input_rows: int | None = None  # the records that were read, with the skipped ones
 
     @property
     def rows(self) -> int:
@@ -121,7 +122,7 @@ def make_plan(batches: Iterable[Batch], per_token: bool) -> Iterator[Plan]:
                 plan.columns = free_names(list(theirs))
                 plan.renamed = {old: new for old, new in zip(theirs, plan.columns, strict=True) if old != new}
             lists = {name: ours[name] for name in ours.column_names if name.startswith(token_field(""))}
-            plan.token_columns = [name.removeprefix(token_field("")) for name in lists if name != POOLED]
+            plan.token_columns = [token_column(name) for name in lists if name != POOLED]
             counts = np.asarray(ours["token_count"], np.int64)
             numbers = plan.sequences + np.arange(len(ours))
             first_rows = plan.tokens + np.cumsum(counts) - counts if per_token else numbers
@@ -134,6 +135,8 @@ def make_plan(batches: Iterable[Batch], per_token: bool) -> Iterator[Plan]:
                 digest = digests.setdefault(name, hashlib.sha256())
                 for piece in _bytes_of(name, column):
                     digest.update(piece)
+            if INPUT_ROW in ours.column_names:  # in no digest: a blank line more changes no value
+                table = table.append_column(INPUT_ROW, ours[INPUT_ROW])
             spool.append(table)
             plan.sequences += len(ours)
             plan.tokens += int(counts.sum())
