@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from actstore.errors import UsageError, flag, listing, suggestion
@@ -17,6 +17,13 @@ LOSS = "loss"  # each token's loss is computed and stored like a hook of width 1
 
 # How the sites of a block start, in the order that it computes them.
 _STAGES = (OWN_INPUT, "resid_pre", "ln1", "attn.", "attn_out", "resid_mid", "ln2", "mlp.", "mlp_out", "resid_post")
+_QUERY_HEADS = ("n_head", "num_attention_heads", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
+_KEY_HEADS = ("num_key_value_heads", "num_kv_heads", *_QUERY_HEADS)
+# For each site that has heads, the settings that may count them, as families of models spell those.
+_HEAD_SETTINGS = {
+    **dict.fromkeys(("attn.z", "attn.q", "attn.rot_q", "attn.result"), _QUERY_HEADS),
+    **dict.fromkeys(("attn.k", "attn.v", "attn.rot_k"), _KEY_HEADS),
+}
 _BLOCK = re.compile(r"blocks\.(\d+)\.(.+)")
 _HEAD = re.compile(r"(.+):(\d{1,4}|\*)")
 _LAYER_RANGE = re.compile(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?")
@@ -35,6 +42,16 @@ def head_of(hook: str) -> int | None:
 def stored_hook(hook: str) -> str:
     """A hook's name without its head."""
     return hook if head_of(hook) is None else hook.rpartition(":")[0]
+
+
+def has_heads(hook: str) -> bool:
+    return site_of(hook) in _HEAD_SETTINGS
+
+
+def heads_at(hook: str, config: Mapping[str, str] | None) -> int:
+    """How many heads lie side by side in a hook, by a model record's `config`. It is 0 if that is not known."""
+    names = [prefix + name for prefix in ("text_config.", "") for name in _HEAD_SETTINGS.get(site_of(hook), ())]
+    return next((int(config[name]) for name in names if config and config.get(name, "").isdigit()), 0)
 
 
 def layer_of(hook: str) -> int | None:

@@ -12,6 +12,7 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
+WIDEST_SQUARE = 16_384  # of a readout whose (width, width) matrix may be taken: 2 GB in float64
 MASSIVE_RATIO = 5  # a row is massive if it is over this many times as long as the median row
 
 
@@ -132,6 +133,19 @@ class Moments:
         if not self.is_factored:
             spread -= spread.mean(axis=0)
         return type(self)(self.count, self.mean - self.mean.mean(), spread)
+
+
+def shrunk(covariance: Floats, count: int) -> Floats:
+    """A covariance of `count` rows, shrunk towards a multiple of the identity.
+
+    The rule is the oracle approximating shrinkage (OAS) of Chen, Wiesel, Eldar and Hero (2010), in scikit-learn's form.
+    """
+    width = len(covariance)
+    variance = np.trace(covariance) / width
+    mean_square = np.mean(np.square(covariance))
+    spread = (count + 1) * (mean_square - variance**2 / width)
+    shrinkage = min((mean_square + variance**2) / spread, 1) if spread > 0 else 1
+    return np.asarray((1 - shrinkage) * covariance + shrinkage * variance * np.eye(width))
 
 
 @dataclass(frozen=True)

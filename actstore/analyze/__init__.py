@@ -14,6 +14,7 @@ __all__ = [
     "cosine",
     "decompose",
     "feature_vector",
+    "features",
     "geometry",
     "heads",
     "nearest_tokens",

@@ -2,6 +2,7 @@ from .attention_maps import TERMS as TERMS, attention as attention
 from .cka import similarity as similarity
 from .components import pca as pca
 from .context_clusters import contexts as contexts
+from .coordinates import features as features
 from .cosine_bias import cosine as cosine, cosine_result as cosine_result
 from .decomposition import (
     BY_POSITION as BY_POSITION,

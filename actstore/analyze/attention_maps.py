@@ -73,7 +73,7 @@ def attention(
     checkpoint = find_model(str(model or (DEFAULT_MODEL if corpus is None else corpus.model.name)))
     if corpus is not None:
         no_bos = corpus.record.settings.get("no_bos", no_bos)
-    (ids,) = prompt_ids(checkpoint, [text], no_bos)
+    (ids,) = prompt_ids(checkpoint, [text], no_bos, None if corpus is None else corpus.record.settings.get("bos"))
     if not text or not 0 < len(ids) <= checkpoint.context:
         raise UsageError(
             f"The text has {len(ids) if text else 0:,} tokens, and {checkpoint.name} takes 1 to "

@@ -1,16 +1,24 @@
 """A vector read through the tokens whose input embeddings it points to."""
 
+from collections.abc import Mapping
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from actstore.analyze.feature_vectors import MovedModel, model_of
-from actstore.errors import UsageError
-from actstore.hooks import describe_hooks
-from actstore.models import exact_vocabulary
-from actstore.options import Count, Layers, Names, checked
+from actstore.errors import UsageError, flag
+from actstore.hooks import canonical, describe_hooks
+from actstore.models import Model, exact_vocabulary
+from actstore.options import Count, Layers, Location, Names, checked
 from actstore.printing import shown_token
+from actstore.readouts import Readout, readout_of
+from actstore.records import ModelRecord
 from actstore.results import Result
 from actstore.vectors import Vector
+
+_Values = NDArray[np.float32]
 
 
 @checked
@@ -19,6 +27,7 @@ def nearest_tokens(
     *,
     hooks: Names | None = None,
     layers: Layers | None = None,
+    through: Location | None = None,
     top: Count = 10,
     lowest: bool = False,
     cosine: bool = False,
@@ -26,34 +35,38 @@ def nearest_tokens(
 ) -> Result:
     """List the tokens whose input embeddings have the highest dot product with a vector.
 
-    The mean of each embedding's own coordinates is subtracted from it first.
+    The mean of each embedding's own coordinates is subtracted from it first. With --through, it lists the tokens that
+    the vector promotes instead: a token's score is its logit for the vector, less its logit for a row of zeros.
 
     Args:
         vector: The vector to interpret.
         hooks: The hooks to use: full names, globs, or sites such as resid_post. Default: all of the vector's hooks
             that have the same width as the embeddings.
         layers: Use only these layers, as in 0-3,7.
+        through: Read the vector through a lens: logits for the logit lens, or a lens file.
         top: The number of tokens to list for each hook.
         lowest: List the tokens with the lowest scores instead.
         cosine: Rank by cosine similarity. The dot product favours rare tokens, because their embeddings are long.
 
     Examples:
         actstore vector tokens acts fantasy --layers 6 --top 20
+        actstore vector tokens acts fantasy --layers 6 --through logits
     """
-    from actstore.models import input_embeddings
-
-    picked, checkpoint = vector._menu().pick(hooks, layers), model_of(vector, model)
-    embeddings = input_embeddings(checkpoint).float().numpy()
-    embeddings = embeddings - embeddings.mean(axis=1, keepdims=True)
-    usable = [hook for hook in picked if len(vector[hook]) == embeddings.shape[1] and vector[hook].any()]
-    why = f"zero or does not have the width of the embeddings ({embeddings.shape[1]})"
+    if cosine and through is not None:
+        raise UsageError(f"{flag('cosine', True)} is for input embeddings. Leave out it or {flag('through')}.")
+    picked = vector._menu().pick(hooks, layers)
+    checkpoint = model_of(vector, model)
+    lens = None if through is None else _lens(through, checkpoint)
+    mapped = set(map(canonical, picked if lens is None or lens.hooks is None else lens.hooks))
+    fitting = [hook for hook in picked if len(vector[hook]) == checkpoint.width and canonical(hook) in mapped]
+    usable = [hook for hook in fitting if vector[hook].any()]
+    why = f"zero or does not have the width of the embeddings ({checkpoint.width})"
+    if lens is not None and lens.hooks is not None:
+        why = f"zero or has no matrix in the lens, which reads {describe_hooks(lens.hooks)}"
     if not usable:
         raise UsageError(f"At {describe_hooks(picked)}, the vector is {why}. Choose other hooks.")
-    directions = np.stack([vector[hook] for hook in usable]).astype(np.float32)
-    scores = directions @ embeddings.T
-    if cosine:
-        lengths = np.outer(np.linalg.norm(directions, axis=1), np.linalg.norm(embeddings, axis=1))
-        scores = np.divide(scores, lengths, out=np.zeros_like(scores), where=lengths > 0)
+    directions = {hook: vector[hook].astype(np.float32) for hook in usable}
+    scores = _by_embeddings(directions, checkpoint, cosine) if lens is None else _by_lens(directions, lens, checkpoint)
     words = checkpoint.vocabulary
     table = pd.DataFrame(
         {"hook": hook, "rank": rank, "token": words[token], "token_id": token, "score": float(row[token])}
@@ -68,3 +81,36 @@ def nearest_tokens(
     skipped = [hook for hook in picked if hook not in usable]
     notes = [f"Left out {describe_hooks(skipped)}, where the vector is {why}."] if skipped else []
     return Result(table, notes=notes, digest=digest, details={"tokens": exact}, kind="tokens")
+
+
+def _lens(through: str | Path, checkpoint: Model) -> Readout:
+    from actstore.readouts import Lens
+
+    lens = readout_of(through, ModelRecord(**checkpoint.identity), checkpoint.name)
+    if not isinstance(lens, Lens):
+        raise UsageError(f"{through} is not a lens, so it gives no tokens. Use {flag('through', 'logits')}.")
+    return lens
+
+
+def _by_lens(directions: Mapping[str, _Values], lens: Readout, checkpoint: Model) -> _Values:
+    """The logits of a row of zeros are the biases, which favour common tokens whatever the direction."""
+    logits = np.stack([lens(hook, np.stack([direction, 0 * direction])) for hook, direction in directions.items()])
+    known = checkpoint.tokenizer.get_vocab_size() if checkpoint.tokenizer else None
+    return np.asarray(logits[:, 0, :known] - logits[:, 1, :known])
+
+
+def _by_embeddings(directions: Mapping[str, _Values], checkpoint: Model, cosine: bool) -> _Values:
+    from actstore.models import input_embeddings
+
+    embeddings = input_embeddings(checkpoint).float().numpy()
+    if embeddings.shape[1] != checkpoint.width:
+        raise UsageError(
+            f"The embeddings of {checkpoint.name} are narrower than its rows. Use {flag('through', 'logits')}."
+        )
+    embeddings = embeddings - embeddings.mean(axis=1, keepdims=True)
+    stacked = np.stack(list(directions.values()))
+    scores: _Values = stacked @ embeddings.T
+    if cosine:
+        lengths = np.outer(np.linalg.norm(stacked, axis=1), np.linalg.norm(embeddings, axis=1))
+        scores = np.divide(scores, lengths, out=np.zeros_like(scores), where=lengths > 0)
+    return scores

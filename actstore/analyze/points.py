@@ -97,7 +97,7 @@ def fair_shares(sizes: Sequence[int], total: int) -> list[int]:
 
 
 def _described(selection: Selection, color: str | None, is_alone: bool) -> pd.DataFrame:
-    columns = ["sequence", "position", "text"] if selection.per_token else ["sequence", "text"]
+    columns = ["sequence", "position", "token", "text"] if selection.per_token else ["sequence", "text"]
     points = selection.frame(list(dict.fromkeys(columns if color in (None, "dataset") else [*columns, str(color)])))
     if color not in (None, "dataset"):
         points = with_columns(points, color=points[color])

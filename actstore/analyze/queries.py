@@ -1,7 +1,7 @@
 """`query`: a selection's rows as a table, in their order or ranked by a score."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,8 +10,10 @@ import pandas as pd
 from pydantic import Field
 
 from actstore.analyze import scores
+from actstore.analyze.distances import distance_from
 from actstore.analyze.listings import Listing
-from actstore.analyze.subjects import only_one, single_selection
+from actstore.analyze.strongest import strongest_of, with_strongest
+from actstore.analyze.subjects import only_one
 from actstore.errors import UsageError, flag
 from actstore.hooks import head_of
 from actstore.options import Address, Count, Workers, checked
@@ -31,13 +33,15 @@ def query(
     along: Vector | None = None,
     neuron: _Index | None = None,
     like: _Index | None = None,
+    unlike: Selection | None = None,
     cosine: bool = False,
+    strongest: Annotated[int, Field(ge=1, le=10_000)] | None = None,
     top: Count | None = None,
     lowest: bool = False,
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
-    """List the selected rows, or rank them by a vector, by one neuron, or by their likeness to a row.
+    """List the selected rows, or rank them by a vector, by one neuron, by likeness to a row, or by distance.
 
     Scored rows leave out position 0 and massive rows. If you save the result as .npy, the file holds the float32 values
     of the listed rows at one hook. Only the printed rows of a long list are read, until you ask for its whole table.
@@ -48,6 +52,9 @@ def query(
         neuron: Score each row by this one of its coordinates, counted from 0.
         like: Score each row by its dot product with this row. Rows count from 0 over the whole dataset, without any
             filter and with position 0. With pooled rows, give the number of a sequence.
+        unlike: Score each row by its Mahalanobis distance from this dataset's rows, which are pooled in the same way.
+        strongest: List the K largest coordinates of each row, a line for each. With --through logits, `label` is the
+            token.
         cosine: Score by cosine similarity instead of the dot product.
         top: Return only the N rows with the highest scores at each hook, each token with its context. Without a
             score, return the first N rows.
@@ -57,49 +64,73 @@ def query(
         actstore query acts "stories[genre = 'fantasy']" --sample 5
         actstore query acts stories --layers 7 --along fantasy --top 5
         actstore query acts stories --layers 7 --like 12 --cosine --top 5
+        actstore query acts stories --layers 7 --pool mean --unlike web --top 5
+        actstore query acts "stories[sequence = 0]" --layers 7 --through logits --strongest 3
     """
-    ways = sum(way is not None for way in (along, neuron, like))
+    ways = sum(way is not None for way in (along, neuron, like, unlike))
+    each_way = f"{flag('along')}, {flag('neuron')}, {flag('like')} and {flag('unlike')}"
     if ways > 1:
-        raise UsageError(
-            f"Rows can be scored in only one way at a time. Give one of {flag('along')}, {flag('neuron')} and "
-            f"{flag('like')}."
-        )
+        raise UsageError(f"Rows can be scored in only one way at a time. Give one of {each_way}.")
     if lowest and (not ways or top is None):
         raise UsageError(
-            f"{flag('lowest', True)} ranks rows by a score. Add {flag('top', 'K')}, and one of {flag('along')}, "
-            f"{flag('neuron')} and {flag('like')}."
+            f"{flag('lowest', True)} ranks rows by a score. Add {flag('top', 'K')}, and one of {each_way}."
         )
-    if cosine and not ways:
+    if cosine and (not ways or unlike is not None):
         raise UsageError(
             f"{flag('cosine', True)} changes how rows are scored. Add {flag('along')}, {flag('neuron')} or "
             f"{flag('like')}."
         )
+    selection = only_one(dataset)
+    selection.require_complete()
     if not ways:
-        selection = only_one(dataset)
-        selection.require_complete()
+        if strongest:
+            return _by_piece(selection if top is None else selection.only(_first_rows(selection, top)), None, strongest)
         return _all(selection) if top is None else _first(selection, top)
 
-    selection, notes, executor = single_selection(dataset), list[str](), Executor(workers, address)
-    directions: scores.Directions
-    if along is not None:
-        (selection, notes), directions = scores.along(selection, along), along
-    else:
-        directions = scores.like_row(selection, like) if like is not None else scores.at_neuron(selection, neuron or 0)
-    if top is None:
-        return _all_scored(selection, directions, cosine, executor, notes)
-
-    sign = -1 if lowest else 1
-    best = scores.highest_rows(selection, directions, top, executor, cosine, sign)
+    executor = Executor(workers, address)
+    with executor.session():
+        selection, scored, notes = _scoring(selection.as_analysed(), along, neuron, like, unlike, cosine, executor)
+        if top is None:
+            return _by_piece(selection, scored, strongest, executor, notes)
+        sign = -1 if lowest else 1
+        best = scores.highest_rows(scored, top, executor, sign)
     tables = []
     for hook, highest in best.items():
-        table = _table_at(selection.alone(hook), highest.rows, numbered=along is None or cosine)
-        tables.append(with_columns(table, **_named(hook), score=sign * highest.scores))
+        rows = selection.alone(hook)
+        table = _table_at(rows, highest.rows, numbered=along is None or cosine)
+        table = with_columns(table, **_named(hook), score=sign * highest.scores)
+        if strongest:
+            lines = pd.concat(strongest_of(rows, hook, rows.only(highest.rows).pieces(), strongest))
+            each = len(lines) // len(table)
+            table = with_strongest(table, lines.iloc[(each * _ranks(highest.rows)[:, None] + np.arange(each)).ravel()])
+        tables.append(table)
     return Listing.of(
         selection,
         pd.concat(tables, ignore_index=True),
         notes=notes,
         save_values=lambda path: _save_at(selection, best[selection.hooks[0]].rows, path),
     )
+
+
+def _scoring(
+    selection: Selection,
+    along: Vector | None,
+    neuron: int | None,
+    like: int | None,
+    unlike: Selection | None,
+    cosine: bool,
+    executor: Executor,
+) -> tuple[Selection, Selection, list[str]]:
+    """The rows that are scored, the same with their scores as their values, and notes."""
+    if along is not None:
+        selection, notes = scores.along(selection, along)
+        selection = selection.alone(*selection.hooks)
+        return selection, selection.scored(scores.dot_products(along, cosine)), notes
+    if like is not None:
+        return selection, selection.scored(scores.dot_products(scores.like_row(selection, like), cosine)), []
+    if unlike is not None:
+        return selection, selection.scored(distance_from(unlike, selection, executor)), []
+    return selection, scores.at_neuron(selection, neuron or 0, cosine), []
 
 
 def _named(hook: str) -> dict[str, Any]:
@@ -121,34 +152,48 @@ def _all(selection: Selection) -> Result:
     return Listing(selection, count, lambda: selection.frame(columns), slices, save_values=selection.save)
 
 
-def _all_scored(
-    selection: Selection, directions: scores.Directions, cosine: bool, executor: Executor, notes: list[str]
+def _by_piece(
+    selection: Selection,
+    scored: Selection | None,
+    strongest: int | None,
+    executor: Executor | None = None,
+    notes: Sequence[str] = (),
 ) -> Result:
+    """Every row at each hook, with its score or its strongest coordinates, or with both."""
     columns = _columns(selection)
 
-    def whole() -> pd.DataFrame:
-        rows = selection.frame(columns)
-        (by_hook,) = scores.score_rows([selection], directions, executor, cosine)
-        return pd.concat(
-            [with_columns(rows, **_named(h), score=values) for h, values in by_hook.items()], ignore_index=True
-        )
-
     def slices() -> Iterator[pd.DataFrame]:
-        scored = scores.scored(selection, directions, cosine)
         for hook in selection.hooks:
             for piece in selection.pieces(columns):
-                values = scored.values(hook, [piece], np.float64)[:, 0]
-                yield with_columns(selection.frame(columns, [piece]), **_named(hook), score=values)
+                table = with_columns(selection.frame(columns, [piece]), **_named(hook))
+                if scored is not None:
+                    table = with_columns(table, score=scored.values(hook, [piece], np.float64)[:, 0])
+                if strongest:
+                    table = with_strongest(table, pd.concat(strongest_of(selection, hook, [piece], strongest)))
+                yield table
 
-    count = selection.require_some() * len(selection.hooks)
-    return Listing(selection, count, whole, slices, notes=notes, save_values=selection.save)
+    def whole() -> pd.DataFrame:
+        if strongest or scored is None or executor is None:
+            return pd.concat(slices(), ignore_index=True)
+        rows = selection.frame(columns)
+        (by_hook,) = scores.all_scores([scored], executor)
+        tables = [with_columns(rows, **_named(hook), score=values) for hook, values in by_hook.items()]
+        return pd.concat(tables, ignore_index=True)
+
+    lines = sum(min(strongest or 1, selection.width(hook)) for hook in selection.hooks)
+    return Listing(selection, selection.require_some() * lines, whole, slices, notes=notes, save_values=selection.save)
 
 
-def _first(selection: Selection, top: int) -> Result:
+def _first_rows(selection: Selection, top: int) -> Integers:
     numbers = itertools.chain.from_iterable(piece.row_numbers for piece in selection.pieces())
     first = np.fromiter(itertools.islice(numbers, top), np.int64)
     if not len(first):
         raise selection.empty_error()
+    return first
+
+
+def _first(selection: Selection, top: int) -> Result:
+    first = _first_rows(selection, top)
     return Listing.of(selection, _table_at(selection, first), save_values=lambda path: _save_at(selection, first, path))
 
 

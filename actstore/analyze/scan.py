@@ -14,14 +14,16 @@ from typing import Any, TypeVar
 import numpy as np
 from dask.delayed import Delayed, delayed
 
+from actstore.errors import UsageError, flag
 from actstore.hooks import is_residual, stored_hook
 from actstore.runtime import Executor, stretches
-from actstore.stats import Collected, Moments, Statistic, Sum, Summary, UnitSum
+from actstore.stats import WIDEST_SQUARE, Collected, Moments, Statistic, Sum, Summary, UnitSum
 from actstore.store import Block as Block, Selection, load_statistic, save_statistic, stored_summary
 
 _HOOKS_A_TASK = 4  # they share the work of the filter; each holds a Gram matrix
 _FEW_TASKS, _MANY_TASKS = 64, 512  # Dask-on-Ray holds the results of all tasks at once
 _PARTS_A_TASK = 16  # before there are more than a few tasks
+_MOST_FACTOR_VALUES = 1 << 26
 _ROWS_READ = -1  # in the place of a measure: the count of the stored rows that a task has read
 
 
@@ -35,6 +37,7 @@ class Measure:
     merges: bool = False  # whether those of a union's datasets merge into the union's, which numbers its rows anew
     alone: bool = False  # whether each hook has its own rows; otherwise they match, and go if massive at any hook
     dtype: type[np.floating[Any]] = np.float64  # the narrowest type of rows that it takes
+    add: Callable[[Any, Block], Statistic] | None = None  # a quicker way to take one more block into a statistic
 
 
 SUM = Measure(Sum, lambda block: Sum.of(block.rows), ("sum",), merges=True, alone=True)
@@ -59,6 +62,8 @@ def scan(
     What is cached is not read again, even if it is only one dataset of a union. An empty selection is an error.
     """
     asked = [{h: measures(h) if callable(measures) else measures for h in selection.hooks} for selection in selections]
+    for selection, wanted in zip(selections, asked, strict=True):
+        require_narrow(selection, [hook for hook in wanted if any(measure.kind is Moments for measure in wanted[hook])])
     shares = [_shares(selection, wanted) for selection, wanted in zip(selections, asked, strict=True)]
     taken = iter(_take(list(itertools.chain(*shares)), executor))
     answers = []
@@ -71,6 +76,16 @@ def scan(
         answers.append({hook: [_in_turn(held[hook, measure]) for measure in wanted[hook]] for hook in wanted})
         selection.note_massive(each_alone=_are_alone(wanted))
     return answers
+
+
+def require_narrow(selection: Selection, hooks: Sequence[str]) -> None:
+    """Refuse a readout that is too wide for a (width, width) matrix, unless there are few enough rows to do without."""
+    widest = max(map(selection.width, hooks), default=0)
+    if selection.readout and widest > WIDEST_SQUARE and len(selection) * widest > _MOST_FACTOR_VALUES:
+        raise UsageError(
+            f"This needs a matrix of {widest:,} × {widest:,} values, since {selection.readout.name} is that wide. Use "
+            f"`analyze features`, take {flag('sample', _MOST_FACTOR_VALUES // widest)}, or leave out {flag('through')}."
+        )
 
 
 def scan_rows(
@@ -224,7 +239,8 @@ def _fold(selection: Selection, wanted: _Wanted, parts: Sequence[int]) -> _Found
     dtype = np.result_type(*(measure.dtype for measures in wanted.values() for measure in measures))
     for block in selection.blocks(list(wanted), selection.pieces(["position"], parts), dtype):
         for index, measure in enumerate(wanted[block.hook]):
-            _push(stacks.setdefault((block.hook, index), []), measure.take(block))
+            stack = stacks.setdefault((block.hook, index), [])
+            _push(stack, measure.add(stack.pop(), block) if measure.add and stack else measure.take(block))
         _push(stacks.setdefault((block.hook, _ROWS_READ), []), Sum(len(block.piece.stored), np.zeros(0)))
     return {key: _in_turn(stack) for key, stack in stacks.items()}
 

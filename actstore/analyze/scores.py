@@ -1,6 +1,6 @@
 """Rows scored along a direction: all of them, or only the highest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +15,7 @@ from actstore.store import Filter, RowStep, Selection
 from actstore.vectors import Vector
 
 Directions = Mapping[str, Floats]  # by hook
+Score = Callable[[str, Floats], Floats]  # of a hook's rows
 
 _SCORES = Measure(Collected, lambda block: Collected(block.rows[:, 0]))
 
@@ -64,12 +65,16 @@ def along(selection: Selection, vector: Vector) -> tuple[Selection, list[str]]:
     return narrowed, [f"Left out {describe_hooks(zero)}, where the vector is zero."] if zero else []
 
 
-def at_neuron(selection: Selection, neuron: int) -> dict[str, Floats]:
-    """The directions whose scores are one coordinate of a row."""
+def at_neuron(selection: Selection, neuron: int, cosine: bool = False) -> Selection:
+    """The selection scored by one coordinate of each row."""
     for hook in selection.hooks:
         if neuron >= selection.width(hook):
             raise UsageError(f"{hook} has no neuron {neuron}. Choose one from 0 to {selection.width(hook) - 1}.")
-    return {hook: np.eye(1, selection.width(hook), neuron)[0] for hook in selection.hooks}
+    if cosine:
+        axes = {hook: np.eye(1, selection.width(hook), neuron)[0] for hook in selection.hooks}
+        return selection.scored(dot_products(axes, cosine))
+    narrow = selection.at_coordinate(neuron)
+    return selection.scored(lambda hook, rows: rows[:, neuron]) if narrow is None else narrow
 
 
 def like_row(selection: Selection, row: int) -> dict[str, Floats]:
@@ -101,25 +106,28 @@ def scores_of(rows: Floats, direction: Floats, cosine: bool = False) -> Floats:
     return np.asarray(np.divide(scores, lengths, out=np.zeros_like(scores), where=lengths > 0))
 
 
-def scored(selection: Selection, directions: Directions, cosine: bool = False) -> Selection:
-    """The selection with one column, each row's score. Under `pool="max"`, that is its tokens' largest score."""
-    return selection.scored(lambda hook, rows: scores_of(rows, directions[hook], cosine))
+def dot_products(directions: Directions, cosine: bool = False) -> Score:
+    return lambda hook, rows: scores_of(rows, directions[hook], cosine)
 
 
 def score_rows(
     selections: Sequence[Selection], directions: Directions, executor: Executor, cosine: bool = False
 ) -> list[dict[str, Floats]]:
     """For each selection and hook, every row's score. Memory holds a number for each row."""
-    scanned = scan([scored(selection, directions, cosine) for selection in selections], [_SCORES], executor)
-    return [{hook: scores.values for hook, (scores,) in by_hook.items()} for by_hook in scanned]
+    return all_scores([selection.scored(dot_products(directions, cosine)) for selection in selections], executor)
 
 
-def highest_rows(
-    selection: Selection, directions: Directions, most: int, executor: Executor, cosine: bool = False, sign: int = 1
-) -> dict[str, Highest]:
-    """For each hook, the `most` highest of the rows that `selection.alone(hook)` has, in memory that does not grow."""
+def all_scores(scored: Sequence[Selection], executor: Executor) -> list[dict[str, Floats]]:
+    """The values of selections that have a width of 1."""
+    return [
+        {hook: scores.values for hook, (scores,) in by_hook.items()} for by_hook in scan(scored, [_SCORES], executor)
+    ]
+
+
+def highest_rows(scored: Selection, most: int, executor: Executor, sign: int = 1) -> dict[str, Highest]:
+    """For each hook, the `most` highest of the rows that `scored.alone(hook)` has, in memory that does not grow."""
     measure = Measure(
         Highest, lambda block: Highest.among(most, sign * block.rows[:, 0], block.piece.row_numbers), alone=True
     )
-    (scanned,) = scan([scored(selection, directions, cosine)], [measure], executor)
+    (scanned,) = scan([scored], [measure], executor)
     return {hook: highest for hook, (highest,) in scanned.items()}

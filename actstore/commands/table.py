@@ -23,11 +23,12 @@ from actstore.errors import UsageError, flag, listing, speaking_to, suggestion
 from actstore.hooks import parse_layers
 from actstore.options import Location, Number, Option, options_of, record_of, split_names
 from actstore.results import FIGURE_SUFFIXES, TABLE_SUFFIXES, Result, check_suffix
-from actstore.store import Selection, Store, open_store
+from actstore.store import Selection, Store, Stream, open_store
 from actstore.vectors import SUFFIXES as VECTOR_SUFFIXES, Vector
 
 Opener = Callable[[str | Path], Store]
 
+_OF_BOTH_SIDES = ("hooks", "layers", "center_rows", "through")  # of a subtraction
 _STORE = Option("store", Location, inspect.Parameter.empty, True, "A folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.")
 _OUTPUT = Option("output", Location | None, None, False, "Save the table to this .csv, .parquet or .json file.")
 _PLOT = Option("plot", Location | None, None, False, "Draw a figure in this .png, .svg, .pdf or .html file.")
@@ -69,14 +70,14 @@ class Command:
     def objects(self) -> dict[str, Option]:
         """The options that name datasets or vectors, with the types that they have in Python."""
         given = self._selecting | self._parameters
-        return {name: option for name, option in given.items() if {Selection, Vector} & set(option.types)}
+        return {name: option for name, option in given.items() if {Selection, Stream, Vector} & set(option.types)}
 
     @functools.cached_property
     def options(self) -> dict[str, Option]:
         """By name, the positional ones in their order."""
         options = {"store": _STORE} if self._has_store else {}
         options |= {name: self._by_name(p) for name, p in self._parameters.items() if Store not in p.types}
-        options |= {name: option for name, option in self._selecting.items() if name not in options}
+        options |= {name: self._by_name(option) for name, option in self._selecting.items() if name not in options}
         # In Python, a function that writes a file may return something instead; a command has nothing else to give.
         own = options.get("output")
         if not self.serves:
@@ -91,7 +92,7 @@ class Command:
     def _by_name(self, parameter: Option) -> Option:
         """A parameter as text can give it."""
         kind: Any
-        if Selection in parameter.types and (parameter.is_of_any_store or not self._has_store):
+        if parameter.is_of_any_store or (Selection in parameter.types and not self._has_store):
             kind = tuple[Location, str]
         elif Selection in parameter.types:
             kind = str | Sequence[str] if parameter.repeats else str
@@ -211,6 +212,9 @@ class Command:
             return [store.vectors[name] for name in split_names(value)] if parameter.repeats else store.vectors[value]
         if Selection in parameter.types:
             chosen = {name: values[name] for name in self._selecting if name in values}
+            if chosen.get("minus"):
+                shared = {name: chosen[name] for name in _OF_BOTH_SIDES if name in chosen}
+                chosen["minus"] = opener(chosen["minus"][0])[chosen["minus"][1]].select(**shared)
             if parameter.is_of_any_store:
                 store, value = opener(value[0]), value[1]
             named = [store[name] for name in ([value] if isinstance(value, str) else value)]
@@ -248,7 +252,14 @@ COMMANDS = {
             figures=("auto", "layers", "k"),
         ),
         Command("analyze norms", "analyze:norms", "Measure row lengths, and find massive rows.", plots=True),
-        Command("analyze similarity", "analyze:similarity", "Compare hooks or models by linear CKA.", plots=True),
+        Command("analyze features", "analyze:features", "List neurons or SAE features, with examples.", plots=True),
+        Command(
+            "analyze similarity",
+            "analyze:similarity",
+            "Compare hooks or models by linear CKA.",
+            plots=True,
+            figures=("heatmap", "differences"),
+        ),
         Command("analyze pca", "analyze:pca", "Map rows to their top two principal components.", plots=True),
         Command("analyze tsne", "analyze:tsne", "Make a t-SNE map for each hook.", plots=True),
         Command(
@@ -308,7 +319,7 @@ COMMANDS = {
 STEPS = {name: command for name, command in COMMANDS.items() if not (name.startswith("job ") or command.serves)}
 
 GROUPS = {
-    "analyze": "Analyse cosines, norms, spectra, similarity, PCA, t-SNE, geometry and attention.",
+    "analyze": "Analyse cosines, norms, spectra, features, similarity, PCA, t-SNE, geometry and attention.",
     "vector": "Make, inspect, export and import feature vectors.",
     "job": "Run a file of commands, on this machine or on a cluster.",
 }

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 import numpy as np
+from pydantic import Field
 
 from actstore.analyze import Component, Method, feature_vector
 from actstore.errors import UsageError
@@ -57,19 +60,22 @@ def import_vector(
     *,
     hook: Names | None = None,
     layers: Layers | None = None,
+    neuron: Annotated[int, Field(ge=0)] | None = None,
     overwrite: bool = False,
 ) -> Result:
     """Add a vector from a file to a store of the same model.
 
     It reads what `vector export` writes, a control vector for llama.cpp, a .safetensors file whose tensors are named
-    after their hooks, and a single array.
+    after their hooks, and a single array. With --neuron, it takes a feature's direction from a sparse autoencoder.
 
     Args:
         name: The name to save the vector under.
-        file: The .parquet, .safetensors, .gguf or .npy file, of up to 256 MB.
+        file: The .parquet, .safetensors, .gguf or .npy file, of up to 256 MB. With --neuron, an SAE's folder or
+            SAELens's RELEASE:ID.
         hook: For a file with one array of shape (width,) or (hooks, width): the hook of each row. Give full names with
             commas between them, or a site such as resid_post.
         layers: The layers of that site, as in 0-3,7. Default: all.
+        neuron: The number of the SAE's feature whose row of the decoder becomes the vector.
         overwrite: Replace a different vector that has the same name.
 
     Examples:
@@ -77,7 +83,12 @@ def import_vector(
         actstore vector import acts fantasy-copy fantasy.npy --hook blocks.6.hook_resid_post
     """
     check_name(name, "vector")
-    vector = Vector.load(file, model=store.model, hook=hook, layers=layers)
+    if neuron is None:
+        vector = Vector.load(file, model=store.model, hook=hook, layers=layers)
+    else:
+        from actstore.readouts import feature_vector_of
+
+        vector = feature_vector_of(file, neuron, store.model, hook, layers)
     if vector.method == "imported":
         _check_widths(store, vector)
     return _save(store, name, vector, overwrite)

@@ -8,6 +8,7 @@ from .chat import (
     read_template as read_template,
 )
 from .devices import (
+    choose_device as choose_device,
     download as download,
     empty as empty,
     full_float32 as full_float32,
@@ -19,6 +20,7 @@ from .devices import (
 from .engines import choose_hooks as choose_hooks, make_engine as make_engine, require_loss as require_loss
 from .engines.protocol import Engine as Engine, Pass as Pass, Take as Take
 from .grams import gram_for as gram_for
+from .heads import Head as Head, load_head as load_head
 from .lens import attention_patterns as attention_patterns, run_alone as run_alone
 from .model import DEFAULT_MODEL as DEFAULT_MODEL, Model as Model, find_model as find_model
 from .packing import lengths_of as lengths_of, positions_in as positions_in

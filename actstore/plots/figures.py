@@ -9,7 +9,7 @@ import pandas as pd
 from actstore.drafts import replacing
 from actstore.errors import UsageError, flag, listing
 from actstore.options import Location, checked
-from actstore.plots import attention, control, curves, geometry, maps, pages, similarity
+from actstore.plots import attention, control, curves, features, geometry, maps, pages, similarity
 from actstore.plots.labels import labels_of
 from actstore.plots.style import Figure, look
 from actstore.results import FIGURE_SUFFIXES, Result, check_suffix
@@ -52,7 +52,8 @@ FIGURES: dict[str, dict[str, Draw]] = {
     "tsne": {"map": _of_table(maps.tsne)},
     "pca": {"map": _of_table(maps.pca)},
     "norms": {"layers": _of_table(curves.norms)},
-    "similarity": {"heatmap": _of_table(similarity.heatmap)},
+    "similarity": {"heatmap": _of_table(similarity.heatmap), "differences": _of_table(similarity.differences)},
+    "features": {"frequencies": _of_table(features.frequencies)},
     "cosine": {"layers": _of_table(curves.cosine)},
     "spectrum": {"spectrum": _of_table(curves.spectrum)},
     "reconstruction": {
@@ -82,6 +83,7 @@ _COLUMNS_OF_KINDS = {
     "tsne": {*_PLACE, "x", "y", "text"},
     "norms": {*_PLACE, "median", "largest"},
     "similarity": {*_PLACE, "other_hook", "cka"},
+    "features": {*_PLACE, "feature", "frequency"},
     "cosine": {*_PLACE, "cosine"},
     "spectrum": {*_PLACE, "singular_value"},
     "reconstruction": {*_PLACE, "k", "accuracy"},

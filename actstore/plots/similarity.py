@@ -3,9 +3,19 @@
 import numpy as np
 import pandas as pd
 
+from actstore.errors import UsageError, flag
+from actstore.plots.curves import measures
 from actstore.plots.style import Figure, panels, short, text
 
 _MOST_NUMBERED = 8  # hooks, up to which each cell shows its value
+
+
+def differences(table: pd.DataFrame) -> Figure:
+    """How far each hook's rows lie from the other dataset's at the same hook."""
+    same = table[table["hook"] == table["other_hook"]]
+    if "distance" not in table or not same["distance"].notna().any():
+        raise UsageError(f"That figure needs the same hooks, at the same width, in two datasets. Add {flag('other')}.")
+    return measures(same, {"distance": "Median ‖x − y‖ / ‖x‖", "cosine": "Median cosine", "cka": "Linear CKA"})[0]
 
 
 def heatmap(table: pd.DataFrame) -> Figure:

@@ -47,7 +47,7 @@ from .read.pairing import Pairing as Pairing
 from .read.pieces import Block as Block, Piece as Piece
 from .read.row_columns import RowColumns as RowColumns
 from .read.steps import Filter as Filter
-from .read.stream import RowStep as RowStep
+from .read.stream import RowStep as RowStep, Stream as Stream
 from .selection import Selection as Selection, Selections as Selections, as_list as as_list
 from .store import (
     Store as Store,

@@ -20,6 +20,7 @@ from actstore.errors import UsageError, flag, listing, suggestion
 from actstore.hooks import describe_hooks, head_of, stored_hook
 from actstore.notes import note
 from actstore.options import Count, Names, Seed, checked
+from actstore.readouts import Readout
 from actstore.records import ModelRecord
 from actstore.results import Result, check_suffix
 from actstore.stats import Floats
@@ -29,9 +30,12 @@ from actstore.store.format.layout import DatasetRecord
 from actstore.store.format.summaries import massive_count
 from actstore.store.read import steps
 from actstore.store.read.frames import free_memory, to_frame
-from actstore.store.read.left_out import DropFirst, DropMassive, keeps_massive, note_left_out
+from actstore.store.read.left_out import DropFirst, DropMassive, keeps_massive, note_left_out, subtrahend_of
+from actstore.store.read.minus import Minus
 from actstore.store.read.pieces import Piece
+from actstore.store.read.pooling import Pooling
 from actstore.store.read.stream import Stream
+from actstore.store.read.through import Through
 from actstore.store.read.views import view_of
 from actstore.vectors import Origin, View
 
@@ -230,6 +234,8 @@ class Selection(Stream):
             fingerprint=self.record.fingerprint,
             view=self.view,
             annotations=[len(dataset.annotations) for dataset in self.union.datasets],
+            labels=[dataset.labels for dataset in self.union.datasets],
+            sources=[dataset.imported_values(list(map(stored_hook, self.hooks))) for dataset in self.union.datasets],
         )
 
     @property
@@ -287,6 +293,33 @@ class Selection(Stream):
         """With the tokens whose rows are massive, which `as_analysed` left out."""
         return self.with_steps(step for step in self.steps if not isinstance(step, DropMassive))
 
+    @property
+    def readout(self) -> Readout | None:
+        """What its values were last read through."""
+        return next((step.through for step in reversed(self.steps) if isinstance(step, Through)), None)
+
+    def labels(self, hook: str) -> Sequence[str] | None:
+        """The name of each coordinate, if they have names, as logits do."""
+        return self.readout.labels(hook) if self.readout else None
+
+    def unpooled(self) -> Selection:
+        """The tokens that it would pool and sample from, as analyses see them."""
+        ends = next((place for place, step in enumerate(self.steps) if step.order >= Pooling.order), len(self.steps))
+        return self.with_steps(self.steps[:ends]).as_analysed()
+
+    def before_readout(self) -> Selection:
+        """The rows that its last readout is given. If it pools, those are all the tokens that pass its filters."""
+        tokens = self.unpooled() if self.view.pool else self
+        last = [step for step in tokens.steps if isinstance(step, Through)][-1]
+        return tokens.with_steps(step for step in tokens.steps if step is not last and not isinstance(step, Minus))
+
+    def at_coordinate(self, coordinate: int) -> Selection | None:
+        """With just one coordinate of its readout, if that can be had without computing the others."""
+        last = [step for step in self.value_steps if not isinstance(step, Pooling)][-1:]
+        if not last or not isinstance(last[0], Through) or (narrow := last[0].through.only(coordinate)) is None:
+            return None
+        return self.with_steps(Through(narrow) if step is last[0] else step for step in self.steps)
+
     def scored(self, score: Callable[[str, Floats], Floats]) -> Selection:
         """With a width of 1: `score(hook, rows)` of its rows or, under `pool="max"`, the largest over their tokens."""
         return self.then(steps.Scored(score))
@@ -312,7 +345,7 @@ class Selection(Stream):
             record = dataset.record
             if record.is_imported and record.has_position_zero and not self.view.keep_first:
                 _note_first_rows(dataset.storage.url(record.folder), record.name, record.sequences)
-        return self.then(DropFirst(), DropMassive(self.hooks))
+        return self.then(DropFirst(), DropMassive(self.hooks, subtrahend_of(self.steps)))
 
     @property
     def keeps_massive(self) -> bool:

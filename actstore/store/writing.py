@@ -19,7 +19,6 @@ from actstore.storage import Storage
 from actstore.store.format.arrays import Stored, chunk_sums, encode_shard
 from actstore.store.format.dataset import SEQUENCE_FIELDS as SEQUENCE_FIELDS, Dataset
 from actstore.store.format.layout import (
-    DATASET_FOLDERS,
     FORMAT,
     STORE_KEY,
     DatasetRecord,
@@ -139,7 +138,7 @@ def new_extraction(
 def widen(dataset: Dataset, narrow: ExtractionRecord) -> tuple[Dataset, ExtractionRecord]:
     """Replace an unfinished float16 extraction by an empty one of float32, and return the dataset with it."""
     storage, record = dataset.storage, dataset.record
-    wide = new_extraction(record, narrow.hooks, dtype="float32", cutoffs=getattr(narrow, "cutoffs", {}))
+    wide = new_extraction(record, narrow.hooks, dtype="float32", cutoffs=narrow.cutoffs)
     storage.delete(narrow.receipts_prefix)
     storage.delete(f"{narrow.group_key}/")
     require_room(storage, record, record.bytes_of(wide))
@@ -266,12 +265,3 @@ def _merge_parts(dataset: Dataset, extraction: ExtractionRecord) -> None:
         except DamagedError:
             if not is_intact(storage, extraction.summary_key(hook)):  # else another run has merged and cleared them
                 raise
-
-
-def remove_dataset(storage: Storage, name: str) -> None:
-    """Delete what vouches for data before the data, so that a removal cut short leaves nothing to trust."""
-    for key in storage.keys(f"catalog/{name}/"):
-        if key.endswith(".complete"):
-            storage.delete(f"catalog/{name}/{key}")
-    for top in DATASET_FOLDERS:
-        storage.delete(f"{top}/{name}/")

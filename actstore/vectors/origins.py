@@ -24,6 +24,8 @@ class View(_Open):
     keep_first: bool = False
     drop_massive: bool = False  # as analyses do
     keep_massive: bool = False
+    through: str | None = None  # the name of a readout
+    minus: str | None = None  # the name of a dataset, and of its model
     pool: Pool | None = None
     per: str | None = None
     sample: int | None = None

@@ -62,10 +62,10 @@ class Vector(Mapping[str, Floats]):
     def __post_init__(self) -> None:
         if not isinstance(self.model, ModelRecord):
             raise UsageError(f"Expected a store's model, not {self.model!r:.80}. Pass store.model.")
+        object.__setattr__(self, "terms", tuple(map(complete_term, self.terms)))
         directions = {self._own_name(hook): self._checked(hook, values) for hook, values in self.directions.items()}
         object.__setattr__(self, "directions", directions)
         object.__setattr__(self, "means", self._own_means())
-        object.__setattr__(self, "terms", tuple(map(complete_term, self.terms)))
         if self.decision is not None:
             object.__setattr__(self, "decision", Decision.model_validate(self.decision).model_dump())
         if not all(np.isfinite(direction).all() for direction in (*directions.values(), *self.means.values())):
@@ -73,7 +73,8 @@ class Vector(Mapping[str, Floats]):
 
     def _checked(self, hook: str, direction: Any) -> Floats:
         values = np.asarray(direction, np.float64)
-        width = self.model.width if self.model.weights and site_of(hook) in SITES else None
+        is_of_readout = any(term["view"]["through"] for term in self.terms)
+        width = self.model.width if self.model.weights and site_of(hook) in SITES and not is_of_readout else None
         if values.shape[-1:] != (values.size,) or width not in (None, values.size):
             raise UsageError(f"The direction at {hook} has shape {values.shape}. Give one of ({width or 'width'},).")
         return values.flatten()

@@ -70,7 +70,7 @@ class Sink(Protocol):
 
 
 def sink_for(record: DatasetRecord, extraction: ExtractionRecord, hook: str, rows: int, device: torch.device) -> Sink:
-    cutoff = getattr(extraction, "cutoffs", {}).get(hook)
+    cutoff = extraction.cutoffs.get(hook)
     if not record.has_rows:
         return SummarySink(hook, extraction.hooks[hook], device, cutoff)
     quantiser = Quantiser(extraction.standards[hook], device) if hook in extraction.standards else None

@@ -115,7 +115,7 @@ def _firsts_by_part(dataset: Dataset) -> Iterator[NDArray[np.bool_]]:
 def _part_lengths(dataset: Dataset, hooks: Sequence[str], part: int) -> dict[str, Lengths]:
     sources = {hook: dataset.source(hook) for hook in hooks}
     extractions = {extraction.fingerprint: extraction for extraction, _ in sources.values()}
-    lengths = {}
+    lengths: dict[str, Lengths] = {}
     for extraction in extractions.values():
         names = {hook: name for hook, (holder, name) in sources.items() if holder is extraction}
         known = _read_lengths(dataset, extraction, part)

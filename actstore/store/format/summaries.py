@@ -80,7 +80,7 @@ def stored_summary(dataset: Dataset, hook: str, keep_first: bool, keep_massive: 
 def massive_count(dataset: Dataset, hook: str) -> int:
     """How many massive rows a hook's statistics hold apart."""
     extraction, name = dataset.source(hook)
-    if name not in getattr(extraction, "cutoffs", {}):
+    if name not in extraction.cutoffs:
         return 0
     table = read_table(dataset.storage, extraction.summary_key(name), ["massive", "count"], advice=REPAIR)
     return int(table["count"].filter(table["massive"])[0].as_py())

@@ -7,9 +7,10 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from actstore.stats import Integers
 from actstore.store.format.vocabulary import vocabulary
 from actstore.store.read.pieces import Piece
-from actstore.store.read.row_columns import numbers
+from actstore.store.read.row_columns import NO_POSITION, numbers
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
@@ -61,7 +62,14 @@ def _digests(piece: Piece) -> NDArray[np.uint64]:
     positions = (np.arange(len(hashes)) - np.repeat(starts, counts)).astype(np.uint64)
     sums = np.append(np.uint64(0), np.cumsum(pd.util.hash_array(hashes + positions * _MIX)))
     firsts = starts[piece.owners - piece.owners[0]]
-    return np.asarray(sums[firsts + piece.positions + 1] - sums[firsts])
+    return np.asarray(sums[firsts + _ends(piece)] - sums[firsts])
+
+
+def _ends(piece: Piece) -> Integers:
+    """How many of its sequence's tokens each row depends on. A mean, or an encoder's row, depends on all."""
+    counts = numbers(piece.sequences, "token_count")[piece.owners]
+    sees_all = (piece.positions == NO_POSITION) | piece.dataset.model.is_encoder
+    return np.where(sees_all, counts, piece.positions + 1)
 
 
 def _context(pieces: Sequence[Piece], row: int) -> list[str]:
@@ -69,5 +77,5 @@ def _context(pieces: Sequence[Piece], row: int) -> list[str]:
         if row < len(piece):
             break
         row -= len(piece)
-    ids = piece.sequences["token_ids"][int(piece.owners[row])].values[: piece.positions[row] + 1]
+    ids = piece.sequences["token_ids"][int(piece.owners[row])].values[: _ends(piece)[row]]
     return [repr(token) for token in _tokens(piece, ids).to_pylist()]

@@ -4,27 +4,16 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from actstore.errors import UsageError
-from actstore.hooks import head_of, site_of, stored_hook
+from actstore.hooks import has_heads, head_of, heads_at, stored_hook
 from actstore.store.format.dataset import Dataset
 from actstore.store.read.pieces import Block
-
-_QUERY_HEADS = ("n_head", "num_attention_heads", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
-_KEY_HEADS = ("num_key_value_heads", "num_kv_heads", *_QUERY_HEADS)
-# For each site that has heads, the settings that may count them, as families of models spell those.
-_SETTINGS = {
-    **dict.fromkeys(("attn.z", "attn.q", "attn.rot_q", "attn.result"), _QUERY_HEADS),
-    **dict.fromkeys(("attn.k", "attn.v", "attn.rot_k"), _KEY_HEADS),
-}
 
 
 def head_count(dataset: Dataset, hook: str) -> int:
     """How many heads lie side by side in a stored hook. It is 0 for a site without heads."""
-    names = _SETTINGS.get(site_of(hook))
-    if names is None:
+    if not has_heads(hook):
         return 0
-    config = dataset.model.config or {}
-    values = (config.get(prefix + name, "") for prefix in ("text_config.", "") for name in names)
-    count = next((int(value) for value in values if value.isdigit()), 0)
+    count = heads_at(hook, dataset.model.config)
     if not count or dataset.width(hook) % count:
         raise UsageError(
             f"The store does not record how many heads {hook} has. Run `actstore extract STORE --name {dataset.name}` "

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from actstore.hooks import canonical, describe_hooks, is_residual
 from actstore.notes import note
 from actstore.stats import MASSIVE_RATIO, Flags, Integers
 from actstore.store.format import index
+from actstore.store.format.dataset import Dataset
 from actstore.store.format.lengths import long_rows, row_lengths
 from actstore.store.read.members import Member
 from actstore.store.read.pieces import Piece
@@ -62,9 +63,7 @@ class KeepMassive(Step):
 
     def check(self) -> None:
         for dataset in self.before.union.datasets:
-            if dataset.record.pooling == "mean" and any(
-                getattr(extraction, "cutoffs", {}) for extraction in dataset.extractions
-            ):
+            if dataset.record.pooling == "mean" and any(extraction.cutoffs for extraction in dataset.extractions):
                 raise UsageError(
                     f"The means of {dataset.name!r} were taken without massive rows. Drop "
                     f"{flag('keep_massive', True)}, or extract it under another name with {flag('keep_massive', True)}."
@@ -102,75 +101,84 @@ class _Massive:
     parts: Flags  # of the dataset, those whose shards may hold some
 
 
+class Subtrahend(Protocol):
+    def twin(self, member: Member, hook: str) -> tuple[Dataset, str]:
+        """Where the rows lie that are subtracted from a dataset's at a hook."""
+
+
+def subtrahend_of(steps: Sequence[Step]) -> Subtrahend | None:
+    return next((cast(Subtrahend, step) for step in steps if hasattr(step, "twin")), None)
+
+
 @dataclass(frozen=True, eq=False)
 class MassiveRows:
     """Finds the rows of a stream that are far longer than the median of their dataset's rows in it."""
 
     stream: Stream
-    _known: dict[tuple[str, str], _Massive] = field(default_factory=dict)  # by dataset and hook
+    subtrahend: Subtrahend | None = None  # a token is also massive if its row there is
+    _known: dict[tuple[str, str, str], _Massive] = field(default_factory=dict)  # by store, dataset and hook
 
     def prepare(self, hooks: Sequence[str]) -> None:
         """Find the cutoffs at these hooks, so that each worker need not."""
-        for member in self._members():
-            self._at(member, hooks)
+        for member in self.stream.union.members:
+            self._sides(member, hooks)
 
     def marks(self, piece: Piece, hooks: Sequence[str]) -> Flags:
         """Which of a piece's stored rows are massive at any of these hooks."""
         marks = np.zeros(len(piece.stored), bool)
-        if not piece.dataset.record.per_token or not len(marks):
-            return marks
-        first, last = piece.stored[[0, -1]] // piece.dataset.record.shard_rows
-        massive = {
-            hook: one for hook, one in self._at(piece.member, hooks).items() if one.parts[first : last + 1].any()
-        }
-        for hook, lengths in row_lengths(piece.dataset, list(massive), piece.stored).items() if massive else ():
-            marks |= lengths > massive[hook].cutoff
+        for dataset, massive in self._sides(piece.member, hooks) if len(marks) else ():
+            first, last = piece.stored[[0, -1]] // dataset.record.shard_rows
+            if some := [hook for hook in massive if massive[hook].parts[first : last + 1].any()]:
+                for hook, lengths in row_lengths(dataset, some, piece.stored).items():
+                    marks |= lengths > massive[hook].cutoff
         return marks
 
     def counts(self, hooks: Sequence[str]) -> Integers:
         """For each part, how many of all the rows after position 0 in its piece are massive, or else UNKNOWN."""
         counts = np.zeros(len(self.stream.union.counts()), np.int64)
-        for member in self._members():
-            massive = self._at(member, hooks)
+        for member in self.stream.union.members:
             starts = index.row_starts(member.dataset)
-            own = counts[member.parts]
             listed = np.zeros(0, np.int64)
-            is_unlisted = np.zeros(len(own), bool)
-            for hook, long in long_rows(member.dataset, list(massive)).items():
-                listed = np.union1d(listed, long.rows[long.lengths > massive[hook].cutoff])
-                is_unlisted |= long.floors > massive[hook].cutoff
-            own += np.diff(np.searchsorted(listed, starts))
-            own[_reaching(is_unlisted, starts, member.dataset.record.shard_rows)] = UNKNOWN
+            is_unlisted = np.zeros(len(starts) - 1, bool)
+            for dataset, massive in self._sides(member, hooks):
+                for hook, long in long_rows(dataset, list(massive)).items():
+                    listed = np.union1d(listed, long.rows[long.lengths > massive[hook].cutoff])
+                    is_unlisted |= _reaching(long.floors > massive[hook].cutoff, starts, dataset.record.shard_rows)
+            counts[member.parts] = np.where(is_unlisted, UNKNOWN, np.diff(np.searchsorted(listed, starts)))
         return counts
 
-    def _members(self) -> list[Member]:
-        return [member for member in self.stream.union.members if member.dataset.record.keep == "all"]
+    def _sides(self, member: Member, hooks: Sequence[str]) -> list[tuple[Dataset, dict[str, _Massive]]]:
+        if member.dataset.record.keep != "all":
+            return []
+        sides = [(member.dataset, list(hooks))]
+        if self.subtrahend is not None:
+            twins = [self.subtrahend.twin(member, hook) for hook in hooks]
+            sides.append((twins[0][0], [hook for _, hook in twins]))
+        return [(dataset, self._at(member, dataset, list(filter(is_residual, some)))) for dataset, some in sides]
 
-    def _at(self, member: Member, hooks: Sequence[str]) -> dict[str, _Massive]:
-        name = member.dataset.name
-        residual = [hook for hook in hooks if is_residual(hook)]
-        if missing := [hook for hook in residual if (name, hook) not in self._known]:
-            cutoffs = self._cutoffs(member, missing)
-            for hook, long in long_rows(member.dataset, missing).items():
-                parts = long.floors > cutoffs[hook]
-                parts[long.rows[long.lengths > cutoffs[hook]] // member.dataset.record.shard_rows] = True
-                self._known[name, hook] = _Massive(cutoffs[hook], parts)
-        return {hook: self._known[name, hook] for hook in residual}
+    def _at(self, member: Member, dataset: Dataset, hooks: Sequence[str]) -> dict[str, _Massive]:
+        place = dataset.storage.location, dataset.name
+        if missing := [hook for hook in hooks if (*place, hook) not in self._known]:
+            by_hook = long_rows(dataset, missing)
+            for hook, lengths in row_lengths(dataset, missing, self._sample(member)).items():
+                median = float(np.median(lengths)) if len(lengths) else 0
+                cutoff = MASSIVE_RATIO * median or np.inf  # if most rows are zero, there is no usual length
+                long = by_hook[hook]
+                parts = long.floors > cutoff
+                parts[long.rows[long.lengths > cutoff] // dataset.record.shard_rows] = True
+                self._known[*place, hook] = _Massive(cutoff, parts)
+        return {hook: self._known[*place, hook] for hook in hooks}
 
-    def _cutoffs(self, member: Member, hooks: Sequence[str]) -> dict[str, float]:
+    def _sample(self, member: Member) -> Integers:
         order = member.first_part + np.random.default_rng(0).permutation(member.dataset.record.parts)
-        sample = []
+        sample = [np.zeros(0, np.int64)]
         count = 0
         for piece in self.stream.pieces(parts=order[self.stream.known_counts()[order] != 0].tolist()):
             sample.append(piece.stored)
             count += len(piece.stored)
-            if (count >= _SAMPLE_ROWS and len(sample) >= _SAMPLE_PIECES) or len(sample) == _MOST_SAMPLE_PIECES:
+            if (count >= _SAMPLE_ROWS and len(sample) > _SAMPLE_PIECES) or len(sample) > _MOST_SAMPLE_PIECES:
                 break
-        if not sample:
-            return dict.fromkeys(hooks, np.inf)
-        lengths = row_lengths(member.dataset, hooks, np.sort(np.concatenate(sample)))
-        # If most rows are zero, there is no usual length to compare with.
-        return {hook: MASSIVE_RATIO * float(np.median(some)) or np.inf for hook, some in lengths.items()}
+        return np.sort(np.concatenate(sample))
 
 
 def _reaching(shards: Flags, starts: Integers, shard_rows: int) -> Flags:
@@ -187,6 +195,7 @@ class DropMassive(RowStep):
 
     order = KeepMassive.order
     hooks: tuple[str, ...]
+    subtrahend: Subtrahend | None = None
 
     def added_to(self, steps: Sequence[Step]) -> list[Step]:
         if keeps_massive(steps) or any("pool" in step.options() for step in steps):
@@ -201,7 +210,7 @@ class DropMassive(RowStep):
 
     @functools.cached_property
     def massive(self) -> MassiveRows:
-        return MassiveRows(self.before)
+        return MassiveRows(self.before, self.subtrahend)
 
     def at(self, hooks: Sequence[str]) -> DropMassive:
         """The same step for other hooks. It keeps the cutoffs that have been found."""

@@ -17,6 +17,9 @@ from actstore.store.read.stream import Stream
 if TYPE_CHECKING:
     from actstore.store.selection import Selection
 
+_TOKENS = ("token_ids", "token_count")
+_COMPARED_ROWS = 1 << 16
+
 
 class Pairing:
     """The rows of one selection, or of two that hold the same tokens or texts. A massive token goes from both."""
@@ -38,7 +41,7 @@ class Pairing:
         columns = [] if len(self.selections) == 1 else ["token" if self.selections[0].per_token else "text"]
         for chunk in zip(*(_chunks(one, rows, size, columns) for one in self.selections), strict=True):
             if columns:
-                require_same(self.selections, *chunk)
+                _require_same(self.selections, *chunk)
             is_massive = np.zeros(sum(map(len, chunk[0])), bool)
             for pieces, drops in zip(chunk, self._drops, strict=True):
                 for drop in drops:
@@ -52,14 +55,36 @@ def _kept(pieces: list[Piece], marks: Flags) -> list[Piece]:
     return [piece.keep(some) for piece, some in zip(pieces, apart, strict=True) if some.any()]
 
 
-def require_same(selections: Sequence[Selection], ours: Sequence[Piece], theirs: Sequence[Piece]) -> None:
-    if not selections[0].per_token:
-        if texts := text_difference(ours, theirs):
-            raise mismatch(selections, f"one has {texts[0]!r:.60} where the other has {texts[1]!r:.60}")
-    elif difference := token_difference(ours, theirs):
+def _require_same(selections: Sequence[Selection], ours: Sequence[Piece], theirs: Sequence[Piece]) -> None:
+    if selections[0].per_token:
+        _require_same_contexts(selections, ours, theirs)
+    elif texts := text_difference(ours, theirs):
+        raise mismatch(selections, f"one has {texts[0]!r:.60} where the other has {texts[1]!r:.60}")
+
+
+def _require_same_contexts(selections: Sequence[Selection], ours: Sequence[Piece], theirs: Sequence[Piece]) -> None:
+    if difference := token_difference(ours, theirs):
         position, one, other = difference
         step = f"Extract both with the same {flag('bos')}, or both with {flag('no_bos', True)}." if not position else ""
         raise mismatch(selections, f"one has {one:.60} at position {position}, where the other has {other:.60}", step)
+
+
+def require_same_tokens(selections: Sequence[Selection]) -> None:
+    """Of two whole datasets. Their tables are read only if their digests do not show it."""
+    ours, theirs = (selection.record for selection in selections)
+    is_alike = (
+        selections[0].model.tokenizer is not None and selections[0].model.tokenizer == selections[1].model.tokenizer
+    )
+    if (
+        is_alike
+        and "token_ids" in ours.digests
+        and all(ours.digests.get(name) == theirs.digests.get(name) for name in _TOKENS)
+    ):
+        return
+    if (ours.rows, ours.tokens) != (theirs.rows, theirs.tokens):
+        raise mismatch(selections, f"they have {ours.tokens:,} and {theirs.tokens:,} tokens")
+    for chunk in zip(*(_chunks(one, range(ours.rows), _COMPARED_ROWS, ["token"]) for one in selections), strict=True):
+        _require_same_contexts(selections, *chunk)
 
 
 def mismatch(selections: Sequence[Selection], how: str, step: str = "") -> UsageError:

@@ -16,7 +16,7 @@ from actstore.stats import Flags, Floats, Integers
 from actstore.store.format import index
 from actstore.store.format.arrays import Values
 from actstore.store.format.columns import how_to_get
-from actstore.store.read.left_out import DropFirst, DropMassive, MassiveRows, keeps_massive
+from actstore.store.read.left_out import DropFirst, DropMassive, MassiveRows, keeps_massive, subtrahend_of
 from actstore.store.read.pieces import Block, Piece, one_piece, pooled_counts
 from actstore.store.read.row_columns import numbers
 from actstore.store.read.stream import RowStep, Step, ValueStep
@@ -117,7 +117,8 @@ class Pooling(RowStep, ValueStep):
 
     @functools.cached_property
     def _massive(self) -> MassiveRows | None:
-        return None if self.pool == "last" or keeps_massive(self.before.steps) else MassiveRows(self.before)
+        steps = self.before.steps
+        return None if self.pool == "last" or keeps_massive(steps) else MassiveRows(self.before, subtrahend_of(steps))
 
     def prepare(self, hooks: Sequence[str]) -> None:
         if self._massive:

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import numpy as np
 
 from actstore.errors import UsageError, flag, message_of
-from actstore.options import Count, Layers, Names, Seed, checked
+from actstore.options import ANY_STORE, PATH, Count, Layers, Names, Seed, checked, short_repr
+from actstore.readouts import Readout, readout_of
 from actstore.stats import Flags, Floats, Integers
 from actstore.store.format import index
 from actstore.store.read.heads import head_count
 from actstore.store.read.left_out import DropFirst, KeepFirst, KeepMassive
 from actstore.store.read.members import Member
+from actstore.store.read.minus import Minus
 from actstore.store.read.pieces import Block, Piece
 from actstore.store.read.pooling import Pooling
-from actstore.store.read.stream import UNKNOWN, RowStep, Step, ValueStep
+from actstore.store.read.stream import UNKNOWN, RowStep, Step, Stream, ValueStep
+from actstore.store.read.through import Through, readable_hooks
 from actstore.vectors import Pool
 
 if TYPE_CHECKING:
@@ -40,11 +44,13 @@ def select(
     keep_first: bool = False,
     keep_massive: bool = False,
     center_rows: bool = False,
+    through: Annotated[Any, PATH] = None,
+    minus: Annotated[Stream | None, ANY_STORE] = None,
     sample: Count | None = None,
     seed: Seed | None = None,
     name: str | None = None,
 ) -> Selection:
-    """Return a narrower selection. Rows are filtered, centred, pooled and sampled, in that order.
+    """Return a narrower selection. Its rows are filtered, centred, read through, subtracted from, pooled and sampled.
 
     A later `select` keeps that order, except that a filter or a sample after a sample picks from that sample.
 
@@ -63,6 +69,11 @@ def select(
         keep_massive: Keep the rows of the residual stream that are over 5 times as long as the median row. They are
             otherwise left out wherever position 0 is.
         center_rows: Subtract from each row the mean of its own coordinates, as TransformerLens does.
+        through: Replace each row by a function of it: logits for the logit lens, a lens file, or a sparse autoencoder
+            (SAE) by its folder or by SAELens's RELEASE:ID. An SAE that names its hook selects it. In Python, also a
+            vector, an object with `encode`, or any function from a (rows, width) tensor to another.
+        minus: Subtract the same token's row in this dataset, as a rule another model's. On the command line, the
+            options that pick hooks and change values apply to both datasets.
         sample: Draw at most this many rows of each dataset at random. They keep their order.
         name: The name that results give the selection. Default: the dataset's name, with the filters.
     """
@@ -82,7 +93,32 @@ def select(
     menu = dataclasses.replace(self.union.menu(self.hooks), heads=functools.partial(head_count, self.union.first))
     picked = menu.pick(hooks, layers)
     named = name or (self.name if where is None else f"{self.name}[{where}]")
-    return dataclasses.replace(self.then(*steps).alone(*picked), name=named)
+    selection = dataclasses.replace(self.then(*steps).alone(*picked), name=named)
+    if through is not None:
+        readout = readout_of(through, self.model)
+        if readout.hooks and len(readout.hooks) == 1 and hooks is None:
+            with contextlib.suppress(UsageError):  # it may be a head, or go by the next block's number
+                selection = selection.alone(*menu.pick(readout.hooks, layers))
+        selection = _read_through(selection, readout)
+    return selection if minus is None else selection.then(Minus.of(selection, _as_selection(minus)))
+
+
+def _read_through(selection: Selection, readout: Readout) -> Selection:
+    step = Through(readout)
+    given = selection.with_steps(earlier for earlier in selection.value_steps if earlier.order <= step.order)
+    if any(isinstance(later, Minus) for later in selection.steps):
+        raise UsageError(f"{flag('through')} comes before {flag('minus')}. Give it to both selections first.")
+    hooks = readable_hooks(readout, given, selection.hooks, were_chosen=not selection.has_all_hooks)
+    read = selection.alone(*hooks).then(step)
+    for hook in hooks:
+        read.width(hook)  # so that a function that does not fit fails now
+    return read
+
+
+def _as_selection(minus: Any) -> Selection:
+    if not isinstance(minus, Stream):
+        raise UsageError(f"{flag('minus')} takes a selection, not {short_repr(minus)}. Pass store['NAME'].")
+    return cast("Selection", minus)
 
 
 def _pooling(selection: Selection, pool: Pool | None, per: str | None) -> Pooling:

@@ -24,6 +24,7 @@ from actstore.store.read.pieces import Block, Piece, joined
 from actstore.store.read.unions import Union
 
 BLOCK_VALUES = 3 << 20  # 4,096 rows of width 768: enough for a fast Gram product, and 24 MB in float64
+_FEWEST_WIDENED_ROWS = 384  # with fewer, a wide readout would spend its time fetching its weights
 UNKNOWN = -1  # as a part's count of rows: its piece must be read to tell
 
 
@@ -183,6 +184,9 @@ class Stream:
         columns = columns_at(self.union.first, hook)
         return int(columns.stop - columns.start)
 
+    def _widths(self, hook: str) -> list[int]:
+        return [1, *(step.width(hook) for step in self.value_steps)]
+
     def blocks(self, hooks: Sequence[str], pieces: Iterable[Piece], dtype: DTypeLike = np.float64) -> Iterator[Block]:
         """The values of these pieces. The blocks of each hook come in the order of the rows."""
         stored = self._stored_blocks(hooks, pieces, self.working_dtype(dtype))
@@ -201,13 +205,15 @@ class Stream:
     def _stored_blocks(self, hooks: Sequence[str], pieces: Iterable[Piece], dtype: DTypeLike) -> Iterator[Block]:
         """A layer is read once for all its heads."""
         first = self.union.first
-        widest = {stored_hook(hook): max(first.width(stored_hook(hook)), self.width(hook)) for hook in hooks}
+        widest = {stored_hook(hook): max(first.width(stored_hook(hook)), *self._widths(hook)) for hook in hooks}
+        fewest = {hook: min(BLOCK_VALUES // first.width(hook), _FEWEST_WIDENED_ROWS) for hook in widest}
+        sizes = {hook: max(BLOCK_VALUES // widest[hook], fewest[hook], 1) for hook in widest}
         arrays = {hook: self.union.arrays(hook) for hook in widest}
         reads = (
             Read(arrays[hook][piece.dataset.name], some.stored, dtype, (hook, some))
             for piece in joined(piece.needed() for piece in pieces)
             for hook in widest
-            for some in piece.cut(max(BLOCK_VALUES // widest[hook], 1))
+            for some in piece.cut(sizes[hook])
         )
         blocks = (Block(hook, values, piece) for (hook, piece), values in read_all(self.union.storage, reads))
         return by_head(blocks, first, hooks)

@@ -1,0 +1,71 @@
+"""What a model does after its last block: the final norm, the head, and any scale or soft cap."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actstore.errors import UsageError, flag
+from actstore.models.devices import fitting, full_float32
+from actstore.models.model import Model
+from actstore.models.weights import gpt2_weights
+
+Head = Callable[[Tensor], Tensor]  # from (rows, width) to (rows, vocabulary)
+
+_TRIAL_ROWS = 3
+
+
+def load_head(model: Model, device: torch.device) -> Head:
+    """No block's weights are read."""
+    with fitting(model, device):
+        return _of_gpt2(model, device) if model.is_plain_gpt2 else _of_any(model, device)
+
+
+def _of_gpt2(model: Model, device: torch.device) -> Head:
+    """Without transformers, which takes seconds to import."""
+    weights = gpt2_weights(model)
+    table = "wte.weight" if model.config.get("tie_word_embeddings", True) else "lm_head.weight"
+    gain, bias, matrix = (weights[name].to(device, torch.float32) for name in ("ln_f.weight", "ln_f.bias", table))
+    epsilon = model.config["layer_norm_epsilon"]
+    return lambda rows: torch.nn.functional.layer_norm(rows, gain.shape, gain, bias, epsilon) @ matrix.T
+
+
+def _of_any(model: Model, device: torch.device) -> Head:
+    """The model's own code runs, around one block without weights that gives our rows as its output."""
+    from actstore.models.loading import blocks_of, load_lean, loading
+
+    module, blocks = load_lean(model, 0, True, torch.float32, device)
+    with loading(model), torch.device("meta"):
+        twin_blocks = blocks_of(type(module)._from_config(copy.deepcopy(module.config)))
+    if twin_blocks is not None:
+        block = twin_blocks[0]
+        blocks.append(block)
+        for extra in (None, 0, 1, 2):  # a block returns its output alone, or first in a tuple
+            head = _through_block(module, block, extra, model.vocabulary_size)
+            if _works(head, model, device):
+                return head
+    raise UsageError(f"The head of {model.name} cannot be run without its blocks. Leave out {flag('through')}.")
+
+
+def _through_block(module: Any, block: Any, extra: int | None, vocabulary: int) -> Head:
+    def head(rows: Tensor) -> Tensor:
+        output = rows[:, None]
+        block.forward = lambda *args, **kwargs: output if extra is None else (output, *[None] * extra)
+        ids = torch.zeros((len(rows), 1), dtype=torch.long, device=rows.device)
+        logits: Tensor = module(input_ids=ids, use_cache=False).logits
+        return logits.view(len(rows), logits.shape[-1])[:, :vocabulary]
+
+    return head
+
+
+def _works(head: Head, model: Model, device: torch.device) -> bool:
+    """It must give each row logits of its own. A model that skips the block would give equal ones."""
+    rows = torch.randn(_TRIAL_ROWS, model.width, generator=torch.Generator().manual_seed(0)).to(device)
+    try:
+        with full_float32():
+            logits = head(rows)
+    except Exception:  # a model's own code can raise anything
+        return False
+    return logits.shape == (_TRIAL_ROWS, model.vocabulary_size) and len(logits.unique(dim=0)) == _TRIAL_ROWS

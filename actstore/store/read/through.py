@@ -1,0 +1,69 @@
+"""`through`: each row is replaced by a function of it, such as an SAE's features or the logit lens."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from actstore.errors import UsageError, flag
+from actstore.hooks import canonical, describe_hooks, layer_of
+from actstore.readouts import Readout
+from actstore.store.read.pieces import Block
+from actstore.store.read.stream import Step, Stream, ValueStep
+
+
+@dataclass(frozen=True)
+class Through(ValueStep):
+    order = 50
+    dtype = np.float32
+    through: Readout
+
+    def added_to(self, steps: Sequence[Step]) -> list[Step]:
+        """A second readout reads what the first gives."""
+        return self.placed_in(steps)
+
+    def options(self) -> dict[str, Any]:
+        return {"through": self.through.name}
+
+    def facts(self) -> object:
+        return self.through.digest
+
+    def check(self) -> None:
+        self.before.union.require_rows()
+        for dataset in self.before.union.datasets:
+            if dataset.record.pooling == "mean" and self.through.digest is not None:
+                raise UsageError(
+                    f"{dataset.name!r} holds means, and {self.through.name} reads single tokens. Extract it under "
+                    f"another name with {flag('keep', 'all')}, and pool when you read it."
+                )
+
+    def width(self, hook: str) -> int:
+        return self.through.width(hook, self.before.width(hook))
+
+    def change(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        for block in blocks:
+            yield dataclasses.replace(block, rows=self.through(block.hook, block.rows.astype(np.float32, copy=False)))
+
+
+def readable_hooks(readout: Readout, stream: Stream, hooks: Sequence[str], were_chosen: bool) -> list[str]:
+    """Those of the hooks that a readout takes. If they were chosen, it must take one in each of their layers."""
+    own = None if readout.hooks is None else set(map(canonical, readout.hooks))
+    placed = [hook for hook in hooks if own is None or canonical(hook) in own]
+    usable = [hook for hook in placed if readout.input_width(hook) in (None, stream.width(hook))]
+    unmet = [hook for hook in hooks if were_chosen and layer_of(hook) not in set(map(layer_of, usable))]
+    if usable and not unmet:
+        return usable
+    wrong = (unmet or hooks)[0] if not placed or unmet else placed[0]
+    if wrong in placed:
+        raise UsageError(
+            f"{readout.name} takes rows of width {readout.input_width(wrong):,}, and {wrong} is "
+            f"{stream.width(wrong):,} wide. Use one that was made for this model and hook."
+        )
+    raise UsageError(
+        f"{readout.name} reads {describe_hooks(readout.hooks or ())}, and not {describe_hooks(unmet or hooks)}. "
+        f"Select that hook, or store it with {flag('hooks', (readout.hooks or [''])[0])} of extract."
+    )
