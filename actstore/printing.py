@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any
 
-from actstore.errors import flag
+from actstore.errors import flag, speaking_to, worded
 from actstore.results import Result
 
 _MOST_ROWS = 60
@@ -34,6 +34,7 @@ def visible_token(token: str | bytes) -> str:
     return shown_token(token)[1:-1].replace(" ", "␣")
 
 
+@speaking_to("terminal")
 def show(result: Result, *, as_json: bool = False) -> None:
     """Print a table for people and its notes or, with `as_json`, the records on stdout and the notes on stderr."""
     if as_json:
@@ -67,10 +68,8 @@ def _show_table(result: Result) -> None:
     piped_width = _PIPED_WIDTH if is_prose else 10_000
     Console(width=None if sys.stdout.isatty() else piped_width, highlight=False).print(table)
     if total > len(records):
-        print(
-            f"The first {len(records)} of {total:,} rows are shown. For all of them, use {flag('output', 'FILE')} or "
-            f"{flag('json')}."
-        )
+        how = worded(f"{flag('output', 'FILE')} or {flag('json')}")
+        print(f"The first {len(records)} of {total:,} rows are shown. For all of them, use {how}.")
 
 
 def _cell(column: str, value: Any) -> str:

@@ -12,7 +12,7 @@ from typing import NoReturn
 import click
 
 from actstore.cli.parsing import program
-from actstore.errors import ActstoreError, flag
+from actstore.errors import ActstoreError, flag, speaking_to, worded
 from actstore.printing import harmless
 from actstore.runtime import sigterm_interrupts
 
@@ -62,8 +62,9 @@ def _run(arguments: Sequence[str] | None, terminated: Sequence[float]) -> int | 
         return 1
 
 
+@speaking_to("terminal")
 def _fail(message: str, status: int) -> int:
-    click.echo(f"actstore: {harmless(message)}", err=True)
+    click.echo(f"actstore: {harmless(worded(message))}", err=True)
     return status
 
 

@@ -43,6 +43,7 @@ class Command:
     figures: tuple[str, ...] = ()  # if it has several; the first is the default
     suffixes: tuple[str, ...] = TABLE_SUFFIXES  # of -o
     serves: bool = False  # it runs until it is stopped, and gives no table
+    selects_by: tuple[str, ...] | None = None  # the options of a selection that it can use, if not all
     also_reads: str | None = None  # MODULE:FUNCTION, which lists the paths that it uses besides those in its values
 
     @functools.cached_property
@@ -64,7 +65,8 @@ class Command:
             Selection in p.types and (p.positional or p.required) for p in self._parameters.values()
         ):
             return {}
-        return {name: option for name, option in options_of(Selection.select).items() if name != "name"}
+        offered = {name: option for name, option in options_of(Selection.select).items() if name != "name"}
+        return offered if self.selects_by is None else {name: offered[name] for name in self.selects_by}
 
     @functools.cached_property
     def objects(self) -> dict[str, Option]:
@@ -232,7 +234,12 @@ COMMANDS = {
         Command("extract", "extract:extract_activations", "Run a model over texts and store activations."),
         Command("import", "extract:import_activations", "Store activations that were computed elsewhere."),
         Command("annotate", "commands:annotate", "Add or correct a dataset's columns from a table."),
-        Command("copy", "extract:copy", "Copy a dataset, or some of its sequences, into another store."),
+        Command(
+            "copy",
+            "extract:copy",
+            "Copy a dataset, or some of its sequences, into another store.",
+            selects_by=("hooks", "layers", "where"),
+        ),
         Command("info", "commands:info", "List a store's datasets, or a dataset's hooks."),
         Command("remove", "commands:remove", "Delete a dataset."),
         Command("verify", "commands:verify", "Check every file of a store, and repair damage."),

@@ -19,7 +19,7 @@ from actstore.notes import collected_notes
 from actstore.records import ModelRecord
 from actstore.rehearsal import Rehearsal, WorkBegins, rehearsing
 from actstore.storage import open_storage
-from actstore.store import check_model, stored_model
+from actstore.store import check_model, open_store, stored_model
 
 _NOT_REHEARSED = ("demo", "verify", "remove", "vector remove")
 _CAN_BE_DONE = ("extract", "import", "annotate", "copy", "vector make", "vector import")
@@ -74,8 +74,10 @@ class Forecaster:
             return self._extraction(step)
         if self._removed.intersection(names_made(step)):
             return Forecast("run")
-        if self._view.earlier_annotation(step) is not None:
+        if self._view.labels.earlier_result(step) is not None:
             return Forecast("done", "The dataset has these labels.")
+        if step.name == "vector make" and not step.paths("model") and self._view.has_made_vector(step):
+            return Forecast("done", "The store has this vector.")
         values = _local(self._view.values_for(step))
         if step.name in _CAN_BE_DONE:
             values.pop("output", None)
@@ -83,9 +85,17 @@ class Forecaster:
             # Only the new vector shows whether it is the one that has its name.
             with rehearsing(Rehearsal(may_read_activations=self._meets_a_vector(step))):
                 step.command.run(values, self._view.open)
+            is_done = step.name in _CAN_BE_DONE
         except WorkBegins:
-            return Forecast("run")
-        return Forecast("done", "The store has what it makes.") if step.name in _CAN_BE_DONE else Forecast("run")
+            is_done = step.name == "copy" and self._is_copied(step)  # it would go on only to look for damage
+        return Forecast("done", "The store has what it makes.") if is_done else Forecast("run")
+
+    def _is_copied(self, step: JobStep) -> bool:
+        destination = step.values["destination"]
+        if stored_model(open_storage(destination)) is None or step.copy_name not in (store := open_store(destination)):
+            return False
+        whole = {row["hook"] for row in store.info(step.copy_name).records() if row["complete"]}
+        return set(self._view.copied_hooks(step)) <= whole
 
     def _after(self, step: JobStep, awaited: int) -> Forecast:
         """What can be told of a step whose dataset or vector is still to be made."""

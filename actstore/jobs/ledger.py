@@ -21,9 +21,15 @@ from actstore.store import vector_key
 _INCIDENTAL = {"store", "table", "output", "plot", "predictions", "overwrite", "workers", "address", "hooks", "layers"}
 
 
+Labels = dict[str, str | None]  # the digest of each annotated field. None stands for no annotation
+
+
 class Entry(BaseModel):
     recipe: str
-    made: list[str]  # a vector's digest, or the fingerprint of each annotation that the step has ever written
+    vector: str | None = None  # its digest
+    sources: str | None = None  # a digest of what the vector was made from
+    before: dict[str, Labels] = {}  # by dataset: the fields that an `annotate` changed
+    after: dict[str, Labels] = {}
     table: list[dict[str, Any]] = []  # that an `annotate` gave
 
 
@@ -51,9 +57,9 @@ class Ledger:
         table = Path(values["table"])
         return fingerprint(options, sha256_of(table)) if table.is_file() else None
 
-    def record(self, made: list[str], table: list[dict[str, Any]] | None = None) -> None:
+    def record(self, **made: Any) -> None:
         recipe = self.recipe()
-        if recipe is not None and (entry := Entry(recipe=recipe, made=made, table=table or [])) != self.entry():
+        if recipe is not None and (entry := Entry(recipe=recipe, **made)) != self.entry():
             with suppress(StorageError):  # a store that has all that the job makes may be read-only
                 self._storage.write(self._key, entry.model_dump_json().encode())
 
@@ -65,7 +71,7 @@ class Ledger:
     def owns_vector(self) -> bool:
         """Whether the stored vector is the one that this same step made."""
         entry = self.entry()
-        return entry is not None and entry.recipe == self.recipe() and entry.made == [self.stored_vector()]
+        return entry is not None and entry.recipe == self.recipe() and entry.vector == self.stored_vector()
 
 
 def _subject(step: JobStep) -> list[object]:

@@ -107,7 +107,7 @@ def names_made(step: JobStep) -> list[Name]:
     """What a step makes or changes."""
     values = step.values
     if step.name in ("extract", "import", "annotate"):
-        return [Name(values["store"], "dataset", values["name"])]
+        return [Name(values["store"], "dataset", name) for name in members(values["name"])]
     if step.name == "copy":
         return [Name(values["destination"], "dataset", step.copy_name)]
     return [] if step.saved_vector is None else [Name(values["store"], "vector", step.saved_vector)]
@@ -122,7 +122,8 @@ def names_used(step: JobStep) -> Iterator[tuple[str, Name]]:
     store = step.values.get("store", "")
     resumes = step.name == "extract" and "inputs" not in step.values
     if step.name in _REMOVES or step.name == "annotate" or resumes:
-        yield "name", Name(store, _REMOVES.get(step.name, "dataset"), step.values["name"])
+        kind = _REMOVES.get(step.name, "dataset")
+        yield from (("name", Name(store, kind, name)) for name in members(step.values["name"]))
     for key, parameter in step.command.objects.items():
         if (value := step.values.get(key)) is None:
             continue

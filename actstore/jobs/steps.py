@@ -181,7 +181,9 @@ def _check(text: JobText, entry: Entry, command: Command, key: str, value: Value
         ):  # it may name a file, and is not checked as a path
             raise UsageError("it has a character that a path cannot hold. Put single quotes around a backslash.")
         if option.name == "name":
-            check_name(str(value), "dataset or a vector")
+            takes_union = command.name in ("annotate", "info")
+            for name in map(str.strip, str(value).split("+")) if takes_union else [str(value)]:
+                check_name(name, "dataset or a vector")
     except UsageError as error:
         reason = re.sub(f"^{re.escape(option.mention)} ", "it ", message_of(error))
         raise text.error(entry, reason, ", ".join(filter(None, [within, repr(entry.key)]))) from None

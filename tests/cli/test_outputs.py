@@ -108,6 +108,10 @@ def test_on_a_full_disk_the_old_file_stays(line, capsys):
     assert files() == before
 
 
+def test_a_long_table_says_how_to_get_all_of_it():
+    assert "use -o FILE or --json." in printed("query acts stories")
+
+
 def test_json_holds_no_infinity():
     def refuse(word):
         raise AssertionError(word)

@@ -69,6 +69,26 @@ def test_an_edited_table_is_applied():
     assert {row["document"] for row in run("query acts \"stories[genre = 'fantasy']\"")} == {20, 22}
 
 
+def test_a_rerun_shows_each_step_the_labels_that_it_had_at_first(tiny):
+    Path("more.csv").write_text("text,stars\n" + f"{pd.read_csv('stories.csv')['text'][0]},2\n")
+    Path("first.csv").write_text(Path("more.csv").read_text().replace(",2\n", ",5\n"))
+    look = "query: {dataset: 'a+b[document = 0 AND position = 0]'}"
+    Path("job.yaml").write_text(f"""
+store: acts
+steps:
+  - extract: {{inputs: stories.csv, name: a, model: {tiny}, layers: 0}}
+  - copy: {{dataset: a, destination: acts, name: b}}
+  - annotate: {{name: a+b, table: first.csv, on: text}}
+  - {look}
+  - annotate: {{name: b, table: more.csv, on: text, overwrite: true}}
+  - {look}
+  - annotate: {{name: a, drop: stars}}
+  - {look}
+""")
+    for _ in range(3):
+        assert [table["stars"].fillna(0).tolist() for table in tables()[3::2]] == [[5, 5], [5, 2], [0, 2]]
+
+
 def test_a_vector_that_someone_else_made_is_not_replaced():
     tables()
     run("vector make acts fantasy --dataset stories --overwrite")
@@ -93,7 +113,7 @@ def test_a_dry_run_tells_what_is_done_from_what_would_run():
         ({"layers": "7"}, 1, "no layer 7"),
         ({"baseline": "stories[genre = 'sports']"}, 3, "another vector named 'fantasy'"),
         ({"label": "mood"}, 4, "mood"),
-        ({"inputs": "edited"}, 1, "differ: genre"),
+        ({"inputs": "edited"}, 1, "actstore annotate"),
     ],
 )
 def test_a_dry_run_gives_the_refusal_that_the_run_would_meet(settings, step, reason, other_tiny, stories):
