@@ -8,6 +8,7 @@ import actstore as ax
 from actstore import analyze
 
 NUMBERING = ["dataset", "member", "other_dataset", "fit", "sequence", "document"]  # each dataset has its own
+NAMING = ["vector", "chosen_on"]
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,6 @@ def test_a_union_answers_as_one_dataset_does(acts, question):
         result = QUESTIONS[question](acts[name])
         if isinstance(result, np.ndarray):
             return pd.DataFrame(result.reshape(len(result), -1))
-        return result.table.drop(columns=NUMBERING, errors="ignore")
+        return result.table.drop(columns=NUMBERING + NAMING, errors="ignore")
 
     pd.testing.assert_frame_equal(answer("a+b"), answer("all"), atol=1e-3, check_categorical=False, check_dtype=False)

@@ -24,7 +24,12 @@ from .feature_vectors import (
 from .head_scores import SCORES as SCORES, heads as heads
 from .nearest import nearest_tokens as nearest_tokens
 from .position_geometry import LOW_FREQUENCIES as LOW_FREQUENCIES, frequencies as frequencies, geometry as geometry
-from .provenance import identities as identities, selection_of as selection_of
+from .provenance import (
+    Digests as Digests,
+    identities as identities,
+    selection_of as selection_of,
+    shared_hook as shared_hook,
+)
 from .queries import query as query
 from .reconstructions import reconstruction as reconstruction
 from .row_norms import norms as norms

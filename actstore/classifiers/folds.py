@@ -1,8 +1,8 @@
 """Folds for cross-validation that keep each group whole and each class evenly spread.
 
-They are the folds of scikit-learn's shuffled `StratifiedGroupKFold`, which took most of a large probe's time because
-it tries one fold at a time. Rounding decides its ties, so the arithmetic here is done in the same order as NumPy's
-`std` and `mean`.
+Up to 2,000 groups, they are the folds of scikit-learn's shuffled `StratifiedGroupKFold`. Rounding decides its ties, so
+the arithmetic here is done in the same order as NumPy's `std` and `mean`. Of more groups, the largest are placed in
+that way and the others are dealt out like cards, so that time and memory follow the rows.
 """
 
 import numpy as np
@@ -10,27 +10,62 @@ import numpy as np
 from actstore.options import small_seed
 from actstore.stats import Floats, Integers
 
+_MOST_PLACED = 2000  # groups
 _MOST_VALUES = 1 << 20  # in the array of candidates
+
+
+def groups_per_class(classes: Integers, groups: Integers) -> Integers:
+    """In how many groups each class occurs."""
+    count = int(classes.max()) + 1
+    return np.bincount(np.unique(groups * count + classes) % count, minlength=count)
 
 
 def assign_folds(classes: Integers, groups: Integers, folds: int, seed: int) -> Integers:
     """The fold of each row. Classes and groups are numbered from 0, without gaps."""
-    shape = int(groups.max()) + 1, int(classes.max()) + 1
-    counts = np.bincount(groups * shape[1] + classes, minlength=shape[0] * shape[1]).reshape(shape).astype(float)
-    shuffled = np.random.RandomState(small_seed(seed)).permutation(len(counts))
-    most_uneven_first = shuffled[np.argsort(-counts[shuffled].std(axis=1), kind="stable")]
+    sizes = np.bincount(groups)
+    totals = np.bincount(classes).astype(float)
+    shuffled = np.random.RandomState(small_seed(seed)).permutation(len(sizes))
+    placed, dealt = shuffled, shuffled[:0]
+    if len(sizes) > _MOST_PLACED:
+        placed, dealt = np.split(shuffled[np.argsort(-sizes[shuffled], kind="stable")], [_MOST_PLACED])
+    places = np.full(len(sizes), len(placed))
+    places[placed] = np.arange(len(placed))
+    cells = np.bincount(places[groups] * len(totals) + classes, minlength=(len(placed) + 1) * len(totals))
+    fold_of = np.empty(len(sizes), np.int64)
+    fold_of[placed], held = _placed(cells.reshape(-1, len(totals))[:-1].astype(float), totals, folds)
+    class_of = np.empty(len(sizes), np.int64)
+    class_of[groups] = classes  # that of any one of its rows
+    fold_of[dealt] = _dealt(class_of[dealt], held)
+    return fold_of[groups]
 
-    totals, group_sizes = counts.sum(axis=0), counts.sum(axis=1).tolist()
-    held, fold_sizes, fold_of = np.zeros((folds, shape[1])), [0.0] * folds, np.empty(len(counts), np.int64)
+
+def _placed(counts: Floats, totals: Floats, folds: int) -> tuple[Integers, Floats]:
+    """The fold of each of the (groups, classes) counts, and the (folds, classes) counts. The most uneven go first."""
+    held = np.zeros((folds, len(totals)))
+    fold_sizes = [0.0] * folds
+    group_sizes = counts.sum(axis=1).tolist()
+    fold_of = np.empty(len(counts), np.int64)
     step = max(_MOST_VALUES // held.size, 1)
     candidates = np.split(np.eye(folds, dtype=bool)[:, :, None], range(step, folds, step))
-    for group in most_uneven_first.tolist():
-        shares, raised = held / totals, (held + counts[group]) / totals
+    for group in np.argsort(-counts.std(axis=1), kind="stable").tolist():
+        shares = held / totals
+        raised = (held + counts[group]) / totals
         costs = [cost for some in candidates for cost in _unevenness(np.where(some, raised, shares))]
         fold = fold_of[group] = _best(costs, fold_sizes)
         held[fold] += counts[group]
         fold_sizes[fold] += group_sizes[group]
-    return fold_of[groups]
+    return fold_of, held
+
+
+def _dealt(classes: Integers, held: Floats) -> Integers:
+    """The groups of each class go round the folds, from the one that holds least of it."""
+    fold_of = np.empty(len(classes), np.int64)
+    sizes = held.sum(axis=1)
+    order = np.argsort(classes, kind="stable")
+    for code, members in enumerate(np.split(order, np.cumsum(np.bincount(classes))[:-1])):
+        fold_of[members] = np.resize(np.lexsort([sizes, held[:, code]]), len(members))
+        sizes += np.bincount(fold_of[members], minlength=len(sizes))
+    return fold_of
 
 
 def _unevenness(shares: Floats) -> list[float]:

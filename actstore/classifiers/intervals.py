@@ -1,36 +1,65 @@
 """95% confidence intervals for a classifier's scores, when the rows of one group are not independent."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from actstore.stats import Floats, Integers
+from actstore.stats import Flags, Floats, Integers
 
 _Z = 1.959964
 
 
-def accuracy_interval(is_right: NDArray[np.bool_], groups: Integers) -> tuple[float, float]:
+def accuracy_interval(is_right: Flags, groups: Integers) -> tuple[float, float]:
     accuracy = float(is_right.mean())
     return _wilson(accuracy, (is_right - accuracy) / len(is_right), groups)
 
 
+def balanced_accuracy_with_interval(classes: Integers, is_right: Flags, groups: Integers) -> tuple[float, float, float]:
+    """The mean of the accuracies within the classes that are present."""
+    counts = np.bincount(classes)
+    accuracies = np.bincount(classes, is_right) / np.maximum(counts, 1)
+    present = np.count_nonzero(counts)
+    balanced = float(accuracies.sum() / present)
+    return balanced, *_wilson(balanced, (is_right - accuracies[classes]) / (counts[classes] * present), groups)
+
+
 def auc_with_interval(classes: Integers, chances: Floats, groups: Integers) -> tuple[float, float, float]:
     """The mean ROC AUC of each class against the rest, and its interval by DeLong's method."""
-    present, aucs, influence = np.unique(classes), [], np.zeros(len(classes))
+    present = np.unique(classes)
+    if chances.shape[1] == 2:  # the first class's AUC is the second's
+        present = present[1:]
+    aucs = []
+    influence = np.zeros(len(classes))
     for code in present:
-        is_member = classes == code
-        members, others = chances[is_member, code], chances[~is_member, code]
-        wins, losses = _share_below(members, others), 1 - _share_below(others, members)
+        order = np.argsort(chances[:, code])
+        is_member = classes[order] == code
+        members = order[is_member]
+        others = order[~is_member]
+        wins = _share_below(chances[members, code], chances[others, code])
+        losses = 1 - _share_below(chances[others, code], chances[members, code])
         aucs.append(wins.mean())
-        influence[is_member] += (wins - aucs[-1]) / len(members)
-        influence[~is_member] += (losses - aucs[-1]) / len(others)
+        influence[members] += (wins - aucs[-1]) / len(members)
+        influence[others] += (losses - aucs[-1]) / len(others)
     auc = float(np.mean(aucs))
     return auc, *_wilson(auc, influence / len(present), groups)
 
 
-def _share_below(values: Floats, others: Floats) -> Floats:
+def r2_with_interval(targets: Floats, predicted: Floats, groups: Integers) -> tuple[float, float, float]:
+    """The share of the variance that is explained. The interval is that of the logarithm of the share that is left."""
+    errors = np.square(targets - predicted)
+    squares = np.square(targets - targets.mean())
+    left = float(errors.sum() / squares.sum())
+    influence = errors / max(errors.sum(), 1e-300) - squares / squares.sum()
+    factor = float(np.exp(_Z * np.sqrt(_variance(influence, groups))))
+    return 1 - left, 1 - left * factor, 1 - left / factor
+
+
+def _share_below(values: Floats, ascending: Floats) -> Floats:
     """For each value, the share of the others that are lower. A tie counts as half."""
-    ordered = np.sort(others)
-    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / (2 * len(others))
+    below = np.searchsorted(ascending, values, "left") + np.searchsorted(ascending, values, "right")
+    return below / (2 * len(ascending))
+
+
+def _variance(influence: Floats, groups: Integers) -> float:
+    return float(np.square(np.bincount(groups, influence)).sum())
 
 
 def _wilson(share: float, influence: Floats, groups: Integers) -> tuple[float, float]:
@@ -39,7 +68,7 @@ def _wilson(share: float, influence: Floats, groups: Integers) -> tuple[float, f
     `influence` is what each row adds to the estimate's error. A perfect score shows no variance, so then each group
     counts as one row.
     """
-    variance = float(np.square(np.bincount(groups, influence)).sum())
+    variance = _variance(influence, groups)
     count = min(share * (1 - share) / variance, len(groups)) if variance > 1e-20 else len(np.unique(groups))
     centre = share + _Z**2 / (2 * count)
     margin = _Z * np.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)

@@ -1,74 +1,83 @@
 """Two-class probes as a vector with thresholds, so that `classify`, `query` and `steer` can use them."""
 
-from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from actstore.analyze import term_of
+from actstore.classifiers.examples import Examples, quoted
+from actstore.classifiers.fitting import Fitted
+from actstore.classifiers.linear import Linear
 from actstore.classifiers.thresholds import view_of
-from actstore.stats import Floats, Integers
+from actstore.stats import Floats
 from actstore.store import Selection
 from actstore.vectors import Vector
 
 
-def in_raw_space(probe: Any, center_rows: bool) -> tuple[Floats, float]:
+def in_raw_space(model: Linear, center_rows: bool) -> tuple[Floats, float]:
     """The direction and the threshold for which x · direction > threshold is the probe's decision on a raw row x."""
-    scaler, regression = probe[0], probe[-1]
-    direction = regression.coef_[0].astype(np.float64) / scaler.scale_
-    threshold = float(direction @ scaler.mean_ - regression.intercept_[0])
+    direction = model.directions[:, 0]
+    threshold = float(direction @ model.mean - model.intercepts[0])
     return direction - direction.mean() if center_rows else direction, threshold
 
 
-def as_vector(
-    probes: Mapping[str, Any],
-    training: Sequence[Selection],
-    label: str,
-    classes: Sequence[Any],
-    owners: Integers,
-    codes: Integers,
-    lengths: Mapping[str, NDArray[Any]],
-) -> Vector:
-    """For each training row, `owners` says which selection it is from, `codes` its class and `lengths` its length."""
+@dataclass(frozen=True)
+class ProbeVector:
+    """Gathers what the vector records of each hook's probe."""
 
-    def term(selection: Selection, weight: float, rows: NDArray[np.bool_]) -> dict[str, Any]:
-        means = {hook: float(values[rows].mean(dtype=np.float64)) for hook, values in lengths.items()}
-        return term_of(selection, weight, int(rows.sum()), means)
+    examples: Examples
+    models: dict[str, Linear] = field(default_factory=dict)
+    lengths: dict[str, Floats] = field(default_factory=dict)  # the sums, as (training selections, classes)
 
-    terms = []
-    for owner, selection in enumerate(training):
-        present = np.unique(codes[owners == owner]).tolist()
-        by_class = {
-            code: _narrowed(selection, label, classes[code]) if len(present) > 1 else selection for code in present
+    def add(self, fitted: Fitted) -> None:
+        self.models[fitted.hook] = fitted.model
+        self.lengths[fitted.hook] = self._sums(fitted.lengths)
+
+    def finished(self) -> Vector:
+        training = self.examples.selections[: self.examples.training]
+        is_centred = training[0].view.center_rows and training[0].readout is None
+        raw = {hook: in_raw_space(model, is_centred) for hook, model in self.models.items()}
+        decision: dict[str, Any] = {
+            "thresholds": {hook: threshold for hook, (_, threshold) in raw.items()},
+            "positive": str(self.examples.classes[1]),
         }
-        if any(rows is None for rows in by_class.values()):  # it is recorded whole, with no sign
-            terms.append(term(selection, 0.0, owners == owner))
-        for code, rows in by_class.items():
-            if rows is not None:
-                terms.append(term(rows, 2.0 * code - 1, (owners == owner) & (codes == code)))
-    terms.sort(key=lambda one: -one["weight"])
-    selection = training[0]
-    raw = {hook: in_raw_space(probe, selection.view.center_rows) for hook, probe in probes.items()}
-    decision = {"thresholds": {hook: threshold for hook, (_, threshold) in raw.items()}, "positive": str(classes[1])}
-    if not selection.per_token:
-        decision["view"] = view_of(training[0])
-    return Vector(
-        {hook: direction for hook, (direction, _) in raw.items()}, selection.model, tuple(terms), "probe", decision
-    )
+        if not training[0].per_token:
+            decision["view"] = view_of(training)
+        terms = [term for owner in range(len(training)) for term in self._terms(owner)]
+        terms.sort(key=lambda term: -term["weight"])
+        directions = {hook: direction for hook, (direction, _) in raw.items()}
+        means = {hook: model.mean for hook, model in self.models.items()}
+        return Vector(directions, training[0].model, tuple(terms), "probe", decision, means)
+
+    def _sums(self, values: Floats | None) -> Floats:
+        """Of a number for each training row, or else of ones."""
+        examples = self.examples
+        cells = (examples.owners * 2 + examples.codes)[examples.is_training]
+        return np.bincount(cells, values, 2 * examples.training).reshape(-1, 2).astype(np.float64)
+
+    def _terms(self, owner: int) -> list[dict[str, Any]]:
+        """One for each class of a selection. If no filter gives those, it is recorded whole, with no sign."""
+        selection = self.examples.selections[owner]
+        counts = self._sums(None)[owner]
+
+        def term(rows: Selection, weight: float, codes: list[int]) -> dict[str, Any]:
+            means = {hook: float(sums[owner, codes].sum() / counts[codes].sum()) for hook, sums in self.lengths.items()}
+            return term_of(rows, weight, int(counts[codes].sum()), means)
+
+        if not counts.all():
+            code = int(counts.argmax())
+            return [term(selection, 2.0 * code - 1, [code])]
+        negative, positive = (_narrowed(selection, self.examples.label, value) for value in self.examples.classes)
+        if negative is None or positive is None:
+            return [term(selection, 0.0, [0, 1])]
+        return [term(negative, -1.0, [0]), term(positive, 1.0, [1])]
 
 
 def _narrowed(selection: Selection, label: str, value: Any) -> Selection | None:
     """The selection's rows of one class, if a filter can give just those."""
-    is_of_a_token = not selection.per_token and selection.union.is_token_column(
-        label
-    )  # filtering would change what is pooled
-    if selection.view.sample or is_of_a_token or not isinstance(value, str | int | np.integer | np.bool_):
+    changes_the_pooling = not selection.per_token and selection.union.is_token_column(label)
+    if selection.view.sample or changes_the_pooling or not isinstance(value, str | int | np.integer | np.bool_):
         return None
     literal = "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value).lower()
     return selection.select(where=f"{quoted(label)} = {literal}")
-
-
-def quoted(column: str) -> str:
-    """A column's name for a filter."""
-    return '"' + column.replace('"', '""') + '"'

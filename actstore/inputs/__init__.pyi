@@ -11,4 +11,5 @@ from .picking import InputKind as InputKind
 from .records import check_unicode as check_unicode, fold as fold
 from .spool import Spool as Spool
 from .structured import Structured as Structured
+from .text_column import USUAL_NAMES as USUAL_NAMES
 from .values import WHITE_SPACE as WHITE_SPACE

@@ -1,12 +1,12 @@
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given, strategies as st
 
 import actstore as ax
 from actstore import analyze
-from actstore.classifiers.thresholds import best_threshold
+from actstore.classifiers.cuts import best_threshold
 from tests import oracles
+from tests.classifiers.arrays import labelled
 
 HOOK, FANTASY = "blocks.1.hook_resid_post", "genre = 'fantasy'"
 
@@ -36,8 +36,10 @@ def test_a_score_is_the_pooled_row_times_the_vector_stored_or_not(store, stories
 def test_auc_is_the_share_of_pairs_in_the_right_order(store, stories, vector, tiny):
     scores, labels = expected_scores(tiny, stories["text"], vector), np.arange(24) % 3 == 0
     table = ax.classify(vector, store["stories"], positive="sequence % 3 = 0", layers=1).table
-    assert table["auc"][0] == pytest.approx(np.mean(scores[labels, None] > scores[~labels]))
-    assert table["accuracy"][0] == np.mean((scores >= table["threshold"][0]) == labels)
+    for column, some in {"training_auc": slice(16), "auc": slice(16, 24)}.items():
+        positives, negatives = scores[some][labels[some]], scores[some][~labels[some]]
+        assert table[column][0] == pytest.approx(np.mean(positives[:, None] > negatives))
+    assert table["training_accuracy"][0] == np.mean((scores >= table["threshold"][0]) == labels)
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.booleans())))
@@ -68,11 +70,12 @@ def test_a_saved_threshold_brings_its_hooks_and_pooling(store, stories, vector, 
 def test_texts_that_the_vector_saw_are_pointed_out_under_any_name(store, stories, vector):
     held_out = ax.classify(vector, store["stories[split = 'test']"], positive=FANTASY)
     assert held_out.table["seen"].max() == 0
-    assert not any("too optimistic" in note for note in held_out.notes)
+    assert held_out.table["training_auc"].isna().all()
     ax.extract_activations(store.location, stories[12:], name="copy")
     leaky = ax.classify(vector, store["copy"], positive=FANTASY)
     assert leaky.table["seen"].min() == 4
-    assert "made from 4 of these 12 texts" in leaky.notes[0]
+    assert leaky.table["auc"].tolist() == held_out.table["auc"].tolist()
+    assert ax.classify(vector, text=[stories["text"][0], "new"], layers=1).table["seen"].tolist() == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -82,17 +85,15 @@ def test_texts_that_the_vector_saw_are_pointed_out_under_any_name(store, stories
         ({"positive": "genre = 'horror'"}, "None of the 24 texts"),
         ({"text": "a"}, "one thing to score"),
         ({"layers": 1}, "The vector has no resid_post 1"),
+        ({"device": "cpu"}, "without running a model"),
+        ({"seed": 1}, "only decides which texts"),
+        ({"fpr": 0.1}, "chooses a threshold"),
+        ({"fpr": 0.05, "positive": FANTASY}, "at least 20 negative texts, and stories has 12"),
     ],
 )
 def test_mistakes_are_explained(store, vector, options, message):
     with pytest.raises(ax.ActstoreError, match=message):
         ax.classify(vector.select(layers=0), store["stories"], **options)
-
-
-def labelled(folder, name, rows, **columns):
-    metadata = pd.DataFrame(columns)
-    ax.import_activations(folder, np.float32(rows), name=name, hook=HOOK, model="made-up", metadata=metadata)
-    return ax.open_store(folder)[name]
 
 
 def test_a_probe_on_a_test_set_is_scikit_learns(tmp_path):
@@ -112,17 +113,19 @@ def test_a_probe_on_a_test_set_is_scikit_learns(tmp_path):
     assert line["auc"] == pytest.approx(
         roc_auc_score(labels[200:], theirs.predict_proba(scaled[200:]), multi_class="ovr"), abs=1e-3
     )
-    assert (line["majority"], line["seen"]) == (np.mean(labels[200:] == 0), 0)
+    assert (line["majority"], line["seen"]) == (np.bincount(labels[200:]).max() / 100, 0)
 
 
 def test_groups_and_copies_stay_on_one_side(tmp_path):
     random, groups = np.random.default_rng(0), np.repeat(np.arange(60), 4)
     rows, labels = random.normal(size=(60, 100))[groups], groups % 2  # only memory can tell a label
-    related = labelled(tmp_path, "related", rows, label=labels, city=groups)
-    copies = labelled(tmp_path, "copies", rows, label=labels, text=groups.astype(str))
+    near = rows + 0.01 * random.normal(size=rows.shape)
+    related = labelled(tmp_path, "related", near, label=labels, city=groups)
+    copies = labelled(tmp_path, "copies", near, label=labels, text=groups.astype(str))
     assert ax.probe(related, label="label", regularization=1).table["accuracy"][0] > 0.95
     assert ax.probe(related, label="label", regularization=1, group="city").table["accuracy"][0] < 0.7
-    assert ax.probe(copies, label="label", regularization=1).table["accuracy"][0] < 0.7
+    for same in (copies, labelled(tmp_path, "equal", rows, label=labels)):
+        assert ax.probe(same, label="label", regularization=1).table["accuracy"][0] < 0.7
 
 
 def test_a_probe_says_when_it_was_tested_on_its_own_texts(store):
@@ -142,6 +145,9 @@ def test_a_probe_tells_datasets_apart(store):
         ("stories", {"label": "gnere"}, "Did you mean 'genre'"),
         ("stories", {"label": "genre", "group": "genre"}, "too few groups"),
         ("stories", {"label": "position"}, "Add `tokens=True`"),
+        ("stories", {"label": "genre", "regress": True}, "needs a column of numbers"),
+        ("stories", {"label": "genre", "overwrite": True}, "replaces a saved probe"),
+        ("stories", {"label": "genre", "predictions": "p.txt"}, "Cannot tell the format"),
     ],
 )
 def test_labels_that_cannot_be_probed_are_explained(store, dataset, options, message):
@@ -164,10 +170,11 @@ def test_a_probes_test_set_is_pooled_as_its_training_set(store):
     assert found[0].equals(found[1])
 
 
-def test_scoring_means_along_a_vector_of_last_tokens_is_noted(store):
-    vector = analyze.feature_vector(store["stories"].select(pool="last"))
-    assert any("pool='last'" in note for note in ax.classify(vector, store["stories"]).notes)
-    assert not any("pool='last'" in note for note in ax.classify(vector, store["stories"], pool="last").notes)
+def test_a_vector_of_last_tokens_scores_last_tokens(store, stories, tiny):
+    vector = analyze.feature_vector(store["stories"].select(pool="last", layers=1))
+    expected = expected_scores(tiny, stories["text"], vector, "last")
+    for given_texts in ({"datasets": store["stories"]}, {"text": stories["text"].tolist()}):
+        np.testing.assert_allclose(ax.classify(vector, **given_texts).table["score"], expected, rtol=1e-4, atol=1e-3)
 
 
 def test_a_missing_label_is_explained(store, stories):
@@ -187,10 +194,14 @@ def test_new_texts_are_prepared_as_the_vectors_were(store, stories, tiny):
 def test_a_source_that_is_gone_is_named_once(store, stories, vector):
     ax.extract_activations(store, stories[:4], name="few")
     ax.remove(store, "stories")
-    assert ax.classify(vector, store["few"]).notes[0].endswith("that it was made from (stories).")
+    result = ax.classify(vector, store["few"])
+    assert result.notes[0].endswith("that it was made from (stories).")
+    assert result.table["seen"].isna().all()
 
 
-@pytest.mark.parametrize("view", [{}, {"pool": "last"}, {"center_rows": True, "keep_first": True}, {"sample": 14}])
+@pytest.mark.parametrize(
+    "view", [{}, {"pool": "last"}, {"pool": "max"}, {"center_rows": True, "keep_first": True}, {"sample": 14}]
+)
 def test_a_saved_probe_makes_the_probes_own_decisions(store, stories, view):
     ax.extract_activations(store, stories.assign(odd=np.arange(24) % 3 == 0), name="odd", dtype="float32")
     result = ax.probe(store["odd[split = 'train']"].select(**view), label="odd", regularization=0.1, save="p")
