@@ -20,7 +20,23 @@ Add a filter in brackets to use only some of its rows: "stories[genre = 'fantasy
 For a tour, run `actstore demo`. For a command's options and examples, run `actstore COMMAND --help`.
 """
 # As a rule an option's last value wins. With these, whoever gives two means both.
-_ONCE = ("dataset", "other", "fit", "test", "reference", "feature", "along", "positive", "label", "group", "by")
+_ONCE = (
+    "dataset",
+    "other",
+    "fit",
+    "test",
+    "against",
+    "unlike",
+    "through",
+    "per",
+    "reference",
+    "feature",
+    "along",
+    "positive",
+    "label",
+    "group",
+    "by",
+)
 
 
 def program() -> click.Group:
@@ -93,7 +109,7 @@ def _click_command(command: Command) -> click.Command:
 def _plain(option: Option, value: Any) -> Any:
     if option.name == "where":
         return " AND ".join(f"({where})" for where in value) if len(value) > 1 else value[0]
-    if option.name in _ONCE and not option.positional:
+    if option.name in _ONCE and not option.positional and not option.repeats:
         if len(value) > 1:
             raise click.UsageError(f"{option.flag} takes one value, but it was given {len(value)} times.")
         return value[0]
