@@ -24,21 +24,22 @@ Relative = Annotated[
 
 
 def prepared(vector: Vector, hooks: Sequence[str], mode: Mode, relative: bool) -> Vector:
-    """Return the vector as a coefficient of 1 applies it at these hooks, with all that the mode needs of its rows."""
+    """Return the vector at these hooks, as a coefficient of 1 applies it, with all that the mode needs of its rows."""
     if relative and mode != "add":
         raise UsageError(
             f"{flag('mode', mode)} does not depend on the vector's length. Leave out {flag('relative', True)}."
         )
+    vector = vector._at(hooks)
     if mode == "level":
         return with_means(vector, hooks)
     if not relative:
         return vector
     vector._require_direction_at(hooks)
-    lengths = mean_row_lengths(vector, list(map(canonical, hooks)))
+    lengths = mean_row_lengths(vector, hooks)
     directions = dict(vector)
     for hook, direction in directions.items():
-        if canonical(hook) in lengths and direction.any():
-            direction *= lengths[canonical(hook)] / np.linalg.norm(direction)
+        if direction.any():
+            direction *= lengths[hook] / np.linalg.norm(direction)
     return vector._with(directions=directions, method=f"rescaled {vector.method}", decision=None)
 
 

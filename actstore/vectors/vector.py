@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from actstore.drafts import replacing
 from actstore.errors import NotFoundError, UsageError, flag, listing
-from actstore.hooks import OWN_INPUT, SITES, HookMenu, canonical, describe_hooks, hook_name, in_order, layer_of, site_of
+from actstore.hooks import OWN_INPUT, SITES, HookMenu, canonical, describe_hooks, head_of, heads_at, stored_hook, hook_name, in_order, layer_of, site_of
 from actstore.notes import note
 from actstore.options import Layers, Names, split_names
 from actstore.records import ModelRecord
@@ -100,15 +100,30 @@ class Vector(Mapping[str, Floats]):
         return in_order(self.directions)
 
     def __getitem__(self, hook: str) -> Floats:
-        for name, direction in self.directions.items():
-            if canonical(name) == canonical(self._own_name(str(hook))):
-                return direction.copy()
-        raise NotFoundError(f"The vector has no {hook}: it has {describe_hooks(self.hooks)}. Choose among those.")
+        direction = self._find(self.directions, str(hook))
+        if direction is None:
+            raise NotFoundError(f"The vector has no {hook}: it has {describe_hooks(self.hooks)}. Choose among those.")
+        return direction.copy()
+
+    def _find(self, arrays: Mapping[str, Floats], hook: str) -> Floats | None:
+        """Return a hook's array under either of its names, or a head's part of its layer's."""
+        places = {canonical(name): array for name, array in arrays.items()}
+        place = canonical(self._own_name(hook))
+        head = head_of(place)
+        layer = places.get(stored_hook(place))
+        if place in places or head is None or layer is None:
+            return places.get(place)
+        count = self._heads_at(stored_hook(place))
+        return layer.reshape(count, -1)[head] if head < count else None
+
+    def _heads_at(self, hook: str) -> int:
+        count = heads_at(hook, self.model.config)
+        return count if count and len(self[hook]) % count == 0 else 0
 
     def select(self, *, hooks: Names | None = None, layers: Layers | None = None) -> Vector:
         """Return a copy with only these hooks."""
         picked = self._menu().pick(hooks, layers)
-        chosen = self._with(directions={hook: self[hook] for hook in picked})
+        chosen = self._at(picked)
         if layers is not None or set(picked) <= set(split_names(hooks or [])):
             object.__setattr__(chosen, "_layers_are_chosen", True)
         return chosen
@@ -284,7 +299,12 @@ class Vector(Mapping[str, Floats]):
 
     def _menu(self) -> HookMenu:
         advice = "Choose among those, or make it with {flag}."
-        return HookMenu("The vector", self.hooks, self.model.layers, advice, breaks=self.model.breaks)
+        return HookMenu("The vector", self.hooks, self.model.layers, advice, heads=self._heads_at, breaks=self.model.breaks)
+
+    def _at(self, hooks: Sequence[str]) -> Vector:
+        found = {self._own_name(hook): self._find(self.means, hook) for hook in hooks}
+        means = {hook: mean for hook, mean in found.items() if mean is not None}
+        return self._with(directions={hook: self[hook] for hook in hooks}, means=means)
 
     def _own_name(self, hook: str) -> str:
         """Where a model changes the stream between two blocks, the later one's input is a place of its own."""

@@ -143,6 +143,21 @@ def test_a_vector_made_at_heads_steers_those_heads_alone(acts, tiny, mode):
     assert_same_logits(model, steering, plain_hooks(model, inputs=changes))
 
 
+def test_heads_are_picked_from_a_vector_of_whole_layers_as_if_it_were_made_at_them(acts, tiny):
+    model = oracles.load(tiny)[0]
+    whole = acts.vectors["a"]
+    heads = {hook: whole[hook[:-2]].reshape(4, 8)[int(hook[-1])] for hook in HEADS}
+    hooks = plain_hooks(model, inputs=at_heads(adding, heads=heads))
+    assert_same_logits(model, ax.steering(model, whole, hooks=list(HEADS)), hooks)
+
+    stories = acts["stories"].select(hooks=list(HEADS))
+    made = analyze.feature_vector(stories.select(where="genre = 'fantasy'"), baseline=stories)
+    for how in ({"mode": "level"}, {"relative": True}):
+        assert_same_logits(model, ax.steering(model, whole, hooks=list(HEADS), **how), ax.steering(model, made, **how))
+    with pytest.raises(ax.ActstoreError, match="has no head 4"):
+        ax.steering(model, whole, hooks="blocks.0.attn.hook_z:4")
+
+
 def test_heads_are_steered_where_they_are_not_as_wide_as_the_model(tmp_path):
     folder = checkpoints.save(tmp_path, "llama")  # four heads of 16, on two of keys, in a model of width 32
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

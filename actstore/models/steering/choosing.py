@@ -74,6 +74,7 @@ def are_singled_out(picked: Sequence[str], hooks: Names | None) -> bool:
 def actions_of(vector: Vector, hooks: Sequence[str], coefficient: float, mode: Mode) -> list[Action]:
     """A vector acts where it was measured, and once, whichever name the hook has."""
     hooks = in_order(map(canonical, hooks))
+    vector = vector._at(hooks)
     if mode != "add":
         vector._require_direction_at(hooks)
     if mode == "level" and not vector.means.keys() >= set(hooks):
