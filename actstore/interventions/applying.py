@@ -9,7 +9,6 @@ from pydantic import Field
 
 from actstore.analyze import mean_row_lengths, with_means
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical
 from actstore.models import At, Coefficient, Intervention, Mode, SteeredHooks, intervention_of, steered_hooks
 from actstore.options import Layers, Names, checked
 from actstore.vectors import Vector, as_vectors

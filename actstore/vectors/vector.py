@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import html
 import json
 import math
@@ -18,7 +19,20 @@ import pyarrow as pa
 
 from actstore.drafts import replacing
 from actstore.errors import NotFoundError, UsageError, flag, listing
-from actstore.hooks import OWN_INPUT, SITES, HookMenu, canonical, describe_hooks, head_of, heads_at, stored_hook, hook_name, in_order, layer_of, site_of
+from actstore.hooks import (
+    OWN_INPUT,
+    SITES,
+    HookMenu,
+    canonical,
+    describe_hooks,
+    head_of,
+    heads_at,
+    hook_name,
+    in_order,
+    layer_of,
+    site_of,
+    stored_hook,
+)
 from actstore.notes import note
 from actstore.options import Layers, Names, split_names
 from actstore.records import ModelRecord
@@ -100,14 +114,17 @@ class Vector(Mapping[str, Floats]):
         return in_order(self.directions)
 
     def __getitem__(self, hook: str) -> Floats:
-        direction = self._find(self.directions, str(hook))
+        direction = self._find(self._by_place, str(hook))
         if direction is None:
             raise NotFoundError(f"The vector has no {hook}: it has {describe_hooks(self.hooks)}. Choose among those.")
         return direction.copy()
 
-    def _find(self, arrays: Mapping[str, Floats], hook: str) -> Floats | None:
+    @functools.cached_property
+    def _by_place(self) -> dict[str, Floats]:
+        return {canonical(hook): direction for hook, direction in self.directions.items()}
+
+    def _find(self, places: Mapping[str, Floats], hook: str) -> Floats | None:
         """Return a hook's array under either of its names, or a head's part of its layer's."""
-        places = {canonical(name): array for name, array in arrays.items()}
         place = canonical(self._own_name(hook))
         head = head_of(place)
         layer = places.get(stored_hook(place))
@@ -299,7 +316,9 @@ class Vector(Mapping[str, Floats]):
 
     def _menu(self) -> HookMenu:
         advice = "Choose among those, or make it with {flag}."
-        return HookMenu("The vector", self.hooks, self.model.layers, advice, heads=self._heads_at, breaks=self.model.breaks)
+        return HookMenu(
+            "The vector", self.hooks, self.model.layers, advice, heads=self._heads_at, breaks=self.model.breaks
+        )
 
     def _at(self, hooks: Sequence[str]) -> Vector:
         found = {self._own_name(hook): self._find(self.means, hook) for hook in hooks}
