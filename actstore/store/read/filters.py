@@ -66,12 +66,24 @@ def columns_of(predicate: str, known: Sequence[str]) -> list[str]:
 def evaluate(predicate: str, table: pa.Table) -> NDArray[np.bool_]:
     """Which rows of the table pass. As in SQL, one for which the filter is NULL does not."""
     try:
-        answers = _run(lambda sql: sql.from_arrow(table).select(duckdb.SQLExpression(predicate)).to_arrow_table())
+        answers = _answers(predicate, table)
     except duckdb.Error as error:
         raise _refusal(predicate, _first_line(error)) from None
     if answers.schema.types != [pa.bool_()] or len(answers) != len(table):
         raise _refusal(predicate, "it must be true or false for each row. Compare with something, as in label = 1.")
     return np.asarray(answers[0].fill_null(False), dtype=bool)
+
+
+def _answers(predicate: str, table: pa.Table) -> pa.Table:
+    """An empty column is stored as text, but has no type. So a filter that cannot take it as text gets plain NULLs."""
+    try:
+        return _run(lambda sql: sql.from_arrow(table).select(duckdb.SQLExpression(predicate)).to_arrow_table())
+    except duckdb.BinderException:
+        empty = [name for name in table.column_names if len(table) == table[name].null_count]
+        if not len(table) or all(table[name].type == pa.null() for name in empty):
+            raise
+    untyped = {name: pa.nulls(len(table)) if name in empty else table[name] for name in table.column_names}
+    return _answers(predicate, pa.table(untyped))
 
 
 def query(table: pa.Table, name: str, statement: str) -> pa.Table:
