@@ -59,7 +59,7 @@ def describe(plan: Plan, model: ModelRecord, **fields: Any) -> DatasetRecord:
         columns=plan.columns,
         token_columns=plan.token_columns,
         digests=plan.digests,
-        **fields,
+        **{"input_rows": plan.input_rows, **fields},
     )
 
 

@@ -30,8 +30,9 @@ from actstore.store.format.layout import (
 )
 from actstore.store.format.tables import read_table, write_table
 from actstore.store.format.vocabulary import read_vocabulary
+from actstore.store.read.left_out import DropFirst, KeepFirst, KeepMassive
 from actstore.store.read.pieces import Piece
-from actstore.store.read.steps import DropFirst, Filter, KeepFirst
+from actstore.store.read.steps import Filter
 from actstore.store.selection import Selection
 
 StoredRows = list[tuple[Dataset, Integers]]  # stored rows, which may be of several datasets
@@ -50,7 +51,9 @@ class Original:
         union.require_rows()
         selection.require_complete()
         filters = [step for step in selection.steps if isinstance(step, Filter)]
-        others = [step for step in selection.steps if not isinstance(step, Filter | DropFirst | KeepFirst)]
+        others = [
+            step for step in selection.steps if not isinstance(step, Filter | DropFirst | KeepFirst | KeepMassive)
+        ]
         if given := [flag(name) for step in others for name, value in step.options().items() if value]:
             raise UsageError(
                 f"A copy holds whole sequences as they are stored. Leave out {listing(given)}, and choose sequences "

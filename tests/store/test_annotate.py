@@ -148,11 +148,11 @@ def test_no_cached_result_of_old_labels_is_served_and_others_still_are(acts):
     def mean(name):
         return analyze.feature_vector(ax.open_store(acts)[name].select(keep_first=True))[HOOK]
 
-    mean("made"), mean("made[genre = 'x']"), mean("made[id = 'b']")
+    mean("made"), mean("made[genre = 'x']"), mean("made[id = '7']")
     ax.annotate(acts, "made", pd.DataFrame({"id": ["b", "d"], "genre": "y"}), on="id", overwrite=True)
     np.testing.assert_allclose(mean("made[genre = 'x']"), random_rows(60)[:3].mean(axis=0), atol=1e-6)
     with counting_reads() as reads:
-        mean("made"), mean("made[id = 'b']")
+        mean("made"), mean("made[id = '7']")
     assert not [key for key, _ in reads if ".zarr" in key]
 
 

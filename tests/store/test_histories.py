@@ -136,7 +136,7 @@ class Histories(RuleBasedStateMachine):
         super().__init__()
         self.stack, self.killer = contextlib.ExitStack(), Killer()
         self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
-        for patch in self.killer.patches():
+        for patch in [*self.killer.patches(), mock.patch("os.fsync")]:
             self.stack.enter_context(patch)
         self.held = {}  # by place
         self.unfinished = {}  # by place, what its command would finish
@@ -360,6 +360,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule(random=st.randoms(use_true_random=True))
     def drop(self, random):
+        self.annotate_once(random)
         store, names = self.some_datasets(random)
         if labelled := sorted({column for name in names for column in self.held[store, name].labelled}):
             column, changed = random.choice(labelled), {}

@@ -14,6 +14,7 @@ from actstore import analyze
 from actstore.errors import StorageError, UsageError
 from actstore.storage import open_storage
 from actstore.store.format.tables import write_table
+from actstore.vectors import Origin
 from tests.store.made_up import HOOK, before_each_write, damage, files, find, put, random_rows
 
 LONG = [1234567890123456789 + n for n in range(4)]
@@ -159,6 +160,7 @@ def test_a_correction_rounds_no_id(tmp_path):
 def test_an_empty_column_has_no_type(tmp_path):
     make(tmp_path, "a", rating=[3, 4, 10, 2]), make(tmp_path, "b", rating=[None] * 4)
     for where in ("rating >= 4", "rating >= '4'"):
+        assert len(ax.open_store(tmp_path)[f"b[{where}]"]) == 0
         assert column(tmp_path, f"b+a[{where}]", "rating") == [4, 10]
     ax.annotate(tmp_path, "b", pd.DataFrame({"sequence": [1], "rating": [10]}), on="sequence", overwrite=True)
     ax.annotate(tmp_path, "a", pd.DataFrame({"sequence": [1], "rating": [None]}), on="sequence", overwrite=True)
@@ -275,3 +277,41 @@ def test_of_two_vectors_under_one_name_one_is_refused(tmp_path):
     with before_each_write(overtake), pytest.raises(UsageError, match="another vector named 'v'"):
         store.vectors["v"] = second
     assert list(store.vectors["v"][HOOK]) == [1] * 6
+
+
+def test_a_table_that_counts_the_rows_of_the_input_labels_the_right_texts(tmp_path, tiny):
+    acts, corpus = tmp_path / "acts", tmp_path / "corpus.csv"
+    corpus.write_text("text,genre\nelf,x\n,x\ngoal,y\nspell,x\n")
+    ax.extract_activations(acts, corpus, name="a", model=tiny, hooks=HOOK, keep="last")
+    ax.copy(ax.open_store(acts)["a[genre = 'x']"], acts, name="b")
+    table = pd.DataFrame({"input_row": range(4), "new": ["elf", "blank", "goal", "spell"]})
+    with pytest.raises(UsageError, match="has 3 documents, from 4 rows of input"):
+        ax.annotate(acts, "a", table.rename(columns={"input_row": "document"}), on="document")
+    for name, texts in {"a": ["elf", "goal", "spell"], "b": ["elf", "spell"]}.items():
+        ax.annotate(acts, name, table, on="input_row")
+        assert column(acts, name, "new") == column(acts, name, "text") == texts
+
+
+def test_a_vector_finds_its_rows_by_the_very_labels_that_it_read(tmp_path):
+    def label(*labels):
+        ax.annotate(tmp_path, "a", pd.DataFrame({"sequence": range(4), "label": labels}), on="sequence", overwrite=True)
+
+    def found():
+        rows = ax.open_store(tmp_path).rows_of(origin)
+        return rows if rows is None else list(rows.rows.sequence)
+
+    make(tmp_path, label=[1] * 4), label(1, 0, 0, 1)
+    origin = Origin.model_validate(analyze.feature_vector(ax.open_store(tmp_path)["a[label = 1]"]).terms[0])
+    damage(tmp_path, find(tmp_path, "annotations/*/*1.parquet"), "flipped")
+    label(0, 1, 1, 1)
+    assert found() is None
+    label(1, 0, 0, 1)
+    assert found() == [0, 3]
+    ax.remove(tmp_path, "a"), make(tmp_path, label=[1] * 4)
+    assert found() is None
+    label(0, 1, 1, 0)
+    assert found() is None
+    label(1, 0, 0, 1), label(0, 0, 0, 1)
+    assert found() == [0, 3]
+    ax.remove(tmp_path, "a"), make(tmp_path, seed=1, label=[1] * 4), label(1, 0, 0, 1)
+    assert found() is None
