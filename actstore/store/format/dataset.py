@@ -29,7 +29,7 @@ from actstore.store.format.layout import (
     outcome_key,
     token_field,
 )
-from actstore.store.format.tables import decode_table, has_fields
+from actstore.store.format.tables import decode_table, decode_values, has_fields
 
 SEQUENCE_FIELDS = pa.schema(
     {
@@ -230,6 +230,12 @@ class Dataset:
                 more = self.decode_annotation(annotation, part, next(contents), names)
                 table = pa.table([*table.columns, *more.columns], [*table.column_names, *more.column_names])
             yield table
+
+    def texts(self, part: int) -> Iterator[str | None]:
+        """The text of each of a part's `sequences`, in memory that does not hold them all."""
+        key = self.record.table_key("sequences", part)
+        check = functools.partial(self._fits_part, part)
+        return decode_values(self.storage, key, "text", advice=_REWRITE_TABLES, check=check)
 
     def decode_annotation(
         self, annotation: AnnotationRecord, part: int, content: bytes | None, fields: list[str]

@@ -4,7 +4,8 @@ Parquet's own checksums cover the pages but not the footer, where one flipped bi
 file without a seal, from 1.0.0 or another tool, is checked by its pages' CRCs and against what it should hold.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -16,6 +17,7 @@ from actstore.storage import Storage
 
 _KEY = b"actstore.key"
 _SEAL = "actstore.seal"
+_VALUES_AT_ONCE = 128
 _SEAL_BYTES = 24  # the file's size and its CRC, in hexadecimal
 _BEFORE_SEAL = _SEAL.encode() + bytes([0x18, _SEAL_BYTES])  # Thrift's header of the value that follows
 
@@ -85,6 +87,19 @@ def decode_table(
     if not is_whole:
         raise damaged("damaged")
     return table
+
+
+def decode_values(storage: Storage, key: str, column: str, *, advice: str, check: Check) -> Iterator[Any]:
+    """The values of one column, decoded a few at a time, since a column of long texts can be very large."""
+    content = storage.read(key)
+    if content is None or not _is_sealed(content):
+        batches = decode_table(storage, key, content, advice=advice, check=check).to_batches(_VALUES_AT_ONCE)
+    else:
+        decode_table(storage, key, content, [], advice=advice)  # it may be a copy of another file
+        file = pq.ParquetFile(pa.BufferReader(content), pre_buffer=False)
+        batches = file.iter_batches(_VALUES_AT_ONCE, columns=[column], use_threads=False)
+    for batch in batches:
+        yield from batch[column].to_pylist()
 
 
 def has_fields(table: pa.Table, fields: pa.Schema) -> bool:
