@@ -25,6 +25,7 @@ for name, *arguments in (
     ["planning", texts],
     ["reading"],
     ["analysis"],
+    ["readouts", texts],
     ["memory"],
     ["steering"],
     ["preferences"],

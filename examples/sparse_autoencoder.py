@@ -1,58 +1,46 @@
-"""Train a small top-k sparse autoencoder on one hook of a stored dataset.
+"""Train a small TopK sparse autoencoder with SAELens, on one hook of a stored dataset.
 
-    python examples/sparse_autoencoder.py STORE DATASET --hook blocks.6.hook_resid_post
+    python examples/sparse_autoencoder.py STORE DATASET FOLDER --hook blocks.6.hook_resid_post
 
-A tenth of the documents is held out. The feature that is most often active is saved as the vector `sae-feature`.
+A tenth of the documents is held out. The SAE is saved in FOLDER, which `--through` takes.
 """
 
 import argparse
+import itertools
 
 import torch
+from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
+from sae_lens.config import SAETrainerConfig
+from sae_lens.saes.sae import SAEMetadata
+from sae_lens.training.sae_trainer import SAETrainer
 
 import actstore as ax
+
+BATCH = 256
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("store")
 parser.add_argument("dataset")
+parser.add_argument("folder")
 parser.add_argument("--hook", required=True)
-parser.add_argument("--features", type=int, default=2048)
-parser.add_argument("--active", type=int, default=32, help="features for each row")
-parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--features", type=int, default=512)
+parser.add_argument("--active", type=int, default=8, help="features for each row")
+parser.add_argument("--steps", type=int, default=600)
 options = parser.parse_args()
 
-store = ax.open_store(options.store)
-rows = store[options.dataset].select(hooks=options.hook)
-training, held_out = rows.select(where="document % 10 > 0"), rows.select(where="document % 10 = 0")
-scaling = training.batches(256, normalize="center")
-mean, scale = torch.as_tensor(scaling.means[options.hook]).float(), scaling.scales[options.hook]
+rows = ax.open_store(options.store)[options.dataset].select(hooks=options.hook)
+training = rows.select(where="document % 10 > 0")
+epochs = (training.batches(BATCH, shuffle=True, epoch=epoch) for epoch in itertools.count())
+batches = itertools.chain.from_iterable(epochs)
+first = next(batches)
 
 torch.manual_seed(0)
-encoder, decoder = torch.nn.Linear(len(mean), options.features), torch.nn.Linear(options.features, len(mean))
-decoder.weight.data = encoder.weight.data.T.clone()
-optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], lr=1e-3)
+metadata = SAEMetadata(hook_name=options.hook)
+sae = TopKTrainingSAE(TopKTrainingSAEConfig(first.shape[1], options.features, k=options.active, metadata=metadata))
+sae.b_dec.data = first.mean(dim=0)
+settings = SAETrainerConfig(options.steps * BATCH, BATCH, lr=2e-3, lr_end=2e-3, dead_feature_window=100)
+SAETrainer(settings, sae, batches).fit().save_inference_model(options.folder)
 
-
-def encode(batch: torch.Tensor) -> torch.Tensor:
-    scores = encoder(batch).relu()
-    top = scores.topk(options.active)
-    return torch.zeros_like(scores).scatter(1, top.indices, top.values)
-
-
-for epoch in range(options.epochs):
-    for batch in training.batches(256, shuffle=True, epoch=epoch, normalize="center"):
-        optimizer.zero_grad()
-        (decoder(encode(batch)) - batch).square().mean().backward()
-        optimizer.step()
-
-    error, total, uses = 0.0, 0.0, torch.zeros(options.features)
-    with torch.no_grad():
-        for raw in held_out.batches(4096):
-            features = encode(batch := (raw - mean) * scale)  # scaled as the training rows were
-            error += (decoder(features) - batch).square().sum().item()
-            total += batch.square().sum().item()
-            uses += (features > 0).sum(dim=0)
-    print(f"Epoch {epoch}: {1 - error / total:.1%} of the held-out variance is explained.")
-
-direction = decoder.weight[:, uses.argmax()].detach().numpy()
-store.vectors.save("sae-feature", ax.Vector({options.hook: direction}, store.model), overwrite=True)
-print(f"To read it: actstore query {options.store} {options.dataset} --along sae-feature --top 10")
+held_out = ax.analyze.features(rows.select(where="document % 10 = 0", through=options.folder)).table
+print(f"The SAE explains {held_out['explained_variance'][0]:.1%} of the held-out variance.")
+print(f"To list its features: actstore analyze features {options.store} {options.dataset} --through {options.folder}")

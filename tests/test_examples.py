@@ -10,6 +10,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -130,12 +131,43 @@ def test_the_demo_ends_with_commands_that_work(tmp_path, monkeypatch, deep):
     assert all(printed(*command) for command in commands[1:])
 
 
-def test_a_sparse_autoencoder_learns_from_batches(script, store):
-    options = ["--hook", "blocks.1.hook_resid_post", "--features", 64, "--active", 8, "--epochs", 60]
-    said = script("sparse_autoencoder.py", store.location, "stories", *options)
-    first, *_, last = map(float, re.findall(r"(-?[\d.]+)% of", said))
-    assert last > first + 20
-    assert printed(said.partition("To read it: actstore ")[2])
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the example jobs, with the corpus where they look for it."""
+    corpus = Path("actstore/commands/corpus")
+    shutil.copytree(EXAMPLES.parent / corpus, tmp_path / corpus)
+    return shutil.copytree(
+        EXAMPLES / "jobs", tmp_path / "examples/jobs", ignore=shutil.ignore_patterns("*acts", "results", "sae")
+    )
+
+
+def test_an_sae_that_is_trained_on_stored_rows_gives_a_genres_features(script, checkout, tiny):
+    from sae_lens import SAE
+
+    hook, acts = "blocks.1.hook_resid_post", checkout / "features-acts"
+    ax.extract_activations(
+        acts, checkout / "../../actstore/commands/corpus/stories.jsonl", name="stories", model=tiny, layers=1
+    )
+    said = script(
+        "sparse_autoencoder.py", acts, "stories", checkout / "sae", "--hook", hook, "--features", 64, "--steps", 150
+    )
+    assert float(re.search(r"explains ([\d.]+)%", said)[1]) > 50
+    ax.run_job(checkout / "features.yaml", set=[f"model={tiny}", "layer=1", "feature=5"])
+    sae = SAE.load_from_disk(checkout / "sae").requires_grad_(False)
+    fantasy = ax.open_store(acts)["stories[genre = 'fantasy' AND position > 0]"].to_torch()
+    table = pd.read_parquet(checkout / "results/features.parquet")
+    assert list(table["frequency"]) == pytest.approx((sae.encode(fantasy) > 0).float().mean(dim=0).tolist(), abs=1e-3)
+    assert list(ax.open_store(acts).vectors["feature-5"][hook]) == sae.W_dec[5].tolist()
+    assert len(pd.read_csv(checkout / "results/feature-texts.csv")) >= 2
+
+
+def test_two_models_are_compared_token_by_token(checkout, tiny, other_tiny):
+    ax.run_job(checkout / "fine-tuning.yaml", set=[f"base={tiny}", f"tuned={other_tiny}", "layers=0,1", "last=1"])
+    tuned, base = (ax.open_store(checkout / name) for name in ("tuned-acts", "base-acts"))
+    x, y = (store["stories[position > 0]"].select(layers=1).to_numpy("float64") for store in (tuned, base))
+    assert tuned.vectors["tuning"]["blocks.1.hook_resid_post"] == pytest.approx((x - y).mean(axis=0))
+    distances = pd.read_csv(checkout / "results/fine-tuning-layers.csv")["distance"]
+    assert distances.iloc[-1] == pytest.approx(np.median(np.linalg.norm(x - y, axis=1) / np.linalg.norm(x, axis=1)))
 
 
 @pytest.fixture
