@@ -36,7 +36,7 @@ def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int, ahea
         while running:
             yield running.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        _stop(pool)
 
 
 def one_ahead(items: Iterator[T]) -> Iterator[T]:
@@ -49,4 +49,10 @@ def one_ahead(items: Iterator[T]) -> Iterator[T]:
             yield item
             del item  # it may be large
     finally:
+        _stop(pool)
+
+
+def _stop(pool: ThreadPoolExecutor) -> None:
+    """An unfinished generator may be closed only as Python ends, when the pool's own modules are gone."""
+    if not sys.is_finalizing():
         pool.shutdown(wait=False, cancel_futures=True)

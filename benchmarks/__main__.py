@@ -26,6 +26,7 @@ for name, *arguments in (
     ["reading"],
     ["analysis"],
     ["readouts", texts],
+    ["probing"],
     ["memory"],
     ["steering"],
     ["preferences"],

@@ -8,7 +8,7 @@ import numpy as np
 
 from actstore.analyze.scan import Measure, scan
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, describe_hooks, layer_of
+from actstore.hooks import canonical, describe_hooks, head_of, layer_of, stored_hook
 from actstore.runtime import Executor
 from actstore.stats import Collected, Floats, Integers
 from actstore.store import Filter, RowStep, Selection
@@ -44,6 +44,8 @@ def along(selection: Selection, vector: Vector) -> tuple[Selection, list[str]]:
     vector._require_model(selection.model)
     theirs = set(map(canonical, vector.hooks))
     shared = [hook for hook in selection.hooks if canonical(hook) in theirs]
+    layers = {canonical(hook) for hook in selection.hooks if head_of(hook) is None}
+    shared += [hook for hook in vector.hooks if head_of(hook) is not None and stored_hook(hook) in layers]
     # Of all that is stored, whatever both have will do. A layer that was asked for must be among it.
     asked = [] if selection.has_all_hooks else selection.hooks
     unmet = [hook for hook in asked if layer_of(hook) not in set(map(layer_of, shared))]

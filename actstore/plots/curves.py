@@ -116,7 +116,8 @@ def _by_hook(table: pd.DataFrame, x: str, y: str, labels: tuple[str, str], **sca
     ranked = names[table["depth"].sort_values(kind="stable").index] if by_series else names
     order, lines = list(ranked.unique()), {}
     figure, axes = panels(panel.nunique(), (2.8, 2.3), sharex=True, sharey=by_series, subplot_kw=scales)
-    for one, (title, rows) in zip(axes, table.groupby(panel, sort=False), strict=True):
+    in_order = table if by_series else table.sort_values("depth", kind="stable")
+    for one, (title, rows) in zip(axes, in_order.groupby(panel, sort=False), strict=True):
         for name, line in rows.groupby(names, sort=False):
             index = order.index(name)
             style = {"color": ordered_color(index, len(order))} if by_series else series_style(index)

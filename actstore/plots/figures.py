@@ -1,5 +1,6 @@
 """`plot`: the figure that suits a result's kind."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,19 @@ import pandas as pd
 from actstore.drafts import replacing
 from actstore.errors import UsageError, flag, listing
 from actstore.options import Location, checked
-from actstore.plots import attention, control, curves, features, geometry, maps, pages, similarity
+from actstore.plots import (
+    attention,
+    classifying,
+    control,
+    curves,
+    features,
+    geometry,
+    heads,
+    maps,
+    pages,
+    similarity,
+    transfer,
+)
 from actstore.plots.labels import labels_of
 from actstore.plots.style import Figure, look
 from actstore.results import FIGURE_SUFFIXES, Result, check_suffix
@@ -69,9 +82,12 @@ FIGURES: dict[str, dict[str, Draw]] = {
     "heads": {"heatmap": _of_table(attention.head_scores)},
     "attention": {"heatmap": _with_exact_tokens(attention.heatmap), "lines": _with_exact_tokens(attention.lines)},
     "sweep": {"curves": _of_table(control.sweep)},
-    "probe": {"layers": _of_table(control.probe)},
-    "classify": {"roc": lambda table, details: control.separation(table, details.get("roc"))},
-    "scores": {"histogram": _of_table(control.scores)},
+    "probe": {"layers": _of_table(classifying.probe), "transfer": _of_table(transfer.matrix)},
+    "classify": {
+        "roc": lambda table, details: classifying.separation(table, details.get("roc")),
+        "transfer": _of_table(transfer.matrix),
+    },
+    "scores": {"histogram": _of_table(classifying.scores)},
 }
 
 # Only for a table that holds no kind: one from a .csv or .json file, from release 1.0.0, or made by the user.
@@ -122,6 +138,10 @@ def plot(
     suffix = None if output is None else check_suffix(output, FIGURE_SUFFIXES)
     kind, table, details = _joined(results)
     figures = FIGURES[kind]
+    if heads.has_heads(kind, table):
+        figures = {"heads": _of_table(functools.partial(heads.heatmap, kind)), **figures}
+    if figure is None and "transfer" in figures and transfer.is_transfer(table):
+        figure = "transfer"
     figure = figure or ("measures" if "measures" in figures and not details else next(iter(figures)))
     if figure not in figures:
         raise UsageError(f"A {kind} result has no figure {figure!r}. Choose from {listing(figures)}.")
@@ -161,8 +181,8 @@ def _joined(results: Any) -> tuple[str, pd.DataFrame, Mapping[str, Any]]:
         raise UsageError(f"These results are of several kinds: {listing(kinds)}. Plot one kind at a time.")
     tables = [result.table.assign(source=label) for result, label in zip(loaded, labels, strict=True)]
     table = pd.concat(tables, ignore_index=True)
-    naming = [name for name in ("model", "dataset", "fit", "hook", "k") if name in table]
-    clash = table.groupby(naming)["source"].nunique().max() > 1
+    naming = [name for name in ("model", "dataset", "fit", "test", "vector", "hook", "k") if name in table]
+    clash = table.groupby(naming, dropna=False)["source"].nunique().max() > 1
     if not (clash or isinstance(results, Mapping) or kinds[0] in _MAPS):
         table = table.drop(columns="source")
     return kinds[0], table, loaded[0].details if len(loaded) == 1 else {}

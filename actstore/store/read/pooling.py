@@ -75,11 +75,13 @@ class Pooling(RowStep, ValueStep):
         return np.where(is_whole, union.counts(without_first, pooled=True), super().count(before))
 
     def pick(self, piece: Piece) -> Piece:
-        if self.per == DOCUMENT:
+        # The samples of one prompt share a document, and each is one whole sequence.
+        per = None if self.per == DOCUMENT and piece.dataset.record.settings.get("generate") else self.per
+        if per == DOCUMENT:
             piece = self._with_whole_documents(piece)
             keys = _documents(piece)
-        elif self.per:
-            values = pa.chunked_array(piece.columns.column(self.per)).combine_chunks()
+        elif per:
+            values = pa.chunked_array(piece.columns.column(per)).combine_chunks()
             codes = np.asarray(pc.dictionary_encode(values).indices.fill_null(-1), np.int64)
             keys = (piece.owners * (len(codes) + 1) + codes)[codes >= 0]
             piece = piece.keep(codes >= 0)
