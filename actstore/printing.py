@@ -9,6 +9,7 @@ from actstore.results import Result
 
 _MOST_ROWS = 60
 _MOST_CHARACTERS = {"text": 60}
+_NUMBERS_TO_TYPE = ("row", "sequence", "document", "token_id", "feature")  # into an option or a filter
 _PROSE = {"prompt", "plain", "steered"}  # a table of these is wrapped even in a pipe; others keep a line for each row
 _PIPED_WIDTH = 100
 _ACTIVE = re.compile(
@@ -78,7 +79,7 @@ def _cell(column: str, value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
     if isinstance(value, int):
-        return f"{value:,}" if abs(value) > 9999 else str(value)
+        return f"{value:,}" if abs(value) > 9999 and column not in _NUMBERS_TO_TYPE else str(value)
     if value is None:
         return ""
     if str(column).endswith("token") and isinstance(value, str | bytes):
