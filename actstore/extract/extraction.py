@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, cast
 
 from actstore.errors import DamagedError
@@ -13,11 +13,15 @@ from actstore.extract.plan.rendering import Form
 from actstore.extract.register import Work
 from actstore.extract.requests import Default, ExtractionRequest, Task
 from actstore.extract.run.runner import Runner
+from actstore.extract.steering import Steering
 from actstore.extract.summary import preview, summary
 from actstore.inputs import Format
 from actstore.models import (
+    Coefficient,
+    Mode,
     PrecisionOption,
     Products,
+    SteeredHooks,
     exact_vocabulary,
     products_for,
     read_chat_options,
@@ -29,6 +33,7 @@ from actstore.results import Result
 from actstore.runtime import Executor
 from actstore.storage import open_storage
 from actstore.store import Keep, Precision, check_name
+from actstore.vectors import Vector
 
 _RESID, _ALL, _UTF_8 = Default("resid"), cast(Keep, Default("all")), Default("utf-8")
 
@@ -45,7 +50,13 @@ def extract_activations(
     loss: bool = False,
     keep: Keep = _ALL,
     keep_first: bool = False,
+    keep_massive: bool = False,
     where: str | None = None,
+    steer: Vector | str | Sequence[Vector | str] | None = None,
+    steer_hooks: SteeredHooks = None,
+    steer_layers: Layers | None = None,
+    coefficient: Coefficient | None = None,
+    mode: Mode | None = None,
     format: Format | None = None,
     header: Names | None = None,
     text_column: str | None = None,
@@ -92,9 +103,16 @@ def extract_activations(
         loss: Also store the column `loss`: each token's negative log probability, given the tokens before it.
         keep: What to store: a row for every token (all), a row for each sequence (its last token, or the mean over
             its tokens), or only statistics (stats).
-        keep_first: With --keep mean, include position 0 in the mean.
+        keep_first: With --keep mean, include position 0 in the mean, and massive rows too.
+        keep_massive: With --keep mean, include the rows that are over 5 times as long as the median row.
         where: With --keep last or --keep mean, pool only the tokens that pass this filter, as in
             "role = 'assistant'".
+        steer: Run the model under an intervention with this vector of the store, or with several, as in A,B. The
+            dataset keeps the directions, so it resumes and repairs without the vector.
+        steer_layers: The layers at which --steer acts, as in 3 or 3-5. Default, unless it adds: all of the vector's.
+        coefficient: Multiply the vector by this. With several vectors, give one number, or one for each. Default: 1.
+        mode: What --steer does at each token: 'add' the vector, which is the default, 'ablate' the component along
+            it, or 'level' that component to its mean in the vector's rows. The last two spare position 0.
         format: How to read the inputs. Default: by their extensions.
         header: The names of the columns of a CSV file that has no header, as in label,title,text.
         text_column: The column that holds the texts or the conversations. Default: found by its name.
@@ -133,6 +151,7 @@ def extract_activations(
     Examples:
         actstore extract acts stories.csv --name endings --keep last --layers 6
         actstore extract acts --name stories --hooks mlp_out --layers 6
+        actstore extract acts stories.csv --name erased --steer fantasy --steer-layers 3 --mode ablate
     """
     start = time.perf_counter()
     check_name(name, "dataset")
@@ -163,7 +182,8 @@ def extract_activations(
             on_gpu = executor.uses_gpus(device)
             return settled_precision(precision, on_gpu), products_for(precision, on_gpu)
 
-        how = (keep, keep_first, where, dtype, precision, shard_rows)
+        steering = Steering(steer, steer_hooks, steer_layers, coefficient, mode)
+        how = (steering, keep, keep_first, keep_massive, where, dtype, precision, shard_rows)
         request = ExtractionRequest(storage, name, model, hooks, layers, loss, form, cutting, *how, arithmetic)
         task = stack.enter_context(
             request.from_store(reading) if inputs is None else request.from_inputs(inputs, reading)
@@ -188,7 +208,7 @@ def _run(task: Task, runner: Runner, may_widen: bool) -> Work:
     work = task.work
     if work.extractions:
         runner.load(work.record, work.extractions[0])
-    work = work.with_standards(lambda extraction: runner.standards(work.record, extraction, work.sample_sequences()))
+    work = runner.calibrated(work)
     dataset = work.enter(exact_vocabulary(task.model))
     done = []
     for extraction in work.extractions:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,12 +16,22 @@ from actstore.extract.plan.plans import Plan
 from actstore.extract.plan.pooling import PoolingFilter
 from actstore.extract.plan.rendering import PART, Form
 from actstore.extract.plan.sequences import Sequencer
-from actstore.extract.register import Work, describe, refuse_other_origin
+from actstore.extract.register import Work, describe, refuse_other_origin, steer_option
 from actstore.extract.resuming import OPTIONAL_SETTINGS, check_given, own_sites, stored_dataset, with_stored_date
+from actstore.extract.steering import Steering, require_effect
 from actstore.extract.summary import column_notes, opening_notes, sequence_notes
 from actstore.hooks import LOSS
 from actstore.inputs import Corpus
-from actstore.models import DEFAULT_MODEL, Model, Products, choose_hooks, find_model, has_chat_template, require_loss
+from actstore.models import (
+    DEFAULT_MODEL,
+    Intervention,
+    Model,
+    Products,
+    choose_hooks,
+    find_model,
+    has_chat_template,
+    require_loss,
+)
 from actstore.options import Layers, Location, Names
 from actstore.records import ModelRecord
 from actstore.runtime import progress
@@ -57,8 +67,10 @@ class ExtractionRequest:
     loss: bool
     form: Form
     cutting: Cutting
+    steering: Steering
     keep: Keep
     keep_first: bool
+    keep_massive: bool
     where: str | None
     dtype: Dtype | Literal["auto"]
     precision: Precision | Literal["auto"]
@@ -73,6 +85,7 @@ class ExtractionRequest:
         options = {name: getattr(self, name) for name in ("keep", "keep_first", "dtype", "precision", "shard_rows")}
         options = {name: value for name, value in options.items() if value != "auto"}
         options |= {**reading, **self._settings(self.form, reading)}
+        options["steer"] = steer_option(self.steering.intervention(self.storage, stored.model, stored))
         notes = check_given(stored, {name: value for name, value in options.items() if _is_given(value)})
         model, identity = self._find_model(stores_model)
         if _is_given(self.hooks) or self.layers is not None:
@@ -92,6 +105,11 @@ class ExtractionRequest:
         if self.keep_first and self.keep != "mean":
             raise UsageError(
                 f"In extract, {flag('keep_first', True)} works only with {flag('keep', 'mean')}. Otherwise give it "
+                "when you analyse."
+            )
+        if self.keep_massive and self.keep != "mean":
+            raise UsageError(
+                f"In extract, {flag('keep_massive', True)} works only with {flag('keep', 'mean')}. Otherwise give it "
                 "when you analyse."
             )
         if self.where is not None and self.keep not in ("last", "mean"):
@@ -119,6 +137,7 @@ class ExtractionRequest:
                     advance(count)
             model, identity = find()
             widths, loss = choose_hooks(model, self.hooks, self.layers), self._loss(model, self.keep)
+            intervention = self._intervention(model, identity, stored, widths | loss)
             form, sequencer = self._sequencer(corpus, model, stored)
             pooling = None if self.where is None else PoolingFilter(model, self.where, self.keep_first)
             plan, counts = plans.enter_context(plan_corpus(corpus, sequencer, self.keep in ("all", "stats"), pooling))
@@ -128,10 +147,23 @@ class ExtractionRequest:
             ]
             self._require_sequences(plan, counts)
             stored = stored or self._made_meanwhile()
-            record = self._describe(plan, model, identity, stored, counts["documents"], self._settings(form, reading))
+            made = {"documents": counts["documents"], "settings": self._settings(form, reading)}
+            record = self._describe(plan, model, identity, stored, intervention=intervention, **made)
             work = Work.find(self.storage, identity, plan, record, stored, widths | loss)
             notes = [*corpus.notes(), *column_notes(plan, form), *notes, *self._loss_notes(record)]
             yield Task(work, model, list(widths), notes, counts)
+
+    def _intervention(
+        self, model: Model, identity: ModelRecord, stored: Dataset | None, hooks: Collection[str]
+    ) -> Intervention | None:
+        if (intervention := self.steering.intervention(self.storage, identity, stored)) is None:
+            return None
+        from actstore.models import require_steerable
+
+        require_steerable(model, intervention)
+        if stored is None:
+            require_effect(intervention, hooks)
+        return intervention
 
     def _loss(self, model: Model, keep: str) -> dict[str, int]:
         """The loss is computed and stored as a hook of width 1 is."""
@@ -193,7 +225,8 @@ class ExtractionRequest:
 
     def _settings(self, form: Form, reading: Mapping[str, Any]) -> dict[str, Any]:
         """How the texts were prepared, for the dataset's record."""
-        options = {**dataclasses.asdict(form), **dataclasses.asdict(self.cutting), **reading, "where": self.where}
+        options = {**dataclasses.asdict(form), **dataclasses.asdict(self.cutting), **reading}
+        options |= {"where": self.where, "keep_massive": self.keep_massive}
         always = ("template", "no_bos", "max_tokens", "window", "windows_per_text", "strip", "limit", "text_column")
         return {name: options[name] for name in (*always, *(n for n in OPTIONAL_SETTINGS if _is_given(options[n])))}
 
@@ -216,8 +249,7 @@ class ExtractionRequest:
         model: Model,
         identity: ModelRecord,
         stored: Dataset | None,
-        documents: int,
-        settings: dict[str, Any],
+        **fields: Any,
     ) -> DatasetRecord:
         usual_rows = stored.record.shard_rows if stored else plan.shard_rows(model.width, self.keep, is_computed=True)
         dtype: str = self.dtype
@@ -237,9 +269,8 @@ class ExtractionRequest:
             dtype=dtype,
             precision=precision,
             products=products,
-            documents=documents,
             shard_rows=self.shard_rows or usual_rows,
-            settings=settings,
+            **fields,
         )
 
 

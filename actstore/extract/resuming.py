@@ -24,6 +24,7 @@ OPTIONAL_SETTINGS = (
     "token_labels",
     "bos",
     "where",
+    "keep_massive",
 )
 
 

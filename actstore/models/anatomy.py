@@ -15,8 +15,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from actstore.hooks import HEAD_OUTPUTS, HIDDEN_UNITS, OWN_INPUT, hook_name
-from actstore.models.loading import blocks_of, body_of, config_for, language_model_class, quietly
 from actstore.models.meta_tensors import HollowTensors
+from actstore.models.structure import blocks_of, body_of, config_for, language_model_class, quietly
 from actstore.models.taps import Tap
 from actstore.models.tracing import ModuleCall, Value, traced
 
@@ -47,7 +47,9 @@ def anatomy_of(config: Any) -> Anatomy:
 
 
 def taps_of(config: Any, only_stream: bool = False) -> dict[str, Tap]:
-    return anatomy_of(config).taps
+    """Return a model's taps, with a block's input under both its names where it has one of its own."""
+    taps = anatomy_of(config).taps
+    return taps | {hook.replace(OWN_INPUT, "resid_pre"): tap for hook, tap in taps.items()}
 
 
 def _examined(config: Any) -> Anatomy:
@@ -74,7 +76,8 @@ def _examined(config: Any) -> Anatomy:
     if fault := _fault(trace, calls, text.hidden_size):
         return Anatomy({}, fault=fault)
     by_layer = {int(call.path): call for call in calls}  # Mllama skips its blocks for images
-    breaks = tuple(layer for layer, call in by_layer.items() if layer and not _follows(call, by_layer.get(layer - 1)))
+    later = range(1, text.num_hidden_layers)
+    breaks = tuple(layer for layer in later if not _follows(by_layer.get(layer), by_layer.get(layer - 1)))
     inner = {f"blocks.{call.path}.{end}": tap for call in calls for end, tap in _block_taps(call)}
     return Anatomy(_stream_taps(by_layer, breaks, text.hidden_size) | inner, breaks, reserved)
 
@@ -112,9 +115,9 @@ def _fault(trace: ModuleCall, calls: list[ModuleCall], width: int) -> str | None
     return None
 
 
-def _follows(block: ModuleCall, before: ModuleCall | None) -> bool:
+def _follows(block: ModuleCall | None, before: ModuleCall | None) -> bool:
     """Whether a block reads the output of the one before. Gemma 4 takes a slice of it, which is all of it."""
-    if before is None or before.result is None or block.input is None:
+    if block is None or before is None or before.result is None or block.input is None:
         return False
     given = block.input.origin
     if given.operation == "getitem" and len(given.inputs) == 1:
@@ -132,6 +135,8 @@ def _block_taps(block: ModuleCall) -> Iterator[tuple[str, Tap]]:
         mlp = additions[1][1][0] if len(additions[1][1]) == 1 else Value(())  # a sum is no module's output
     else:
         return
+    if middle and block.input and block.input.origin not in [term.origin for term in middle.inputs]:
+        middle = None  # it is not resid_pre plus attn_out, as after the norm in RWKV's first block
     attention_module, mlp_module = (_branch_module(block, branch) for branch in (attention, mlp))
     if attention_module is None:
         return

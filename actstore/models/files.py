@@ -157,7 +157,7 @@ def xet_hash(file: Path) -> str | None:
 
 def tensor_kinds(weights: Iterable[Path]) -> dict[str, tuple[str, list[int]]]:
     """Return the type and the shape of each tensor in those of these files that are safetensors, from their headers."""
-    kinds = {}
+    kinds: dict[str, tuple[str, list[int]]] = {}
     for file in weights:
         if file.suffix == ".safetensors":
             with safe_open(file, "np") as tensors:

@@ -13,12 +13,12 @@ from torch import Tensor
 from actstore.errors import UsageError
 from actstore.hooks import LOSS, describe_hooks, in_order, site_of
 from actstore.models.devices import choose_device, fitting, full_float32, upload
-from actstore.models.engines import served_hooks
-from actstore.models.engines.reference import Reference
-from actstore.models.engines.tapping import TappedModel
 from actstore.models.loading import load_whole, loading
 from actstore.models.losses import padded_losses
 from actstore.models.model import Model
+from actstore.models.reference import Reference
+from actstore.models.sites import served_hooks
+from actstore.models.tapping import TappedModel
 from actstore.stats import Floats
 
 

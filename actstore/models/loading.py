@@ -4,8 +4,7 @@ import contextlib
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from inspect import signature
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,7 +18,8 @@ from actstore.models.layers.linear import Arithmetic, Linear
 from actstore.models.layers.weights import Embedding, Experts
 from actstore.models.model import Model
 from actstore.models.quantisation import widening_settings
-from actstore.models.weights import require_used
+from actstore.models.structure import blocks_of, body_of, config_for, cut_blocks, language_model_class, quietly
+from actstore.models.unused import in_layers, require_used
 
 _HALF = {"BF16": torch.bfloat16, "F16": torch.float16}
 _MOST_WIDENED_BYTES = 2 << 30  # of float32 weights. A larger half-precision model is widened a layer at a time.
@@ -32,22 +32,6 @@ _ADAPTED_CLASSES = {
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """While transformers builds or tries a model: no bar or report of its own, and no random draw."""
-    logging = transformers.utils.logging
-    shown, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if shown:
-            logging.enable_progress_bar()
-
-
-@contextlib.contextmanager
 def loading(model: Model) -> Iterator[None]:
     """Like `quietly`, with a failure in our words."""
     try:
@@ -57,40 +41,6 @@ def loading(model: Model) -> Iterator[None]:
         raise
     except Exception as error:  # a model's own code can raise anything
         raise model.unusable(error) from error
-
-
-def body_of(module: Any) -> Any:
-    """The language model without its head, and without the vision tower of a multimodal model."""
-    kind = type(module.config.get_text_config())
-    models = (part for part in module.modules() if isinstance(part, transformers.PreTrainedModel))
-    bodies = [one for one in models if type(one.config) is kind and "input_ids" in signature(one.forward).parameters]
-    return bodies[-1] if bodies else module  # the innermost
-
-
-def blocks_of(module: Any) -> nn.ModuleList | None:
-    """The list of a language model's blocks, if it has one."""
-    config = module.config.get_text_config()
-
-    def lists(part: nn.Module) -> Iterator[nn.ModuleList]:
-        if isinstance(part, _FirstBlocks) or (
-            isinstance(part, nn.ModuleList) and len(part) == config.num_hidden_layers
-        ):
-            yield part
-        for child in part.children():
-            if not isinstance(child, transformers.PreTrainedModel) or type(child.config) is type(config):
-                yield from lists(child)
-
-    return next(lists(body_of(module)), None)
-
-
-class _FirstBlocks(nn.ModuleList):
-    """A list of blocks that has lost its end, and so cannot be told by its length."""
-
-
-def _cut(blocks: nn.ModuleList, depth: int) -> None:
-    if depth < len(blocks):
-        del blocks[depth:]
-        blocks.__class__ = _FirstBlocks
 
 
 def config_of(model: Model) -> Any:
@@ -116,22 +66,6 @@ def _class_of(model: Model, config: Any, with_head: bool) -> Any:
     return language_model_class(config, chosen) if hasattr(chosen, "_model_mapping") else chosen
 
 
-def language_model_class(config: Any, auto_class: Any = transformers.AutoModel) -> Any:
-    """A few families, such as Emu3, have no class without a head."""
-    if auto_class is transformers.AutoModel and type(config) not in auto_class._model_mapping:
-        auto_class = transformers.AutoModelForCausalLM
-    if type(config) not in auto_class._model_mapping:
-        raise ValueError(f"transformers has no {auto_class.__name__} for the type {config.model_type}")
-    classes = auto_class._model_mapping[type(config)]
-    return classes[0] if isinstance(classes, tuple | list) else classes
-
-
-def config_for(model_class: Any, config: Any) -> Any:
-    """The class for a multimodal checkpoint may be that of its text alone, as Qwen3.5's causal one is."""
-    text = config.get_text_config()
-    return text if model_class.config_class is type(text) else config
-
-
 def load_whole(model: Model) -> Any:
     """The model with its head and its adapter, in float32."""
     return _load(model, model.layers, True, torch.float32)[0]
@@ -146,7 +80,7 @@ def _load(model: Model, depth: int, with_head: bool, dtype: torch.dtype) -> tupl
         original.__init__(self, *args, **kwargs)
         blocks = blocks_of(self) or blocks
         if not model.adapter:  # which may have weights for any block
-            _cut(blocks, depth)
+            cut_blocks(blocks, depth)
 
     with loading(model):
         config = config_of(model)
@@ -162,10 +96,11 @@ def _load(model: Model, depth: int, with_head: bool, dtype: torch.dtype) -> tupl
         )
         module.__class__ = original
         _require_weights(model, module, report["missing_keys"], with_head)
-        require_used(model, _unused(module, blocks, report["unexpected_keys"]))
+        ends = [body_of(module).get_input_embeddings(), module.get_output_embeddings()]
+        require_used(model, in_layers(report["unexpected_keys"], module, [*blocks, *ends]))
         if model.adapter:
             module = _merged(model, module)
-            _cut(blocks, depth)
+            cut_blocks(blocks, depth)
     return module.eval().requires_grad_(False), blocks
 
 
@@ -180,20 +115,6 @@ def _require_weights(model: Model, module: Any, missing: set[str], with_head: bo
             f"The checkpoint of {model.name} lacks {listing(lacking, 3)}. Save the whole model again with "
             "save_pretrained, and check that config.json belongs to it."
         )
-
-
-def _unused(module: Any, blocks: nn.ModuleList, unexpected: Iterable[str]) -> list[str]:
-    """Return those of the tensors that nothing took which lie in a loaded block, in the embeddings or in the head."""
-    paths = {part: path for path, part in module.named_modules()}
-    ends = [body_of(module).get_input_embeddings(), module.get_output_embeddings()]
-    patterns = []
-    for path in (paths[part] for part in [*blocks, *ends] if part in paths):
-        # A checkpoint may name the wrappers around the language model, or leave them out.
-        *outer, name = re.split(r"\.(?!\d)", path)
-        wrappers = "|".join({*outer, module.base_model_prefix, "model", "language_model"})
-        patterns.append(rf"(({wrappers})\.)*{re.escape(name)}\.")
-    within = re.compile("|".join(patterns))
-    return [name for name in unexpected if within.match(name)]
 
 
 def _merged(model: Model, module: Any) -> Any:
@@ -239,6 +160,8 @@ def load_lean(
     module, blocks = _load(model, depth, with_head, stored)
     if stored != torch.float32:
         _restore_buffers(model, module)
+    if rescale := getattr(body_of(module), "_rescale_layers", None):
+        rescale()  # RWKV changes its weights at its first call, by when they would be in layers of ours
     used = module if with_head else body_of(module)
     weights = sum(weight.numel() for weight in (used if with_head else blocks).parameters())
     arithmetic = Arithmetic(device, dtype, saves_memory=4 * weights > _MOST_WIDENED_BYTES)

@@ -130,10 +130,11 @@ class Model:
         """What only its modules show: how many positions no token gets, and its breaks."""
         if self.config["model_type"] == "gpt2" or self.is_encoder_decoder:
             return 0, ()
-        from actstore.models.anatomy import anatomy_of
-        from actstore.models.loading import config_of
+        from transformers import AutoConfig
 
-        anatomy = anatomy_of(config_of(self))
+        from actstore.models.anatomy import anatomy_of
+
+        anatomy = anatomy_of(AutoConfig.from_pretrained(self.checkpoint, trust_remote_code=False))
         return anatomy.reserved_positions, anatomy.breaks
 
     @property

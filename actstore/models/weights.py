@@ -1,7 +1,7 @@
 """A model's weights, as tensors by name."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,16 +9,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from actstore.errors import UsageError, listing
 from actstore.models.model import Model
+from actstore.models.unused import require_used
 
 _UNKNOWN_TO_GPT2 = re.compile(
     r"h\.\d+\.(?!(ln_1|ln_2|attn\.c_attn|attn\.c_proj|mlp\.c_fc|mlp\.c_proj)\.(weight|bias)$|crossattention|ln_cross)"
     r"|(wte|wpe|lm_head)\.(?!weight$)"
-)
-# Constants that older releases of transformers saved, and scales that serve only to round activations
-_WITHOUT_EFFECT = re.compile(
-    r"\.((attn|attention)\.(masked_)?bias|causal_mask|inv_freq|position_ids|(activation|input|k|v|kv)_scale)$"
 )
 
 
@@ -31,16 +27,6 @@ def gpt2_weights(model: Model) -> dict[str, Tensor]:
     weights = {key.removeprefix("transformer."): value for file in files for key, value in file.items()}
     require_used(model, [name for name in weights if _UNKNOWN_TO_GPT2.match(name)])
     return weights
-
-
-def require_used(model: Model, unused: Iterable[str]) -> None:
-    """Refuse a checkpoint whose layers have tensors that nothing reads, such as the scales of quantised weights."""
-    if names := sorted(name for name in unused if not _WITHOUT_EFFECT.search(name)):
-        raise UsageError(
-            f"The checkpoint of {model.name} has {listing(names, 3)}, which its architecture does not use, so the "
-            "values would be wrong. If it is quantised, use the checkpoint that it was made from. Otherwise check "
-            "that config.json belongs to it."
-        )
 
 
 def attention_scale(config: Mapping[str, Any], layer: int) -> float:

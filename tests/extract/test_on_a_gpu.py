@@ -89,8 +89,8 @@ def test_pooling_statistics_and_int8_stay_on_the_device(tmp_path, options, reque
     folder = save(tmp_path / "model", "llama")
     how = {"hooks": HOOK, "precision": "exact", **options}
     on_cpu = extract(tmp_path / "cpu", folder, **how)
-    gpu, standards = request.getfixturevalue("gpu"), Runner.standards
-    monkeypatch.setattr(Runner, "standards", lambda *arguments: (standards(*arguments), gpu.clear())[0])
+    gpu, calibrated = request.getfixturevalue("gpu"), Runner.calibrated
+    monkeypatch.setattr(Runner, "calibrated", lambda *arguments: (calibrated(*arguments), gpu.clear())[0])
     on_gpu = extract(tmp_path / "gpu", folder, **how)
 
     assert gpu.products[torch.float32] > 0

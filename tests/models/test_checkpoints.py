@@ -18,6 +18,7 @@ from actstore.models.devices import gpu_fault
 from actstore.models.model import NO_LIMIT, find_model
 from actstore.records import ModelRecord
 from tests.models.checkpoints import alone, save
+from tests.models.shrinking import save_shrunk
 from tests.models.test_model import FIRST, SEQUENCES, change, record
 from tests.oracles import row_error
 from tests.pretend_gpu import pretend_gpu
@@ -209,3 +210,25 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_explained(tiny, tmp_path, monkey
 @pytest.mark.parametrize(("kind", "expected"), [("bert", True), ("llama", False)])
 def test_a_record_tells_an_encoder(tmp_path, kind, expected):
     assert record(save(tmp_path, kind)).is_encoder == expected
+
+
+def test_a_token_without_an_embedding_is_refused_before_any_write(longer_tokenizer, tmp_path):
+    with pytest.raises(UsageError, match=r"token '<new>', which the tokenizer .* 257 embeddings lack"):
+        ax.extract_activations(tmp_path / "a", ["fine", "a <new> one"], name="a", model=longer_tokenizer)
+    assert not (tmp_path / "a").exists()
+
+
+@pytest.mark.parametrize(("kind", "group", "layer"), [("rwkv", "causal", 2), ("deberta-v2", "masked", 1)])
+def test_a_blocks_input_has_a_second_name_only_if_it_is_the_output_before(tmp_path, kind, group, layer):
+    model = save_shrunk(tmp_path / "m", kind, group)
+    block = model.get_submodule("deberta.encoder.layer" if group == "masked" else "rwkv.blocks")[layer]
+    inputs = []
+    with torch.no_grad(), block.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0])):
+        for ids in SEQUENCES:
+            model(torch.tensor([ids]))
+    dataset = extracted(tmp_path / "a", tmp_path / "m", hooks="resid")
+    assert dataset.select(hooks="resid_pre", layers=3).to_numpy().shape == (42, 32)
+    with pytest.raises(UsageError, match=f"has no layer {layer} of resid_pre"):
+        dataset.select(hooks="resid_pre", layers=layer)
+    dataset = extracted(tmp_path / "a", tmp_path / "m", hooks="resid_pre")
+    assert row_error(dataset.select(hooks=f"blocks.{layer}.hook_resid_pre").to_numpy(), np.vstack(inputs)) < 1e-4

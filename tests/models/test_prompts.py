@@ -54,7 +54,7 @@ def test_a_rendered_chat_gets_a_bos_only_if_its_format_has_one(make_model, tmp_p
     [
         ({"bos": START, "adds": True}, r"'<start>' \(id 2\), the BOS token in the model's config.json.$"),
         ({"bos": None}, r"'<done>' \(id 4\), the model's EOS token, because .* puts no token first; .* `no_bos=True`"),
-        ({"adds": True}, r"'<end>' \(id 1\).* itself puts '<start>' \(id 2\) first; .* `template='<start>\{text\}'`"),
+        ({"adds": True}, r"'<end>' \(id 1\).* itself puts '<start>' \(id 2\) first; .* `bos='<start>'`"),
     ],
 )
 def test_the_first_token_is_named_with_its_reason(make_model, how, said):

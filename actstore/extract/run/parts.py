@@ -1,5 +1,7 @@
 """Computing parts from the stored tokens and writing them: the same code in this process and on a worker."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import functools
@@ -7,16 +9,19 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actstore.errors import UsageError
-from actstore.models import Engine, Model, Products, find_model, make_engine
+from actstore.models import Engine, Intervention, Model, Products, find_model, make_engine
 from actstore.notes import note
 from actstore.options import Device
 from actstore.records import ModelRecord
 from actstore.runtime import Advance
 from actstore.stats import Integers
-from actstore.store import Dataset, DatasetRecord, ExtractionRecord, Standard, write_part
+from actstore.store import Dataset, DatasetRecord, ExtractionRecord, write_part
+
+if TYPE_CHECKING:
+    from actstore.extract.run.calibrating import Usual
 
 _MOST_PARTS_IN_FLIGHT = 32
 _MOST_BYTES_IN_FLIGHT = 1 << 30  # of values that are being written, unless one part has more
@@ -32,6 +37,7 @@ class Setup:
     hooks: tuple[str, ...]
     products: Products
     device: Device
+    intervention: Intervention | None = None
 
     def find_model(self) -> Model:
         model = find_model(self.model)
@@ -53,11 +59,11 @@ class Setup:
 def _engine(setup: Setup) -> Engine:
     """A worker holds its model from one task to the next."""
     _engine.cache_clear()  # or a GPU would have to hold the old model beside the new
-    return make_engine(setup.find_model(), setup.hooks, setup.products, setup.device)
+    return make_engine(setup.find_model(), setup.hooks, setup.products, setup.device, setup.intervention)
 
 
-def calibrated(setup: Setup, sequences: Sequence[Integers]) -> dict[str, Standard]:
-    from actstore.extract.run.quantising import calibrate
+def calibrated(setup: Setup, sequences: Sequence[Integers]) -> dict[str, Usual]:
+    from actstore.extract.run.calibrating import calibrate
 
     return calibrate(setup.engine(), setup.hooks, sequences)
 

@@ -1,13 +1,10 @@
 """One byte a value: each coordinate is standardised, and each row is then scaled so that its largest value is 127."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from actstore.hooks import LOSS
-from actstore.models import Engine, full_float32, lengths_of, positions_in, upload
-from actstore.stats import MASSIVE_RATIO, Integers
+from actstore.models import upload
+from actstore.stats import MASSIVE_RATIO
 from actstore.store import Standard
 
 
@@ -44,21 +41,3 @@ class Calibration:
         # A coordinate that hardly varies in the sample, such as a rare neuron, would take a row's whole range later.
         least = float(deviation[deviation > 0].median()) if deviation.any() else 1.0
         return Standard.of(mean.cpu().numpy(), deviation.clamp(min=max(least, 1e-20)).cpu().numpy())
-
-
-def calibrate(engine: Engine, hooks: Sequence[str], sequences: Sequence[Integers]) -> dict[str, Standard]:
-    """Return each hook's standard, from these sequences' rows without position 0."""
-    calibrations = {hook: Calibration() for hook in hooks if hook != LOSS}
-    longer = [ids for ids in sequences if len(ids) > 1]
-    sequences = longer or sequences
-    for batch in engine.batches(sequences):
-        some = [sequences[index] for index in batch]
-        ordinary = upload((positions_in(lengths_of(some)) >= bool(longer)).nonzero()[0], engine.device)
-
-        def take(hook: str, values: Tensor, wanted: Tensor | None, ordinary: Tensor = ordinary) -> None:
-            if hook in calibrations:
-                calibrations[hook].add(values[ordinary if wanted is None else wanted[ordinary]])
-
-        with full_float32():
-            engine.prepare(some, False)(take)
-    return {hook: calibration.standard() for hook, calibration in calibrations.items()}

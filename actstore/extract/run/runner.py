@@ -1,20 +1,28 @@
 """Running an extraction's unfinished parts, here or on Ray, and marking it complete."""
 
+from __future__ import annotations
+
 import functools
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from actstore.errors import TooLargeError
+from actstore.extract.register import Work
 from actstore.extract.run.parts import Assignment, Setup, calibrated, write_parts
 from actstore.extract.run.spans import by_span, parts_in_span
-from actstore.hooks import describe_hooks
+from actstore.hooks import LOSS, describe_hooks, is_residual
 from actstore.models import Engine, Model, make_engine, products_for
 from actstore.notes import note
 from actstore.options import Device
 from actstore.records import ModelRecord
 from actstore.runtime import Executor, progress
-from actstore.stats import Integers
+from actstore.stats import MASSIVE_RATIO, Integers
 from actstore.store import Dataset, DatasetRecord, ExtractionRecord, Standard, widen, write_mark
+
+if TYPE_CHECKING:
+    from actstore.extract.run.calibrating import Usual
 
 _MOST_PARTS_A_TASK = 64  # within a task, reading and writing overlap with computing
 _FEWEST_TASKS = 256
@@ -40,12 +48,13 @@ class Runner:
     def _setup(self, record: DatasetRecord, extraction: ExtractionRecord) -> Setup:
         products = record.products or products_for(record.precision, self._on_gpu)
         identity = ModelRecord(**self.model.identity)
-        return Setup(identity.pinned, identity, tuple(extraction.hooks), products, self._device)
+        return Setup(identity.pinned, identity, tuple(extraction.hooks), products, self._device, record.intervention)
 
     def _engine(self, setup: Setup) -> Engine:
         if setup not in self._loaded:
             self._loaded.clear()  # or a GPU would have to hold the old model beside the new
-            engine = self._loaded[setup] = make_engine(self.model, setup.hooks, setup.products, setup.device)
+            engine = make_engine(self.model, setup.hooks, setup.products, setup.device, setup.intervention)
+            self._loaded[setup] = engine
             if engine.warning:
                 note(engine.warning, at_once=True)
         return self._loaded[setup]
@@ -55,18 +64,35 @@ class Runner:
         if not self._executor.on_ray:
             self._engine(self._setup(record, extraction))
 
-    def standards(
-        self, record: DatasetRecord, extraction: ExtractionRecord, sequences: Sequence[Integers]
-    ) -> dict[str, Standard]:
-        """Return what int8 needs to know of each hook, from the rows of these sequences."""
-        setup = self._setup(record, extraction)
+    def calibrated(self, work: Work) -> Work:
+        """Return the work with what its new extraction needs: int8's standards, and the length of a massive row."""
+        record = work.record
+        measured: dict[str, Usual] = {}
+
+        def usual(extraction: ExtractionRecord, hook: str) -> Usual:
+            if hook not in measured:
+                measured.update(self._measure(self._setup(record, extraction), work.sample_sequences()))
+            return measured[hook]
+
+        def standards(extraction: ExtractionRecord) -> dict[str, Standard]:
+            return {hook: usual(extraction, hook).standard for hook in extraction.hooks if hook != LOSS}
+
+        def cutoffs(extraction: ExtractionRecord) -> dict[str, float]:
+            medians = {hook: usual(extraction, hook).median_length for hook in filter(is_residual, extraction.hooks)}
+            return {hook: MASSIVE_RATIO * median for hook, median in medians.items() if 0 < median < math.inf}
+
+        work = work.with_standards(standards)
+        keeps_massive = record.mean_has_first or record.settings.get("keep_massive")
+        return work.with_cutoffs(cutoffs) if record.keep in ("mean", "stats") and not keeps_massive else work
+
+    def _measure(self, setup: Setup, sequences: Sequence[Integers]) -> dict[str, Usual]:
         if not self._executor.on_ray:
-            from actstore.extract.run.quantising import calibrate
+            from actstore.extract.run.calibrating import calibrate
 
             return calibrate(self._engine(setup), setup.hooks, sequences)
         task = functools.partial(calibrated, setup)
-        (standards,) = self._executor.map(task, [sequences], check=setup.find_model, device=self._device)
-        return standards
+        (measured,) = self._executor.map(task, [sequences], check=setup.find_model, device=self._device)
+        return measured
 
     def finish(
         self, dataset: Dataset, extraction: ExtractionRecord, redo: Iterable[int] = (), may_widen: bool = True

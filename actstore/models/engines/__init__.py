@@ -18,14 +18,14 @@ from actstore.hooks import (
     layer_of,
     site_of,
 )
-from actstore.models.engines import gpt2
 from actstore.models.engines.protocol import Engine
 from actstore.models.model import Model
 from actstore.models.precision import Products
-from actstore.models.quantisation import widening_settings
+from actstore.models.sites import gpt2_hooks, served_hooks
+from actstore.models.steering.interventions import Intervention
 from actstore.options import Device, Layers, Names, split_names
 
-__all__ = ["Engine", "choose_hooks", "make_engine", "require_loss", "served_hooks"]
+__all__ = ["Engine", "choose_hooks", "make_engine", "require_loss"]
 
 OWN_SITES = (*SITES, *STREAM_SITES, site_of(HEAD_OUTPUTS), site_of(HIDDEN_UNITS))  # only a model's anatomy says where
 
@@ -76,29 +76,9 @@ def require_loss(model: Model) -> None:
         )
 
 
-def served_hooks(model: Model) -> dict[str, int]:
-    """Return the widths of the hooks that need no TransformerLens. A model that has none is refused."""
-    if model.is_encoder_decoder:
-        raise UsageError(
-            f"{model.name} is an encoder-decoder model, whose decoder reads a second text, and actstore runs one. "
-            "Choose a decoder, such as GPT-2 or Llama, or an encoder, such as BERT."
-        )
-    if served := gpt2.served_hooks(model):
-        return served
-    from actstore.models.anatomy import anatomy_of
-    from actstore.models.loading import config_of
-
-    widening_settings(model)  # so that a driver, which loads no weights, refuses what its workers would
-    anatomy = anatomy_of(config_of(model))
-    if anatomy.fault:
-        raise UsageError(
-            f"actstore cannot find the residual stream of {model.name}: {anatomy.fault}. Choose another model, or "
-            "compute the activations yourself and store them with `actstore import`."
-        )
-    return {hook: tap.width for hook, tap in anatomy.taps.items()}
-
-
-def make_engine(model: Model, hooks: Sequence[str], products: Products, device: Device) -> Engine:
+def make_engine(
+    model: Model, hooks: Sequence[str], products: Products, device: Device, intervention: Intervention | None = None
+) -> Engine:
     """Return the fastest engine that serves all the hooks, with its weights loaded. One of the hooks may be LOSS."""
     import torch
 
@@ -106,15 +86,16 @@ def make_engine(model: Model, hooks: Sequence[str], products: Products, device: 
 
     wanted, chosen, dtype = set(hooks) - {LOSS}, choose_device(device), getattr(torch, products)
     served = served_hooks(model)
+    wanted.update(intervention.hooks if intervention else ())
     with fitting(model, chosen):
         if not wanted <= served.keys():
             from actstore.models.engines.lens import LensEngine
 
-            return LensEngine(model, hooks, dtype, chosen)
-        if gpt2.served_hooks(model):
+            return LensEngine(model, hooks, dtype, chosen, intervention)
+        if gpt2_hooks(model) and intervention is None:
             from actstore.models.engines.gpt2_forward import Gpt2Engine
 
             return Gpt2Engine(model, hooks, dtype, chosen)
         from actstore.models.engines.checking import checked_engine
 
-        return checked_engine(model, hooks, dtype, chosen)
+        return checked_engine(model, hooks, dtype, chosen, intervention)

@@ -8,11 +8,13 @@ import torch
 
 from actstore.models.devices import full_float32, upload
 from actstore.models.engines.protocol import Pass, Take
+from actstore.models.engines.steered import under
 from actstore.models.lens import boot_bridge, bridge_on, load_bridge, run_with_hooks
 from actstore.models.loading import loading
 from actstore.models.meta_tensors import HollowTensors
 from actstore.models.model import Model
 from actstore.models.packing import apart_by_length, length_batches, padded
+from actstore.models.steering.interventions import Intervention
 from actstore.models.tuning import trial_sequences
 from actstore.stats import Integers
 
@@ -56,21 +58,33 @@ class LensEngine:
 
     warning: str | None = None
 
-    def __init__(self, model: Model, hooks: Sequence[str], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: Model,
+        hooks: Sequence[str],
+        dtype: torch.dtype,
+        device: torch.device,
+        intervention: Intervention | None = None,
+    ) -> None:
         self.device = device
         self.budget = 8192 if device.type == "cuda" else 1024
         self._model = model
         self._hooks = list(hooks)
-        self._bridge = bridge_on(model, device, hooks)
+        self._bridge = bridge_on(model, device, [*hooks, *(intervention.hooks if intervention else ())])
+        self._intervention = intervention
         self._dtype = dtype
-        self._pads = not model.is_encoder and self._is_causal()
+        self._pads = self._is_causal() and not model.is_encoder  # the trial also refuses what does not fit the model
         self.may_cut = self._pads and not model.rope_switches
+
+    def _run(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+        with under(self._intervention, self._bridge, {"input_ids": tokens}):
+            return run_with_hooks(self._bridge, tokens, self._hooks)
 
     def _is_causal(self) -> bool:
         tokens = upload(trial_sequences(self._model)[0][None], self.device)
         half = max(tokens.shape[1] // 2, 1)
         with full_float32():
-            whole, start = (run_with_hooks(self._bridge, some, self._hooks) for some in (tokens, tokens[:, :half]))
+            whole, start = map(self._run, (tokens, tokens[:, :half]))
         return all((whole[hook][:, :half] - start[hook]).norm() <= 1e-4 * start[hook].norm() for hook in self._hooks)
 
     def batches(self, sequences: Sequence[Integers]) -> list[list[int]]:
@@ -82,7 +96,7 @@ class LensEngine:
 
         def run(take: Take) -> None:
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-                taken = run_with_hooks(self._bridge, tokens, self._hooks)
+                taken = self._run(tokens)
             for hook in self._hooks:
                 take(hook, taken.pop(hook).reshape(tokens.numel(), -1), rows)
 

@@ -22,10 +22,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from actstore.hooks import LOSS
 from actstore.models.devices import upload
 from actstore.models.engines.protocol import Pass, Take
-from actstore.models.engines.tapping import TappedModel
 from actstore.models.layers.attention import PackedAttention, Scoring, attending, current_attention
 from actstore.models.losses import PackedLosses
 from actstore.models.packing import Packing, apart_by_length, prefix_batches
+from actstore.models.tapping import TappedModel
 from actstore.models.taps import returning
 from actstore.models.tracing import untraced
 from actstore.models.tuning import Attended

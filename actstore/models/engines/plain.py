@@ -6,12 +6,10 @@ It assumes nothing about how the model mixes tokens, so it is right for encoders
 import functools
 from collections.abc import Sequence
 
-from actstore.hooks import LOSS
 from actstore.models.devices import upload
 from actstore.models.engines.protocol import Pass, Take
-from actstore.models.engines.tapping import TappedModel
-from actstore.models.losses import padded_losses
 from actstore.models.packing import apart_by_length, length_batches, padded
+from actstore.models.tapping import TappedModel
 from actstore.stats import Integers
 
 
@@ -37,9 +35,6 @@ class PlainEngine:
         inputs = {"input_ids": tokens, "attention_mask": mask} if self._masks else {"input_ids": tokens}
 
         def run(take: Take) -> None:
-            module = tapped.whole if tapped.has_loss else tapped.body
-            output = tapped.run(module, lambda hook, values: take(hook, values, rows), **inputs)
-            if tapped.has_loss:
-                take(LOSS, padded_losses(output.logits, tokens).flatten(0, 1), rows)
+            tapped.run_rows(lambda hook, values: take(hook, values, rows), **inputs)
 
         return run

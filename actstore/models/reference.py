@@ -1,17 +1,13 @@
 """What the unchanged Hugging Face model gives for a few short sequences. Every engine is held against it."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from actstore.hooks import LOSS
-from actstore.models.engines.plain import PlainEngine
-from actstore.models.engines.protocol import Engine
-from actstore.models.engines.tapping import TappedModel
+from actstore.models.devices import upload
+from actstore.models.tapping import TappedModel
 from actstore.models.tuning import trial_sequences
-from actstore.stats import Integers
 
 ValuesByHook = dict[str, list[Tensor]]  # by hook, for each sequence
 
@@ -28,8 +24,14 @@ class Reference:
 
     def __init__(self, tapped: TappedModel) -> None:
         self.sequences = trial_sequences(tapped.model)
+        tokens = upload(np.stack([*self.sequences, self.sequences[0]]), tapped.device)
+        rows: ValuesByHook = {}
+
+        def take(hook: str, values: Tensor) -> None:
+            rows[hook] = list(values.float().cpu().clone().unflatten(0, tokens.shape))
+
         with tapped.changing_input(_nudged):
-            rows = rows_of(PlainEngine(tapped), [*self.sequences, self.sequences[0]])
+            tapped.run_rows(take, input_ids=tokens, attention_mask=torch.ones_like(tokens))
         self.rows = {hook: some[:-1] for hook, some in rows.items()}
         self.tolerances = {
             hook: max(_ROUNDINGS * float(_errors(hook, some[-1], some[0]).max()), _LEAST_TOLERANCE)
@@ -60,15 +62,3 @@ def _errors(hook: str, ours: Tensor, theirs: Tensor) -> Tensor:
     """Each row's distance, relative to its length. A row that the unchanged model cannot compute counts as right."""
     errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1 if hook == LOSS else 1e-12)
     return torch.where(theirs.isfinite().all(dim=1), errors, 0)
-
-
-def rows_of(engine: Engine, sequences: Sequence[Integers]) -> ValuesByHook:
-    """Run the sequences as one batch."""
-    rows: ValuesByHook = {}
-
-    def take(hook: str, values: Tensor, wanted: Tensor | None) -> None:
-        chosen = values if wanted is None else values.index_select(0, wanted)
-        rows[hook] = list(chosen.float().cpu().split([len(ids) for ids in sequences]))
-
-    engine.prepare([np.asarray(ids) for ids in sequences], False)(take)
-    return rows

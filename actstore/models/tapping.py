@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,14 @@ from torch.utils.hooks import RemovableHandle
 
 from actstore.hooks import LOSS, layer_of
 from actstore.models.anatomy import taps_of
-from actstore.models.loading import body_of, config_of, load_lean
+from actstore.models.loading import config_of, load_lean
+from actstore.models.losses import padded_losses
 from actstore.models.model import Model
+from actstore.models.structure import body_of
 from actstore.models.taps import Change, Tap
+
+# Gives a context for one pass, from the model and that pass's inputs
+Around = Callable[[Any, Mapping[str, Tensor]], contextlib.AbstractContextManager[None]]
 
 
 class _AllTaken(Exception):
@@ -21,7 +26,15 @@ class _AllTaken(Exception):
 
 
 class TappedModel:
-    def __init__(self, model: Model, hooks: Sequence[str], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: Model,
+        hooks: Sequence[str],
+        dtype: torch.dtype,
+        device: torch.device,
+        around: Around = lambda *_: contextlib.nullcontext(),
+    ) -> None:
+        self._around = around
         self.model = model
         self.dtype = dtype
         self.device = device
@@ -36,6 +49,12 @@ class TappedModel:
     def changing_input(self, change: Change) -> RemovableHandle:
         """Change the first block's input, within a `with` block."""
         return Tap("", "input", self.model.width).attach(self.blocks[0], change)
+
+    def run_rows(self, take: Callable[[str, Tensor], None], **inputs: Tensor) -> None:
+        """Run a batch that has a row for each sequence, and hand over the loss too if it is wanted."""
+        output = self.run(self.whole if self.has_loss else self.body, take, **inputs)
+        if self.has_loss:
+            take(LOSS, padded_losses(output.logits, inputs["input_ids"]).flatten(0, 1))
 
     def run(self, module: Any, take: Callable[[str, Tensor], None], **inputs: Any) -> Any:
         """Call `whole` or `body`, and hand over a row for each token. The output is computed only for the loss."""
@@ -53,6 +72,7 @@ class TappedModel:
                 raise _AllTaken
 
         with contextlib.ExitStack() as handles, contextlib.suppress(_AllTaken):
+            handles.enter_context(self._around(self.whole, inputs))  # first, so that the taps see its changes
             for hook, tap in self._taps.items():
                 handles.enter_context(tap.attach(self.blocks[layer_of(hook) or 0], functools.partial(seen, hook)))
             output = module(**inputs, use_cache=False)
