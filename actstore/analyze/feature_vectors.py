@@ -18,7 +18,7 @@ from actstore.notes import note
 from actstore.options import Address, Location, Workers, checked
 from actstore.records import ModelRecord
 from actstore.runtime import Executor
-from actstore.stats import Floats, Moments, Sum
+from actstore.stats import Floats, Moments, Sum, shrunk
 from actstore.store import Selection, Selections, as_list, open_store, store_of
 from actstore.vectors import Vector, mixed_settings, shared_settings
 
@@ -147,18 +147,15 @@ def _way(selection: Selection) -> str:
 def whitened(difference: Floats, moments: Sequence[Moments]) -> Floats:
     """S⁻¹ times a difference of means, at its length. The first moments are the feature's, and the rest a baseline's.
 
-    S is the covariance within the two sets, shrunk towards a multiple of the identity by the oracle approximating
-    shrinkage (OAS) of Chen, Wiesel, Eldar and Hero (2010), in the form that scikit-learn uses.
+    S is the covariance within the two sets, shrunk towards a multiple of the identity.
     """
-    feature, baseline = moments[0], functools.reduce(Moments.merge, moments[1:])
-    count, width = feature.count + baseline.count, len(difference)
+    feature = moments[0]
+    baseline = functools.reduce(Moments.merge, moments[1:])
+    count = feature.count + baseline.count
     covariance = (feature.scatter + baseline.scatter) / count
-    variance, mean_square = np.trace(covariance) / width, np.mean(np.square(covariance))
-    spread = (count + 1) * (mean_square - variance**2 / width)
-    if spread <= 0 or not difference.any():  # the covariance is a multiple of the identity already
+    if not covariance.any() or not difference.any():
         return difference
-    shrinkage = min((mean_square + variance**2) / spread, 1)
-    direction = np.linalg.solve((1 - shrinkage) * covariance + shrinkage * variance * np.eye(width), difference)
+    direction = np.linalg.solve(shrunk(covariance, count), difference)
     return np.asarray(direction * (np.linalg.norm(difference) / np.linalg.norm(direction)))
 
 

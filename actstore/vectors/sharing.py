@@ -19,15 +19,20 @@ _WORDED_SETTINGS = ("system", "template", "chat_template", "chat_option", "where
 
 def public_model(model: ModelRecord) -> ModelRecord:
     """A local model is known by the digest of its weights, so its path can go."""
-    path = PurePath(model.name)
-    return model.model_copy(update={"name": LOCAL + path.name}) if path.is_absolute() else model
+    return model.model_copy(update={"name": _public_name(model.name)})
+
+
+def _public_name(name: str) -> str:
+    path = PurePath(name)
+    return LOCAL + path.name if path.is_absolute() else name
 
 
 def public_term(term: Mapping[str, Any]) -> dict[str, Any]:
+    readout = term["view"]["through"]
     return {
         **_only(term, _OF_A_TERM),
         "selection": "a baseline" if term["weight"] < 0 else "a dataset",
-        "view": _only(term["view"], _OF_A_VIEW),
+        "view": {**_only(term["view"], _OF_A_VIEW), "through": readout and _public_name(readout)},
         "settings": _only(term["settings"], _OF_SETTINGS),
     }
 
@@ -37,9 +42,12 @@ def withheld(settings: Mapping[str, Any]) -> list[str]:
     return [name for name in _WORDED_SETTINGS if settings.get(name)]
 
 
-def picks_tokens(decision: Mapping[str, Any]) -> bool:
+def picks_tokens(decision: Mapping[str, Any], terms: Sequence[Mapping[str, Any]]) -> bool:
     """Whether a probe's thresholds hold only for the tokens that pass a filter, whose words are private."""
-    return bool((decision["view"] or {}).get("where"))
+    view = decision["view"] or {}
+    if "where" in view:
+        return bool(view["where"])
+    return bool(view) and any(term["view"]["filters"] for term in terms)  # 1.1 left the filter to the terms
 
 
 def _only(fields: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import html
 import json
 import math
 import operator
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actstore.drafts import replacing
-from actstore.errors import NotFoundError, UsageError, flag, listing
+from actstore.errors import NotFoundError, UsageError, flag
 from actstore.hooks import (
     OWN_INPUT,
     SITES,
@@ -33,14 +31,12 @@ from actstore.hooks import (
     site_of,
     stored_hook,
 )
-from actstore.notes import note
 from actstore.options import Layers, Names, split_names
 from actstore.records import ModelRecord
-from actstore.results import check_suffix
 from actstore.stats import Floats
-from actstore.vectors import files as vector_files, foreign as foreign_vectors, sharing
+from actstore.vectors import exchange, files as vector_files, sharing
 from actstore.vectors.origins import Decision, complete_term
-from actstore.vectors.preparation import pooling_of, preparation_of
+from actstore.vectors.preparation import pooling_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,8 +83,7 @@ class Vector(Mapping[str, Floats]):
 
     def _checked(self, hook: str, direction: Any) -> Floats:
         values = np.asarray(direction, np.float64)
-        is_of_readout = any(term["view"]["through"] for term in self.terms)
-        width = self.model.width if self.model.weights and site_of(hook) in SITES and not is_of_readout else None
+        width = self.model.width if self.model.weights and site_of(hook) in SITES and not self._readout else None
         if values.shape[-1:] != (values.size,) or width not in (None, values.size):
             raise UsageError(f"The direction at {hook} has shape {values.shape}. Give one of ({width or 'width'},).")
         return values.flatten()
@@ -154,48 +149,7 @@ class Vector(Mapping[str, Floats]):
 
         The file is for other people. It names the model and the method, and holds no filter, prompt or path.
         """
-        suffix = check_suffix(path, vector_files.SUFFIXES)
-        vector = self._for_llama_cpp() if suffix == ".gguf" else self
-        if suffix == ".npy" and len(set(map(len, self.values()))) > 1:
-            raise UsageError(
-                f"The vector's hooks differ in width, so they do not fit in one array. Pick some with {flag('hooks')}."
-            )
-        if suffix != ".parquet" and max(np.abs(d).max() for d in self.values()) > np.finfo(np.float32).max:
-            raise UsageError("The vector's values are too large for float32. Scale it down.")
-        architecture = (self.model.config or {}).get("model_type", "unknown").strip('"')
-        with replacing(path) as draft:
-            vector_files.write(draft, suffix, vector._for_others()._contents(architecture))
-
-    def _for_others(self) -> Vector:
-        withheld = sharing.withheld(preparation_of(self, needed=()))
-        if withheld:
-            options = listing(map(flag, withheld))
-            note(f"The file leaves out the {options} of the vector's texts. Tell its users what they need of that.")
-        decision = self.decision
-        if decision is not None and (withheld or sharing.picks_tokens(decision)):
-            note("The file leaves out the probe's thresholds, since they hold only for tokens that it cannot name.")
-            decision = None
-        terms = tuple(map(sharing.public_term, self.terms))
-        return self._with(model=sharing.public_model(self.model), terms=terms, decision=decision)
-
-    def _for_llama_cpp(self) -> Vector:
-        if self.model.is_encoder:
-            raise UsageError(
-                f"{self.model.name} is an encoder, and llama.cpp adds a control vector only in a decoder. Write a "
-                ".safetensors file instead."
-            )
-        usable = [hook for hook in self if site_of(canonical(hook)) == "resid_post" and layer_of(canonical(hook))]
-        rule = "llama.cpp adds a control vector only to the outputs of blocks (resid_post), from layer 1 on"
-        if not usable:
-            raise UsageError(f"{rule}, and the vector has {describe_hooks(self.hooks)}. Choose other hooks.")
-        if len(usable) > 1 and not self._layers_are_chosen:
-            raise UsageError(
-                f"The vector has {describe_hooks(usable)}, and llama.cpp would add them all at once. Say where to add "
-                f"it with {flag('layers')}; in Python, vector.select(layers=...).save(...)."
-            )
-        if left_out := [hook for hook in self if hook not in usable]:
-            note(f"Left out {describe_hooks(left_out)}, because {rule}.")
-        return self._with(directions={canonical(hook): self[hook] for hook in usable})
+        exchange.save(self, path)
 
     @classmethod
     def load(
@@ -213,31 +167,7 @@ class Vector(Mapping[str, Floats]):
             hook: For a file with one array: the hook of each of its rows, by full names or by a site.
             layers: The layers of that site, as in 0-3,7. Default: all.
         """
-        contents = vector_files.read(Path(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises for ~notes.npy)
-        if contents.about is not None and (hook is not None or layers is not None):
-            raise UsageError(f"{path} already says which hooks it has. Leave out {flag('hook')} and {flag('layers')}.")
-        if contents.about is not None:
-            try:
-                vector = cls._described(contents)
-            except vector_files.MALFORMED:
-                raise UsageError(f"Cannot read {path}: it is damaged. Export the vector again.") from None
-            if model is None:
-                return vector
-            vector._require_model(sharing.public_model(model) if vector._hides_model_path else model)
-            return vector._with(model=model)
-        if not isinstance(model, ModelRecord):
-            raise UsageError(
-                f"{path} does not say which model and hooks its values belong to. Pass model=store.model, and for a "
-                f"single array also {flag('hook')}."
-            )
-        if layers is not None and hook is None:
-            raise UsageError(
-                f"{flag('layers')} says which layers the rows of an array belong to. Add {flag('hook', 'resid_post')}."
-            )
-        vector = cls(foreign_vectors.by_hook(path, contents.arrays, model, hook, layers), model, method="imported")
-        hint = f" It names the architecture {contents.hint!r:.80}." if contents.hint else ""
-        note(f"The file does not record its model, so only its shape was checked against {model.name}.{hint}")
-        return vector
+        return exchange.load(cls, path, model, hook, layers)
 
     def __add__(self, other: Vector) -> Vector:
         """The sum, at the hooks that both have."""
@@ -311,6 +241,11 @@ class Vector(Mapping[str, Floats]):
         return self._name or f"({self.origin or 'a vector'})"
 
     @property
+    def _readout(self) -> str | None:
+        """The name of the readout that its rows were read through, if any."""
+        return next((term["view"]["through"] for term in self.terms if term["view"]["through"]), None)
+
+    @property
     def _hides_model_path(self) -> bool:
         return self.model.name.startswith(sharing.LOCAL)
 
@@ -337,6 +272,13 @@ class Vector(Mapping[str, Floats]):
             raise UsageError(
                 f"The vector was made with {self.model.name}, and this is {other}: {difference}. Make a vector with "
                 "this model."
+            )
+
+    def _require_model_space(self) -> None:
+        if self._readout:
+            raise UsageError(
+                f"The vector was made through {self._readout}, so it is not a direction of the model's own "
+                f"activations. Make it without {flag('through')}."
             )
 
     def _require_direction(self, scale: float = 0) -> None:

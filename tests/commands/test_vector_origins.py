@@ -92,6 +92,15 @@ def test_a_probes_thresholds_do_not_travel_without_their_token_filter(acts, tmp_
         assert (ax.Vector.load(tmp_path / "v.safetensors").decision is not None) == travels
 
 
+def test_a_vector_of_a_readout_travels_but_does_not_steer(acts, tmp_path):
+    vector = analyze.feature_vector(acts["glad"].select(layers=1, through=lambda rows: rows.flip(1)))
+    vector.save(tmp_path / "v.parquet")
+    loaded = ax.Vector.load(tmp_path / "v.parquet", model=acts.model)
+    for call in (lambda: ax.steer(loaded, "Hi"), lambda: loaded.save(tmp_path / "v.gguf")):
+        with pytest.raises(ax.ActstoreError, match="not a direction of the model's own activations"):
+            call()
+
+
 def test_a_control_vector_needs_its_layers_named_and_a_decoder(acts, tmp_path, capsys):
     acts.vectors["all"] = vector = made(acts, "glad", "sad")
     file = tmp_path / "v.gguf"

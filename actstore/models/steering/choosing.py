@@ -59,6 +59,7 @@ def intervention_of(
 
 def steered_hooks(vector: Vector, hooks: Names | None, layers: Layers | None) -> list[str]:
     """Return the vector's hooks that these options mean."""
+    vector._require_model_space()
     if hooks is None:
         sites = {site_of(canonical(hook)) for hook in vector}
         hooks = "*" if len(sites) == 1 and "resid_post" not in sites else "resid_post"
