@@ -30,6 +30,7 @@ steps:
       label: outlook
       group: question
       output: results/heads-probe.csv
+      predictions: results/heads-predictions.csv
       plot: results/heads-probe.png
 
   - vector make:

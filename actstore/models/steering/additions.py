@@ -37,7 +37,7 @@ def steered(model: Any, intervention: Intervention, rows: Tensor | None = None) 
         tokens = intervention.changes(positions.current, positions.prompt_lengths)
         return tokens if rows is None else tokens & rows[:, None]
 
-    with positions.following(hugging_face_model(model)), _attached(model, intervention, changed):
+    with positions.following(hugging_face_model(model)), attached(model, intervention, changed):
         yield
 
 
@@ -54,13 +54,14 @@ def editing(
         blocks: Those of a model that was cut short. What lies past them is not edited.
     """
     changed = intervention.changes(positions, prompt_lengths)
-    return _attached(model, intervention, lambda: changed, blocks)
+    return attached(model, intervention, lambda: changed, blocks)
 
 
 @contextlib.contextmanager
-def _attached(
+def attached(
     model: Any, intervention: Intervention, changed: Callable[[], Tensor], blocks: nn.ModuleList | None = None
 ) -> Iterator[None]:
+    """While it is open, each call of the model is changed at the tokens that `changed` then gives as a mask."""
     taps = taps_of(hugging_face_model(model).config)
     with contextlib.ExitStack() as handles:
         for hook in intervention.hooks:
