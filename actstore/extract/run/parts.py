@@ -28,6 +28,14 @@ _MOST_BYTES_IN_FLIGHT = 1 << 30  # of values that are being written, unless one 
 _LOADING = threading.Lock()
 
 
+def stores_model_here(name: str, identity: ModelRecord) -> Model:
+    """Find a store's model on this node."""
+    model = find_model(name)
+    if difference := identity.difference(ModelRecord(**model.identity)):
+        raise UsageError(f"{name} here is not the store's model: {difference}. Put the same files on every node.")
+    return model
+
+
 @dataclass(frozen=True)
 class Setup:
     """What a worker needs to load its engine. It holds the model's name, since the files may lie elsewhere there."""
@@ -40,12 +48,7 @@ class Setup:
     intervention: Intervention | None = None
 
     def find_model(self) -> Model:
-        model = find_model(self.model)
-        if difference := self.identity.difference(ModelRecord(**model.identity)):
-            raise UsageError(
-                f"{self.model} here is not the store's model: {difference}. Put the same files on every node."
-            )
-        return model
+        return stores_model_here(self.model, self.identity)
 
     def engine(self) -> Engine:
         with _LOADING:
