@@ -29,6 +29,8 @@ from .provenance import (
     identities as identities,
     selection_of as selection_of,
     shared_hook as shared_hook,
+    splits_texts as splits_texts,
+    whole_texts as whole_texts,
 )
 from .queries import query as query
 from .reconstructions import reconstruction as reconstruction

@@ -98,7 +98,8 @@ def classify(
     """
     vector = _only_vector(vector)
     stored = [] if datasets is None else as_list(datasets)
-    if sum((bool(stored), text is not None, inputs is not None)) != 1:
+    texts = [text] if isinstance(text, str) else list(text or ())
+    if sum((bool(stored), bool(texts), inputs is not None)) != 1:
         raise UsageError(f"Give one thing to score: stored datasets, {flag('text')} or {flag('inputs')}.")
     if stored and (model is not None or device != "auto"):
         unused = flag("device") if model is None else flag("model")
@@ -110,9 +111,8 @@ def classify(
     if seed is not None and sample is None:
         raise UsageError(f"{flag('seed')} only decides which texts {flag('sample')} draws. Give both, or neither.")
     saved = Saved.read(threshold, vector)
-    view = saved.completed(
-        {"pool": pool, "per": per, "keep_first": keep_first, "keep_massive": keep_massive, "center_rows": center_rows}
-    )
+    pooling = {"pool": pool, "per": per, "keep_first": keep_first, "keep_massive": keep_massive}
+    view = saved.completed({**pooling, "center_rows": center_rows}, stored)
     if hooks is None and layers is None and saved.hooks and all(s.has_all_hooks for s in stored):
         hooks = saved.hooks
     selecting = {**view, "hooks": hooks, "layers": layers, "where": where, "sample": sample, "seed": seed}
@@ -121,7 +121,7 @@ def classify(
     if stored:
         selections = [_selected(selection, selecting, vector) for selection in stored]
         return _classify(vector, selections, positive, saved, fpr, Executor(workers, address))
-    new = inputs if text is None else pa.array([text] if isinstance(text, str) else list(text), pa.large_string())
+    new = pa.array(texts, pa.large_string()) if texts else inputs  # a list could be taken for paths
     running = {"model": model_of(vector, model).name, "device": device, "workers": workers, "address": address}
     selecting |= {"hooks": vector._menu().pick(hooks, layers), "layers": None, "pool": view["pool"] or _pool(vector)}
     with temporary_dataset(new, vector, saved.where, selecting, running) as (selection, notes):

@@ -102,10 +102,8 @@ class LabelledTexts:
         scores = self._scores(hook)
         threshold = chosen_threshold(scores, self.labels, fpr)
         decided = None if self._folds is None else held_out_decisions(scores, self.labels, self._folds, fpr)
-        if fpr is not None and decided is not None:
-            decided[self.labels] = scores[self.labels] >= threshold  # the negatives alone chose it
         held_out = self._auc(scores, self._held_out) | self._rates(decided, self._held_out)
-        if fpr is not None:
+        if fpr is not None:  # the negatives alone chose it
             held_out |= self._passing("recall", scores >= threshold, self._held_out & self.labels)
         seen = self._auc(scores, ~self._held_out) | self._rates(scores >= threshold, np.ones(len(scores), bool))
         return {"threshold": threshold, **measures.side_by_side(held_out, seen)}

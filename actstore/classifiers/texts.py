@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from actstore.analyze import identities, pooled
+from actstore.analyze import identities, pooled, splits_texts, whole_texts
 from actstore.classifiers.token_filters import text_filters
 from actstore.errors import UsageError, flag
 from actstore.notes import note
@@ -17,7 +17,7 @@ _SHARED_TEXT = pd.StringDtype("python", na_value=np.nan)  # its rows refer to Py
 
 
 def by_text(selections: Sequence[Selection], default: Pool) -> list[Selection]:
-    """With a row for each text, even one that was split for its length. Windows that were asked for stay apart."""
+    """With a row for each text, even one that was split for its length. Windows and samples stay apart."""
     selections = [one.select(per="document") if _may_be_split(one) else one for one in pooled(selections, default)]
     for selection in selections:
         selection.union.require_rows()
@@ -28,18 +28,21 @@ def by_text(selections: Sequence[Selection], default: Pool) -> list[Selection]:
 def _may_be_split(selection: Selection) -> bool:
     if selection.view.per is not None:
         return False
-    records = [dataset.record for dataset in selection.union.datasets if not dataset.record.is_imported]
-    unwindowed = [record for record in records if record.settings.get("window") is None]
-    if len(unwindowed) == len(records):
-        return bool(records)
-    if any(record.sequences > record.documents for record in unwindowed):
-        raise UsageError(f"{selection.name} joins windows with long texts that were split. Name its datasets apart.")
+    records = [dataset.record for dataset in selection.union.datasets]
+    if all(map(splits_texts, records)):
+        return True
+    if any(splits_texts(record) and record.sequences > record.documents for record in records):
+        raise UsageError(
+            f"{selection.name} joins texts that were split for their length with windows, samples or imported rows. "
+            "Name its datasets apart."
+        )
     return False
 
 
 def unit_key(selection: Selection) -> str:
     """The column that numbers its texts."""
-    return DOCUMENT_KEY if selection.view.per == "document" else SEQUENCE_KEY
+    is_joined = selection.view.per == "document" and not selection.record.settings.get("generate")
+    return DOCUMENT_KEY if is_joined else SEQUENCE_KEY
 
 
 def numbers_of_texts(selection: Selection, key: str) -> Integers:
@@ -81,14 +84,18 @@ def identified(
 def listed_columns(selection: Selection, *more: str) -> pd.DataFrame:
     """What a table of its rows shows of each. However often a row is repeated, its long texts are held once."""
     per = [selection.view.per] if selection.view.per else []
-    of_tokens = ["position", "token", *selection.union.token_columns] if selection.per_token else ["text", *per]
-    names = list(dict.fromkeys(["dataset", "sequence", "document", *of_tokens, *selection.union.own_columns, *more]))
+    of_tokens = ["position", "token", *selection.union.token_columns] if selection.per_token else per
+    names = [SEQUENCE_KEY, "dataset", "sequence", "document", *of_tokens, *selection.union.own_columns, *more]
+    names = list(dict.fromkeys(names))
     tables = []
     for piece in selection.pieces(names):
         table = selection.frame(names, [piece])
         texts = [name for name, column in table.items() if isinstance(column.dtype, pd.StringDtype)]
         tables.append(table.astype(dict.fromkeys(texts, _SHARED_TEXT)))
     table = stacked(tables)
+    keys = table.pop(SEQUENCE_KEY)
+    if not selection.per_token and "text" not in table:
+        table.insert(3, "text", pd.array(whole_texts(selection).loc[keys], _SHARED_TEXT))
     return table if selection.union.has_several else table.assign(dataset=selection.name)
 
 

@@ -24,9 +24,9 @@ Threshold = Annotated[
     ),
 ]
 _OF_ANY_RELEASE = ("pool", "keep_first", "center_rows")
-_VIEW = (*_OF_ANY_RELEASE, "per", "keep_massive", "readout", "minus")
 _OF_THE_VECTOR = ("vector_norm", "vector_mark")
-RECORDED = (*_VIEW, "where", *_OF_THE_VECTOR, "chosen_on")  # the columns that a result has for later runs
+# The columns that a result has for later runs
+RECORDED = (*_OF_ANY_RELEASE, "per", "keep_massive", "readout", "minus", "where", *_OF_THE_VECTOR, "chosen_on")
 
 
 def view_of(selections: Sequence[Selection]) -> dict[str, Any]:
@@ -38,15 +38,23 @@ def view_of(selections: Sequence[Selection]) -> dict[str, Any]:
         "keep_first": is_reduced and first.includes_first,
         "center_rows": first.view.center_rows,
         "per": "" if first.view.per in (None, "document") else first.view.per,
-        "keep_massive": is_reduced and first.view.keep_massive,
+        "keep_massive": is_reduced and (first.view.keep_massive or _stored_with_massive_rows(first)),
         "readout": "" if first.readout is None else first.readout.digest or first.readout.name,
         "minus": first.view.minus is not None,
         "where": token_filter(selections),
     }
 
 
+def _stored_with_massive_rows(selection: Selection) -> bool:
+    extractions = selection.union.first.extractions
+    return selection.record.pooling == "mean" and not any(extraction.cutoffs for extraction in extractions)
+
+
 def require_alike(selections: Sequence[Selection]) -> None:
-    if len({tuple(view_of([selection])[name] for name in _VIEW) for selection in selections}) > 1:
+    views = [
+        view_of([selection]) | {"where": "", "keep_massive": selection.view.keep_massive} for selection in selections
+    ]
+    if any(view != views[0] for view in views):
         raise UsageError(
             f"The datasets are pooled, centred or read differently, so their scores are not comparable. Select them "
             f"alike, as with {flag('pool')}."
@@ -106,11 +114,13 @@ class Saved:
                 f"The column chosen_on of the thresholds is damaged. Choose them again with {flag('positive')}."
             ) from None
 
-    def completed(self, view: dict[str, Any]) -> dict[str, Any]:
+    def completed(self, view: dict[str, Any], stored: Sequence[Selection]) -> dict[str, Any]:
         """The options of a selection, with those that were not given as the thresholds had them."""
         line = self._any_line
         if line and "keep_massive" not in line:  # before 2.0, means took massive rows in
             line = {**line, "keep_massive": line["pool"] == "mean"}
+        if any(selection.record.pooling == "mean" for selection in stored):  # that was settled when they were stored
+            line = {**line, "keep_massive": False}
         own = {name: value for name, value in line.items() if value and value != "pooled"}
         return {name: given or own.get(name, given) for name, given in view.items()}
 
@@ -125,8 +135,7 @@ class Saved:
                     f"The thresholds were chosen with another {flag(option)}, or none. Use the same here, or give a "
                     f"number with {flag('threshold')}."
                 )
-        # A stored mean cannot be asked to keep massive rows, so only a wish to keep them can be wrong.
-        for name in (*_OF_ANY_RELEASE, "per", *(["keep_massive"] if view["keep_massive"] else [])):
+        for name in (*_OF_ANY_RELEASE, "per", *(["keep_massive"] if selections[0].view.keep_massive else [])):
             if name in line and (view[name] or None) != (line[name] or None):
                 raise UsageError(
                     f"The thresholds were chosen with {name} {line[name] or False}, not {view[name] or False}. Use "

@@ -39,6 +39,7 @@ def token_filter_of_terms(terms: Sequence[Mapping[str, Any]]) -> str:
 def _token_conditions(term: Mapping[str, Any]) -> list[str]:
     settings = term["settings"]
     of_tokens = {*_OF_ANY_TOKEN, *(_OF_CHAT_TOKENS if settings.get("chat") else ())}
+    of_tokens.update(["generated"] if settings.get("generate") else [])
     of_tokens.add(str(settings.get("token_labels")).lower())
     later = (options.get("where") for options in term["view"]["later"])
     filters = [*term["view"]["filters"], *later, settings.get("where")]

@@ -30,6 +30,7 @@ def test_a_text_that_was_split_has_one_score_and_windows_stay_apart(store, stori
         ax.extract_activations(store, table, name=keep, keep=keep, layers=1, dtype="float32", shard_rows=64)
         np.testing.assert_allclose(ax.classify(vector, store[keep]).table["score"], expected, rtol=1e-4)
         assert ax.classify(vector, store[keep], positive="genre = 'fantasy'").table["rows"][0] == 10
+        assert ax.classify(vector, store[keep]).table["text"].tolist() == texts
         assert ax.probe(store[keep], label="genre").table["rows"][0] == 10
     np.testing.assert_allclose(ax.classify(vector, text=texts).table["score"], expected, rtol=1e-4)
     highest = [max((rows[1:] @ vector[HOOK]).max() for rows in pieces) for pieces in tokens]

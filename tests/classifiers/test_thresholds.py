@@ -136,3 +136,14 @@ def test_a_probe_knows_what_its_rows_were_read_through(store, stories, tiny):
             ax.classify(store.vectors["p"], **texts)
         with pytest.raises(ax.ActstoreError, match="chosen with another `through`"):
             ax.classify(store.vectors["p"], **texts, through=lambda rows: rows[:, :10])
+
+
+def test_a_probe_of_stored_means_knows_whether_they_had_massive_rows(store, stories):
+    for name, keep_massive in {"with": True, "without": False}.items():
+        ax.extract_activations(store, stories, name=name, keep="mean", keep_massive=keep_massive, layers=1)
+        ax.probe(store[name], label="genre", save=name)
+    for name in ("with", "without"):
+        assert store.vectors[name].decision["view"]["keep_massive"] == (name == "with")
+        (line,) = ax.classify(store.vectors[name], inputs=stories, positive=FANTASY).records()
+        assert line["keep_massive"] == (name == "with")
+        assert "positive" in ax.classify(store.vectors[name], [store["with"], store["without"]]).table
