@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from actstore.errors import DamagedError, NotFoundError, flag, message_of
+from actstore.errors import DamagedError, NotFoundError, UsageError, flag, message_of
 from actstore.options import Address, Device, Location, Workers, checked
 from actstore.records import ModelRecord
 from actstore.results import Result
@@ -85,6 +85,9 @@ def verify(
 
     from actstore.runtime import Executor
 
+    unused = ["model"] * (model is not None) + ["device"] * (device != "auto")
+    if unused and not repair:
+        raise UsageError(f"{flag(unused[0])} is only used by {flag('repair', True)}. Add that, or leave it out.")
     opened, executor = open_store(store), Executor(workers, address)
     with executor.session():
         problems = _problems(opened, executor)

@@ -148,3 +148,9 @@ def test_remove_takes_all_of_a_dataset_in_any_state_and_nothing_else(place, patt
     for name in ("a", "", ".", "a.b/.."):
         with pytest.raises(NotFoundError, match=r"it has a\.b"):
             ax.remove(place, name)
+
+
+@pytest.mark.parametrize("option", ["model", "device"])
+def test_the_options_of_a_repair_are_refused_without_one(original, option):
+    with pytest.raises(UsageError, match=f"`{option}` is only used by `repair=True`"):
+        ax.verify(original, **{option: "cpu"})

@@ -45,9 +45,13 @@ class RowColumns:
 
         if any(map(self.names.is_of_tokens, columns)):
             return evaluate(predicate, self.table(columns, shared=self.texts_among(columns)))
-        # Judging each sequence once spares judging it again for every token.
-        values = {name: self._of_sequences(name) for name in columns or ["token_count"]}
-        return evaluate(predicate, pa.table(values))[self.owners]
+        return self.passing_sequences(predicate, columns)[self.owners]
+
+    def passing_sequences(self, predicate: str, columns: Sequence[str]) -> Flags:
+        """Which of `sequences` pass a filter that reads no column of tokens."""
+        from actstore.store.read.filters import evaluate
+
+        return evaluate(predicate, pa.table({name: self._of_sequences(name) for name in columns or ["token_count"]}))
 
     def texts_among(self, columns: Sequence[str]) -> list[str]:
         """Those of the columns that hold a text for each sequence."""
