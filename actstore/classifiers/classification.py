@@ -116,7 +116,8 @@ def classify(
     if hooks is None and layers is None and saved.hooks and all(s.has_all_hooks for s in stored):
         hooks = saved.hooks
     selecting = {**view, "hooks": hooks, "layers": layers, "where": where, "sample": sample, "seed": seed}
-    selecting["through"] = None if through is None else readout_of(through, vector.model, model and str(model))
+    moved_to = None if model is None else str(model)
+    selecting["through"] = None if through is None else readout_of(through, vector.model, moved_to)
     _require_its_readout(vector, [selection.readout for selection in stored] or [None], selecting["through"])
     if stored:
         selections = [_selected(selection, selecting, vector) for selection in stored]
