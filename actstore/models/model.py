@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
@@ -17,7 +19,7 @@ from tokenizers import Tokenizer
 from actstore.errors import UsageError, flag
 from actstore.models import files
 from actstore.models.identity import settings_of, tokenizer_digest
-from actstore.records import is_encoder
+from actstore.records import ModelRecord, is_encoder
 
 DEFAULT_MODEL = "gpt2"
 GPT2_ACTIVATIONS = {"gelu_new": "tanh_gelu", "gelu_pytorch_tanh": "tanh_gelu", "gelu": "gelu"}  # to our names
@@ -304,8 +306,14 @@ class Model:
         )
 
 
-def find_model(name: str, *, download: bool = True) -> Model:
-    """A model or a LoRA adapter: its folder, or `NAME` or `NAME@REVISION` on the Hugging Face Hub."""
+def find_model(name: str, *, download: bool = True, commit: str | None = None) -> Model:
+    """A model or a LoRA adapter: its folder, or `NAME` or `NAME@REVISION` on the Hugging Face Hub.
+
+    A `commit` that was recorded for the name is preferred, since a branch may have moved since.
+    """
+    if commit and not Path(name).is_absolute():
+        with contextlib.suppress(UsageError):  # a cache may hold the same weights under another commit
+            return dataclasses.replace(find_model(f"{name.partition('@')[0]}@{commit}", download=download), name=name)
     name, folder = files.find_folder(name, download)
     if not (folder / files.ADAPTER_CONFIG).is_file() or not files.adapter_weights(folder):
         return Model(name, folder)
@@ -329,6 +337,11 @@ def find_model(name: str, *, download: bool = True) -> Model:
     if not files.weight_files(base):
         raise UsageError(f"{name} is an adapter for another adapter, {base_name}. Merge that one with peft first.")
     return Model(name, folder if _has_tokenizer(folder) else base, base, folder)
+
+
+def recorded_model(record: ModelRecord, instead: object = None) -> Model:
+    """Return the model of a store or a vector at its recorded commit, or the one that the user names instead."""
+    return find_model(str(instead)) if instead else find_model(record.name, commit=record.commit)
 
 
 def _joined(digests: Iterable[str]) -> str:

@@ -15,7 +15,7 @@ import actstore as ax
 from actstore.errors import UsageError
 from actstore.models import files
 from actstore.models.devices import gpu_fault
-from actstore.models.model import NO_LIMIT, find_model
+from actstore.models.model import NO_LIMIT, find_model, recorded_model
 from actstore.records import ModelRecord
 from tests.models.checkpoints import alone, save
 from tests.models.shrinking import save_shrunk
@@ -74,6 +74,26 @@ def test_fp8_is_widened_even_where_the_gpu_could_multiply_it(tmp_path, monkeypat
 def test_other_quantised_weights_are_refused(tmp_path, scale_name, settings, words):
     in_fp8(tmp_path / "m", scale_name, settings)
     assert_refused(tmp_path / "a", tmp_path / "m", words)
+
+
+def test_mxfp4_is_widened(tmp_path):
+    folder = save(tmp_path / "m", "gpt_oss", torch.bfloat16, intermediate_size=64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    weights = {name: weight.clone() for name, weight in load_file(f"{folder}/model.safetensors").items()}
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        powers = torch.randint(-5, -2, codes.shape[:-1])
+        meant = torch.cat([magnitudes, -magnitudes])[codes] * 2.0 ** powers[..., None]
+        model.get_parameter(name).data = meant.flatten(2).transpose(1, 2).contiguous()
+        weights[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+        weights[f"{name}_scales"] = (powers + 127).byte()
+    theirs = np.vstack([alone(model, ids)[FIRST] for ids in SEQUENCES])
+    save_file(weights, tmp_path / "quantised")
+    shutil.move(tmp_path / "quantised", tmp_path / "m/model.safetensors")
+    change(tmp_path / "m/config.json", quantization_config={"quant_method": "mxfp4"})
+    assert row_error(extracted(tmp_path / "a", folder).to_numpy(), theirs) < 1e-4
 
 
 def add_tensors(folder, *names):
@@ -188,6 +208,9 @@ def test_a_store_records_the_commit_and_names_it_once_the_branch_has_moved(xet_c
     with pytest.raises(UsageError, match=f"weights differ .it was someone/model@{COMMIT}"):
         extracted(tmp_path / "a", xet_cache, hooks="mlp_out")
     assert "blocks.0.hook_mlp_out" in extracted(tmp_path / "a", f"someone/model@{COMMIT}", hooks="mlp_out").hooks
+    stored = ax.open_store(tmp_path / "a").model
+    assert recorded_model(stored).weights == stored.weights
+    assert find_model(stored.name, commit="e2" * 20).folder.name == "d1" * 20
 
 
 def test_a_file_that_is_merely_named_like_a_digest_is_read(tmp_path):

@@ -30,7 +30,7 @@ _LOADING = threading.Lock()
 
 def stores_model_here(name: str, identity: ModelRecord) -> Model:
     """Find a store's model on this node."""
-    model = find_model(name)
+    model = find_model(name, commit=identity.commit)
     if difference := identity.difference(ModelRecord(**model.identity)):
         raise UsageError(f"{name} here is not the store's model: {difference}. Put the same files on every node.")
     return model

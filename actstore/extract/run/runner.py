@@ -48,7 +48,7 @@ class Runner:
     def _setup(self, record: DatasetRecord, extraction: ExtractionRecord) -> Setup:
         products = record.products or products_for(record.precision, self._on_gpu)
         identity = ModelRecord(**self.model.identity)
-        return Setup(identity.pinned, identity, tuple(extraction.hooks), products, self._device, record.intervention)
+        return Setup(self.model.name, identity, tuple(extraction.hooks), products, self._device, record.intervention)
 
     def _engine(self, setup: Setup) -> Engine:
         if setup not in self._loaded:
