@@ -32,7 +32,7 @@ from actstore.interventions.tables import Findings, hidden_columns
 from actstore.interventions.trials import Outcome, Trial, TrialKind, units_of
 from actstore.models import At, Intervention, Mode, PrecisionOption, SteeredHooks
 from actstore.notes import note
-from actstore.options import Address, Count, Device, Inputs, Layers, Number, Seed, Workers, checked
+from actstore.options import Address, Count, Device, Inputs, Layers, Number, Seed, Workers, checked, options_of
 from actstore.results import Result
 from actstore.runtime import Executor
 from actstore.store import Selection, Selections, Store, as_list, open_store
@@ -168,6 +168,10 @@ def sweep(
             note(about)
         elif against is not None:
             raise UsageError(f"{flag('against')} trains the default judge, and you gave your own. Leave one out.")
+    else:
+        _refuse_sampling(temperature=temperature, top_p=top_p, frequency_penalty=frequency_penalty)
+        if not directions:  # with controls, these size the sample of the feature's own texts
+            _refuse_sampling(samples=samples, max_new_tokens=max_new_tokens)
 
     scored: dict[TrialKind, list[Passage]] = {}
     if questions:
@@ -223,6 +227,15 @@ def sweep(
     for sentence in conclusions:
         note(sentence)
     return Result(table, hidden=hidden_columns(table), details=findings.details(), kind="sweep")
+
+
+def _refuse_sampling(**options: float) -> None:
+    for name, value in options.items():
+        if value != options_of(sweep)[name].default:
+            raise UsageError(
+                f"{flag(name)} is for generated texts, and with {flag('choices')} alone none are generated. Leave it "
+                f"out, or add {flag('prompts')}."
+            )
 
 
 def _judge(outcomes: Mapping[Setting, Outcome], prompts: Sequence[str], judge: Judge | None) -> None:

@@ -23,7 +23,12 @@ def swept(tmp_path_factory, tiny, stories):
     ax.extract_activations(folder, stories, name="stories", model=tiny, hooks=HOOKS[0])
     store = ax.open_store(folder)
     vector = analyze.feature_vector(store["stories[genre = 'fantasy']"], baseline=store["stories"])
-    return lambda **options: ax.sweep(store, vector, **{"coefficients": [0, 6], "max_new_tokens": 3} | options)
+
+    def sweep(**options):
+        short = {} if "choices" in options else {"max_new_tokens": 3}
+        return ax.sweep(store, vector, **{"coefficients": [0, 6], **short, **options})
+
+    return sweep
 
 
 def is_even(texts):
@@ -46,6 +51,12 @@ def test_copies_of_a_text_narrow_no_interval(swept, prompts):
 def test_copies_of_a_question_or_of_a_neutral_text_narrow_no_interval(swept):
     few, many = (swept(choices=CHOICES * count, neutral=["rain fell", "rates rose", "no"] * count) for count in (1, 5))
     pd.testing.assert_frame_equal(many.table, few.table, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["temperature", "samples"])
+def test_an_option_of_sampling_is_refused_where_nothing_is_sampled(swept, name):
+    with pytest.raises(ax.ActstoreError, match=f"`{name}` is for generated texts"):
+        swept(choices=CHOICES, **{name: 2})
 
 
 def test_changes_and_perplexities_have_students_interval_over_prompts(swept):
