@@ -72,8 +72,11 @@ def flag(name: str, value: object = None) -> str:
 
 @contextmanager
 def speaking_to(audience: Audience) -> Iterator[None]:
-    """Word the notes that are made within this, and the errors that are raised from it, for this audience."""
-    token = _audience.set(audience)
+    """Word the notes that are made within this, and the errors that are raised from it, for this audience.
+
+    A command that a page runs still speaks to the page.
+    """
+    token = _audience.set("page" if _audience.get() == "page" else audience)
     try:
         yield
     except ActstoreError as error:  # it may have been raised on another thread, or on a worker

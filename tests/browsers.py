@@ -1,11 +1,15 @@
-"""Headless Chromium. A test fails if its page raises an error, or asks for anything but its own file or server."""
+"""Chromium without a GPU. A test fails if its page raises an error, or asks for anything but its own file or server."""
 
+import base64
+import io
 import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pytest
+from PIL import Image
 
 MARKUP = '</script><img src=x onerror="document.title=1"> &amp; {{7*7}}'
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -19,7 +23,7 @@ def chromium():
     if program is None:
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--enable-unsafe-swiftshader"])
+        yield playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--disable-gpu", "--disable-3d-apis"])
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +59,19 @@ def phone(browser):
 def is_unclipped(page):
     """Whether the page, and everything on it that could scroll, fits the screen's width."""
     return page.evaluate(
-        """[...document.querySelectorAll('html, main *, body > *')].every(one => one.closest('.frame, select, input')
-        || one.getBoundingClientRect().right <= innerWidth
-        && (!one.clientWidth || one.scrollWidth <= one.clientWidth + 1))"""
+        """[...document.querySelectorAll('html, main *, body > *')].every(one => !one.checkVisibility()
+        || one.closest('.frame, .grid > *, select, input') || one.getBoundingClientRect().right <= innerWidth
+        && (!one.clientWidth || one.matches('.grid, h1') || one.scrollWidth <= one.clientWidth + 1))"""
+    )
+
+
+def is_in_view(locator):
+    """Whether its top lies on the screen, with nothing over it."""
+    return locator.first.evaluate(
+        """one => {
+            const { left, top, width, height } = one.getClientRects()[0];
+            return one.contains(document.elementFromPoint(left + width / 2, top + Math.min(height / 2, 8)));
+        }"""
     )
 
 
@@ -67,15 +81,26 @@ class Map:
     script: str  # gives the page's PointMap
 
     def get(self, member):
-        self.page.locator(".plot .main-svg").first.wait_for()
+        self.page.locator(".frame").first.wait_for()
         return self.page.evaluate(f"{self.script}.{member}")
 
     def pixel(self, index):
         """Where a point lies on the screen."""
-        x, y = self.get(f"pixels()({index})")
+        x, y = self.get(f"plane.pixelOf({index})")
         self.page.locator(".frame").scroll_into_view_if_needed()
-        box = self.page.locator(".plot").bounding_box()
+        box = self.page.locator(".frame").bounding_box()
         return box["x"] + x, box["y"] + y
+
+    def painted(self):
+        """The canvas, as (height, width, RGBA)."""
+        self.page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        content = self.get("plane.canvas.toDataURL()").partition(",")[2]
+        return np.asarray(Image.open(io.BytesIO(base64.b64decode(content))))
+
+    def color_at(self, index):
+        painted = self.painted()
+        x, y = self.get(f"plane.pixelOf({index})")
+        return painted[int(y), int(x)].tolist()
 
     def hover(self, index):
         self.page.mouse.move(*self.pixel(index))

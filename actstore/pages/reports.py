@@ -18,7 +18,7 @@ from actstore.errors import UsageError
 from actstore.hooks import canonical, layer_of, parse_layers
 from actstore.models import find_model
 from actstore.options import Address, Layers, Location, Names, Workers, checked, split_names
-from actstore.plots import image, makes_colors, map_data, plot, render, short
+from actstore.plots import image, is_numbers, makes_colors, map_data, plot, render, short
 from actstore.printing import visible_token
 from actstore.results import Result, check_suffix
 from actstore.runtime import Executor
@@ -41,6 +41,16 @@ _ABOUT = {
     "one position. A smooth curve and a low rank mean that position is held in a few directions.",
     "Vectors": "A vector is a direction that sets some texts apart from others. These are the tokens whose input "
     "embeddings point most along it, which hint at its meaning. ␣ is a space, and \\xe5 is one byte of a character.",
+}
+
+_MEASURES = {
+    "rank": "How many directions of the position vectors stand out from noise.",
+    "stable rank": "Their summed squared singular values over the largest one. Near 1, one direction dominates.",
+    "relative norm": "The size of the position vectors beside that of the rows. Near 1, position is most of a row.",
+    "low frequency": "How smoothly they change with position. Near 1, they trace a slow curve.",
+    "incoherence": "The mean absolute cosine between a position vector and a window's mean. Near 0, position and "
+    "content lie in different directions.",
+    "max incoherence": "The largest of those cosines.",
 }
 
 T = TypeVar("T")
@@ -99,11 +109,14 @@ def report(
         blocks = {title: _or_why_not(make) for title, make in sections.all(names).items()}
     page = render(
         "report.html",
-        has_map=any(block.map for block in blocks["t-SNE"]),
         title=f"Store {Path(store.location).name}",
         model=store.model.name,
         version=__version__,
-        sections=[{"title": title, "about": _ABOUT[title], "blocks": some} for title, some in blocks.items() if some],
+        sections=[
+            {"title": title, "about": _ABOUT[title], "terms": _MEASURES if title == "Geometry" else {}, "blocks": some}
+            for title, some in blocks.items()
+            if some
+        ],
     )
     with replacing(output) as draft:
         draft.write_bytes(page)
@@ -223,7 +236,7 @@ class _Sections:
             notes = [note.partition(" For more")[0] for note in result.notes]
             if pool != "mean":
                 notes.append(f"These datasets store one row for each text ({pool}), so that row is mapped.")
-            yield _Panel(map=map_data(table, columns), notes=notes)
+            yield _Panel(", ".join(one.name for one in group), map=map_data(table, columns), notes=notes)
 
     def _geometry(self) -> Iterator[_Panel]:
         for selection in self.selections:
@@ -277,9 +290,9 @@ def _with_own_columns(table: pd.DataFrame, group: Sequence[Selection]) -> tuple[
     if tables:
         table = table.merge(pd.concat(tables), how="left", on=["dataset", "sequence"])
     offered = [name for name in table if name.endswith(" ") and makes_colors(table[name])]
-    offered.sort(key=lambda name: pd.api.types.is_numeric_dtype(table[name]))  # labels first
+    offered.sort(key=lambda name: is_numbers(table[name]))  # labels first
     for name in offered:
-        if not pd.api.types.is_numeric_dtype(table[name]):
+        if not is_numbers(table[name]):
             lacks_column = table[name].isna().groupby(table["dataset"]).transform("all")
             table[name] = table[name].astype(object).mask(lacks_column, table["dataset"] + f" (no {name.strip()})")
     return table, [*offered, "dataset"] if len(group) > 1 or not offered else offered

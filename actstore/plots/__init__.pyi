@@ -1,4 +1,4 @@
-from .colorings import Coloring as Coloring, makes_colors as makes_colors
+from .colorings import Coloring as Coloring, as_text as as_text, is_numbers as is_numbers, makes_colors as makes_colors
 from .figures import plot as plot
 from .maps import map_data as map_data
 from .pages import image as image, render as render

@@ -9,11 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
-from actstore.plots.colorings import Coloring
-from actstore.plots.planes import plane
+from actstore.plots.colorings import MOST_CLASSES, Coloring, as_text, is_numbers
+from actstore.plots.planes import passages_of, plane
 from actstore.plots.style import Figure, label_axes, legend, panels, series_style, short, text
 
 _NO_VALUE = {"color": "#b9c0c8", "marker": "X"}
+_FAINT = {"color": "#d5dae0", "marker": "o"}
+_OTHERS = "(others)"
 
 
 def _maps(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -48,18 +50,28 @@ def pca(table: pd.DataFrame) -> Figure:
     return figure
 
 
+def _with_few_classes(column: pd.Series) -> pd.Series:
+    """A printed legend holds only so many, so the rarest become one class."""
+    if is_numbers(column) or column.nunique() <= MOST_CLASSES:
+        return column
+    named = as_text(column)
+    return named.where(named.isna() | named.isin(named.value_counts().index[: MOST_CLASSES - 1]), _OTHERS)
+
+
 def _scatter(table: pd.DataFrame) -> tuple[Figure, list[Axes]]:
-    coloring = Coloring.of(color_name(table), table["color" if "color" in table else "dataset"])
+    coloring = Coloring.of(color_name(table), _with_few_classes(table["color" if "color" in table else "dataset"]))
+    names = dict(enumerate(coloring.classes or []))
     scale = ScalarMappable(Normalize(coloring.low, coloring.high), "viridis")
     maps, dots = _maps(table.assign(code=coloring.codes, color=coloring.values)), {}
     figure, axes = panels(len(maps), (2.6, 2.6))
     for one, (title, rows) in zip(axes, maps.items(), strict=True):
         size = float(np.clip(3000 / len(rows), 3, 24))
         for code, some in rows.groupby("code"):
-            style = _NO_VALUE if code < 0 else series_style(code)
+            style = _NO_VALUE if code < 0 else _FAINT if names.get(code) == _OTHERS else series_style(code)
             color = scale.to_rgba(some["color"].to_numpy(float)) if coloring.values and code == 0 else style["color"]
             options: dict[str, Any] = {
                 "marker": style["marker"],
+                "zorder": 2 - len(some) / len(rows),  # a large class must not hide a small one
                 "lw": 0,
                 "alpha": 0.8,
                 "rasterized": len(table) > 20_000,
@@ -68,7 +80,8 @@ def _scatter(table: pd.DataFrame) -> tuple[Figure, list[Axes]]:
         one.set_title(text(title))
     if coloring.values:
         figure.colorbar(scale, ax=axes, label=text(coloring.name), extend="both" if coloring.clipped else "neither")
-    names = {**dict(enumerate(coloring.classes or [])), **({-1: "no value"} if -1 in dots else {})}
+    if -1 in dots:
+        names[-1] = "no value"
     if names:
         legend(figure, [dots[code] for code in names], list(names.values()), coloring.name)
         for handle in figure.legends[0].legend_handles:
@@ -82,9 +95,12 @@ def map_data(table: pd.DataFrame, columns: Sequence[str] = ()) -> dict[str, Any]
     identity = [name for name in ("source", "dataset", "sequence", "position") if name in table]
     table = table.assign(point=table.groupby(identity, sort=False, dropna=False).ngroup())
     points = table.drop_duplicates("point")
+    places = points.filter(["dataset", "sequence", "position"]).to_dict("records")
     return {
-        "texts": points["text"].astype(object).fillna("").tolist(),
-        "origins": [f"{name}, sequence {n}" for name, n in zip(points["dataset"], points["sequence"], strict=True)],
+        "passages": [
+            passage | {name: value for name, value in place.items() if pd.notna(value)}
+            for passage, place in zip(passages_of(points), places, strict=True)
+        ],
         "colorings": [
             vars(Coloring.of(color_name(table) if name == "color" else name.strip(), points[name])) for name in columns
         ],

@@ -19,10 +19,8 @@ def _templates() -> jinja2.Environment:
     return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
 
 
-def render(template: str, *, has_map: bool, **values: Any) -> bytes:
-    """Only a page with a map carries Plotly, which takes 5 MB."""
-    own = (files("actstore.plots") / "templates/page.js").read_text(encoding="utf-8")
-    script = map_script() + own if has_map else own
+def render(template: str, **values: Any) -> bytes:
+    script = map_script() + (files("actstore.plots") / "templates/page.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = _templates().get_template(template).render(script=script, script_digest=digest, **values)
     return page.encode(errors="replace")

@@ -53,6 +53,9 @@ def test_the_report_has_every_section_explained_and_its_pictures_load(page, open
     assert page.locator("h2").all_text_contents() == sections
     assert all(text.count(". ") >= 1 for text in page.locator("h2 + p").all_text_contents())
     assert page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth > 0)") == [True] * 3
+    assert page.locator("h3:has(+ .saved-map)").all_inner_texts() == ["stories, windows"]
+    measures = page.locator("table").last.locator("th").all_inner_texts()
+    assert page.locator("dt").all_inner_texts() == measures[1:]
 
 
 @pytest.mark.browser
@@ -115,27 +118,26 @@ def test_an_arrow_key_moves_in_its_direction(page, opened):
 
 @pytest.mark.browser
 def test_the_map_zooms_and_pans_and_its_points_can_still_be_read(page, opened, stories):
-    (x0, x1, *_), (x, y) = opened.get("range"), opened.pixel(3)
+    (x0, x1, *_), (x, y) = opened.get("plane.range"), opened.pixel(3)
     page.mouse.move(x, y)
     page.mouse.wheel(0, -300)
     page.wait_for_function(f"{MAP}.state.view")
-    zoomed = opened.get("range")
+    zoomed = opened.get("plane.range")
     assert zoomed[1] - zoomed[0] < x1 - x0
     opened.drag([(x, y), (x + 15, y + 10)])
     np.testing.assert_allclose(opened.pixel(3), (x + 15, y + 10), atol=2)
-    drawn = page.locator(".point").evaluate_all("all => all.map(p => p.getBoundingClientRect())")
-    assert any(abs(p["x"] + p["width"] / 2 - x - 15) < 2 and abs(p["y"] + p["height"] / 2 - y - 10) < 2 for p in drawn)
+    assert opened.color_at(3)[3] > 200
     opened.hover(3)
     assert page.locator("p.text").text_content() == stories["text"][3]
 
 
 @pytest.mark.browser
 def test_users_text_stays_text(page, opened):
-    page.get_by_text("Select all in view").click()
+    page.get_by_label("Select all in view").click()
     assert page.locator(".passages p").first.text_content() == MARKUP
     assert "<i>sports" in page.locator(".legend").text_content()
     assert "<i>sports" in page.locator("h3").last.text_content()
-    assert page.locator("i, img[src=x]").count() == 0
+    assert page.locator("i:not(:empty), img[src=x]").count() == 0
 
 
 @pytest.mark.browser
@@ -155,6 +157,17 @@ def test_a_maps_own_page_shows_texts(page, acts, tmp_path):
     page.goto((tmp_path / "map.html").as_uri())
     Map(page, MAP).hover(0)
     assert page.locator("p.text").text_content() == MARKUP
+
+
+@pytest.mark.browser
+def test_a_saved_map_of_tokens_marks_the_token_and_can_be_searched(page, tiny, tmp_path):
+    ax.extract_activations(tmp_path / "acts", ["a [[b]] cé d"], name="one", model=tiny, layers=1)
+    ax.plot(analyze.pca(ax.open_store(tmp_path / "acts")["one"], tokens=True), output=tmp_path / "map.html")
+    page.goto((tmp_path / "map.html").as_uri())
+    page.get_by_label("Search the texts").fill("CÉ")
+    expect(page.locator(".passages mark")).to_have_text(["c", "é", "é"])
+    assert all(text.endswith("[[b]] cé d") for text in page.locator(".passages p").all_text_contents())
+    expect(page.locator(".passages button").first).to_have_text("one, sequence 0, position 9")
 
 
 def test_a_large_dataset_is_sampled_unless_its_statistics_are_cached(store, tmp_path, monkeypatch):

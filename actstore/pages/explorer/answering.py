@@ -9,32 +9,48 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from actstore.errors import ActstoreError, UsageError, speaking_to
+from actstore.errors import ActstoreError, StorageError, UsageError, speaking_to
 from actstore.notes import collected_notes
-from actstore.pages.explorer.making import label_points, make_vector, nearest_tokens, steer
-from actstore.pages.explorer.maps import map_colors, map_points, point_texts
-from actstore.pages.explorer.overview import overview
-from actstore.pages.explorer.reading import shaded_text, top_rows
+from actstore.pages.explorer import labels, making, maps, overview, ranking, reading
 from actstore.pages.explorer.transcript import Runnable, Transcript
+from actstore.pages.explorer.wording import for_page
 from actstore.runtime import listener
 
-_VIEWS: dict[str, Callable[..., dict[str, Any]]] = {
-    "overview": overview,
-    "map": map_points,
-    "colors": map_colors,
-    "texts": point_texts,
-    "read": shaded_text,
-    "top": top_rows,
-    "label": label_points,
-    "vector": make_vector,
-    "tokens": nearest_tokens,
-    "steer": steer,
+View = Callable[..., dict[str, Any]]
+
+_WRITES: dict[str, View] = {
+    "label": labels.label_points,
+    "undo": labels.undo_label,
+    "drop": labels.drop_column,
+    "vector": making.make_vector,
+    "remove-vector": making.remove_vector,
 }
+_VIEWS: dict[str, View] = {
+    "overview": overview.overview,
+    "glance": overview.glance,
+    "map": maps.map_points,
+    "colors": maps.map_colors,
+    "search": maps.search_points,
+    "texts": maps.point_texts,
+    "label-effect": labels.label_effect,
+    "read": reading.shaded_text,
+    "top": ranking.top_rows,
+    "count": making.count_rows,
+    "try-vector": making.try_vector,
+    "tokens": making.nearest_tokens,
+    "steer": making.steer,
+    **_WRITES,
+}
+_READ_ONLY = (
+    "This could not be saved, perhaps because the store is read-only. To work in a store of your own, use "
+    "`actstore copy`. "
+)
 _PROGRESS_SECONDS = 0.2
 
 
 def answer_requests(store: str, commands: Mapping[str, Runnable]) -> None:
-    answers, last_report = os.fdopen(os.dup(sys.stdout.fileno()), "w"), 0.0
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    last_report = 0.0
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints must not pass for an answer
 
     def send(message: dict[str, Any]) -> None:
@@ -51,20 +67,22 @@ def answer_requests(store: str, commands: Mapping[str, Runnable]) -> None:
 
     listener.set(report)
     for line in sys.stdin.buffer:
-        send(_answer(Transcript(store, commands), **json.loads(line)))
+        send(answer_to(Transcript(store, commands), **json.loads(line)))
 
 
-def _answer(transcript: Transcript, view: str, values: dict[str, Any]) -> dict[str, Any]:
+def answer_to(transcript: Transcript, view: str, values: dict[str, Any]) -> dict[str, Any]:
     try:
-        with speaking_to("terminal"), collected_notes(also_urgent=True) as notes:
+        with speaking_to("page"), collected_notes(also_urgent=True) as notes:
             try:
                 call = inspect.signature(_VIEWS[view]).bind(transcript, **values)
             except (KeyError, TypeError) as error:
                 raise UsageError(f"The explorer has no such view ({error}). Go back to the overview.") from None
             answer = _VIEWS[view](*call.args, **call.kwargs)
-        return {"answer": answer | {"commands": transcript.lines, "notes": [*transcript.notes, *notes]}}
+        worded = list(map(for_page, [*transcript.notes, *notes]))
+        return {"answer": answer | {"commands": transcript.lines, "notes": worded}}
     except ActstoreError as error:
-        return {"error": str(error), "commands": transcript.lines}
+        cause = _READ_ONLY if view in _WRITES and isinstance(error, StorageError) else ""
+        return {"error": cause + for_page(str(error)), "commands": transcript.lines}
     except MemoryError:
         return {"error": "Memory ran out. Try fewer points or rows.", "commands": transcript.lines}
     except Exception as error:

@@ -1,95 +1,65 @@
-"""The explorer's views for making: a label from points, a vector from a label, and what that vector does."""
+"""The explorer's views for vectors: making and removing one, its nearest tokens, and steering with it."""
 
-import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
-
-from actstore.errors import StorageError, UsageError, message_of
+from actstore.analyze import Method, feature_vector
+from actstore.errors import UsageError
 from actstore.options import checked
 from actstore.pages.explorer.transcript import Transcript
 from actstore.printing import visible_token
+from actstore.store import Selection, check_name
+
+_TOKENS = 30  # at each end of a vector
 
 
-@contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except StorageError as error:
-        raise StorageError(
-            "This could not be saved, perhaps because the store is read-only. To work in a store of your own, use "
-            f"`actstore copy`. {message_of(error)}"
-        ) from None
+def _sides(
+    dataset: str, where: str | None = None, baseline: str | None = None, baseline_where: str | None = None
+) -> list[tuple[str, str | None]]:
+    """The dataset and the filter of the rows with the feature and, if there is one, of the baseline."""
+    if baseline is None and baseline_where is not None:
+        raise UsageError("The baseline has a filter but no dataset. Choose a baseline, or empty its filter.")
+    return [(dataset, where)] if baseline is None else [(dataset, where), (baseline, baseline_where)]
+
+
+def _selections(transcript: Transcript, pool: Any, rows: dict[str, Any]) -> list[Selection]:
+    return [transcript.some_rows(dataset, where=where, pool=pool) for dataset, where in _sides(**rows)]
+
+
+def count_rows(transcript: Transcript, *, rows: dict[str, Any], pool: Any = None) -> dict[str, Any]:
+    return {"counts": list(map(len, _selections(transcript, pool, rows)))}
 
 
 @checked
-def label_points(
-    transcript: Transcript,
-    *,
-    points: Any,
-    column: str,
-    value: Annotated[str, Field(min_length=1)],
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Gives the tables that it annotated with, and the filters for the labelled rows and for the rest."""
-    if not column.isidentifier() or column.lower() in ("sequence", "position"):
-        raise UsageError(f"{column!r:.80} cannot name a label. Use a new name of letters, digits and underscores.")
-    tables: dict[str, list[dict[str, Any]]] = {}
-    for dataset, sequence, position in points:
-        key = {"sequence": sequence} if position is None else {"sequence": sequence, "position": position}
-        tables.setdefault(dataset, []).append(key | {column: value})
-    for dataset in tables:  # before any is written, so that a union is labelled whole or not at all
-        if not overwrite and column.lower() in map(str.lower, transcript.store[dataset].columns):
-            raise UsageError(
-                f"{dataset} already has a column {column!r}. Choose another name, or tick "
-                "“Write into an existing column”."
-            )
-    files = {}
-    with tempfile.TemporaryDirectory() as folder, _writing():
-        for dataset, rows in tables.items():
-            file = Path(folder, f"{dataset}-{column}.jsonl")
-            files[file.name] = "".join(f"{json.dumps(row)}\n" for row in rows)
-            file.write_text(files[file.name], encoding="utf-8")
-            on = ",".join(name for name in rows[0] if name != column)
-            transcript.run("annotate", {"table": file.name}, name=dataset, table=str(file), on=on, overwrite=overwrite)
-    quoted = "'" + value.replace("'", "''") + "'"
-    return {"files": files, "labelled": f'"{column}" = {quoted}', "rest": f'"{column}" IS DISTINCT FROM {quoted}'}
+def try_vector(transcript: Transcript, *, name: str, rows: Any, method: Method, pool: Any = None) -> dict[str, Any]:
+    """The long half of making a vector, which can be cancelled. It saves only the statistics, in the cache."""
+    check_name(name, "vector")
+    feature, *baseline = _selections(transcript, pool, rows)
+    feature_vector(feature, baseline=baseline or None, method=method)
+    vectors = transcript.store.vectors
+    return {"taken_by": vectors[name].origin if name in vectors else None}
 
 
 @checked
 def make_vector(
-    transcript: Transcript,
-    *,
-    name: str,
-    dataset: str,
-    where: str | None = None,
-    baseline: str | None = None,
-    baseline_where: str | None = None,
-    pool: Any = None,
-    method: Any = "mean",
-    overwrite: bool = False,
+    transcript: Transcript, *, name: str, rows: Any, method: Method, pool: Any = None, overwrite: bool = False
 ) -> dict[str, Any]:
-    feature, others = _filtered(dataset, where), baseline and _filtered(baseline, baseline_where)
-    with _writing():
-        transcript.run(
-            "vector make", name=name, dataset=feature, baseline=others, pool=pool, method=method, overwrite=overwrite
-        )
+    sides = [dataset if where is None else f"{dataset}[{where}]" for dataset, where in _sides(**rows)]
+    options = {"baseline": sides[1:] or None, "pool": pool, "method": method, "overwrite": overwrite}
+    transcript.run("vector make", name=name, dataset=sides[0], **options)
+    return {"counts": [term["rows"] for term in transcript.store.vectors[name].terms]}
+
+
+@checked
+def remove_vector(transcript: Transcript, *, name: str) -> dict[str, Any]:
+    transcript.run("vector remove", name=name)
     return {}
-
-
-def _filtered(dataset: str, where: str | None) -> str:
-    return dataset if where is None else f"{dataset}[{where}]"
 
 
 @checked
 def nearest_tokens(transcript: Transcript, *, vector: str, hook: str, cosine: bool = False) -> dict[str, Any]:
     ends = {}
     for end, lowest in (("highest", False), ("lowest", True)):
-        result = transcript.run("vector tokens", vector=vector, hooks=hook, top=30, cosine=cosine, lowest=lowest)
+        result = transcript.run("vector tokens", vector=vector, hooks=hook, top=_TOKENS, cosine=cosine, lowest=lowest)
         (tokens,) = result.details["tokens"].values()
         ends[end] = list(zip(map(visible_token, tokens), result.table["score"].tolist(), strict=True))
     return ends

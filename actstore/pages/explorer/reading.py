@@ -1,18 +1,31 @@
-"""The explorer's views for reading: a text with its tokens shaded, and the rows that score highest."""
+"""The explorer's view for reading: one text, with a score for each of its tokens at each layer."""
 
+import re
 from typing import Annotated, Any
 
-import pandas as pd
+import numpy as np
 from pydantic import Field
 
 from actstore.errors import UsageError
-from actstore.options import Count, checked
-from actstore.pages.explorer.passages import passages
+from actstore.hooks import format_layers, layer_of
+from actstore.options import Names, checked, split_names
 from actstore.pages.explorer.transcript import Transcript
 from actstore.printing import visible_token
 from actstore.results import Result
+from actstore.store import Piece, Selection
 
 Index = Annotated[int, Field(ge=0)]
+
+_SCALE_ROWS = 1000  # of the dataset, whose scores give all its texts one scale
+_SCALE_SHARE = 0.99  # of those that lie within the scale
+
+
+def as_options(hooks: list[str]) -> dict[str, Any]:
+    """The options that name these hooks, which are one site at several layers."""
+    layers = [layer for layer in map(layer_of, hooks) if layer is not None]
+    if len(layers) < 2:
+        return {"hooks": ",".join(hooks)}
+    return {"hooks": re.sub(r"\d+", "*", hooks[0], count=1), "layers": format_layers(layers)}
 
 
 @checked
@@ -21,96 +34,76 @@ def shaded_text(
     *,
     dataset: str,
     sequence: Index,
-    hook: str,
+    hooks: Names,
     vector: str | None = None,
     neuron: Index | None = None,
     cosine: bool = False,
 ) -> dict[str, Any]:
-    """The text as pieces in order. A piece is a stored row with its characters, or characters that no row has."""
-    whole, where = transcript.store[dataset], f"sequence = {sequence}"
+    """A text, its stored rows with the characters that each covers, and for each hook their scores and a scale."""
+    whole = transcript.store[dataset]
     if whole.union.has_several:
         raise UsageError("The datasets of a union each number their own sequences. Choose one dataset.")
     if sequence >= whole.record.sequences:
         raise UsageError(f"{dataset} has no sequence {sequence}. Choose one from 0 to {whole.record.sequences - 1}.")
-    selection = transcript.store[dataset].select(where=where)
-    extra = [name for name in selection.columns if name in (*selection.union.token_columns, "loss")]
-    if (piece := next(selection.pieces(["token", "text", *selection.columns]), None)) is None:
+    where = f"sequence = {sequence}"
+    selection = whole.select(where=where)
+    piece = next(selection.pieces(["token", "text", *selection.columns]), None)
+    if piece is None:
         raise selection.empty_error()
-    rows = Result(selection.frame(list(dict.fromkeys(["position", *extra])), [piece])).records()
     (about,) = Result(selection.frame(["document", *selection.union.own_columns], [piece.take(slice(1))])).records()
-    text = piece.sequences["text"][piece.owners[0]].as_py() or ""
+    rows = _rows(selection, piece)
 
-    scores = {}
-    if vector is None and neuron is None:
+    layers = {}
+    scored = as_options(split_names(hooks))
+    if (vector is None and neuron is None) or not len(selection.select(**scored).as_analysed()):
         transcript.show("query", dataset=dataset, where=where)
-    elif piece.positions[-1] != 0:  # position 0 is never scored
-        scored = transcript.run(
-            "query", dataset=dataset, where=where, hooks=hook, along=vector, neuron=neuron, cosine=cosine
-        )
-        scores = {row["position"]: row["score"] for row in scored.records()}
-
-    is_spelled = selection.has_tokens and not selection.record.is_imported
-    tokens = (
-        map(visible_token, piece.columns.token_bytes())
-        if is_spelled
-        else (f"position {at}" if at >= 0 else "whole text" for at in piece.positions)
-    )
-    pieces, done = list[dict[str, Any]](), 0
-    for row, stored, token, start, end in zip(
-        rows, piece.stored.tolist(), tokens, *(e.to_pylist() for e in piece.columns.spans), strict=True
-    ):
-        ends_text = start is None and is_spelled and row["position"] and stored == piece.stored[-1]  # as [SEP] does
-        if (reached := len(text) if ends_text else start or 0) > done:
-            pieces.append({"text": text[done:reached]})
-        own = "" if start is None else text[max(start, done) : end]  # tokens that share a character show it once
-        done = max(done, reached, end or 0)
-        position = row.pop("position")
-        columns = {name: _shown(value) for name, value in row.items() if value is not None}
-        pieces.append(
-            {"text": own, "token": token, "is_in_text": start is not None, "position": position, "row": stored}
-            | {"score": scores.get(position), "columns": columns}
-        )
+    else:
+        scoring = {"dataset": dataset, **scored, "along": vector, "neuron": neuron, "cosine": cosine}
+        layers = _layers(transcript, scoring, where, [row["position"] for row in rows])
     return {
-        "pieces": [*pieces, {"text": text[done:]}],
-        "columns": {name: _shown(value) for name, value in about.items() if value is not None},
+        "text": piece.sequences["text"][piece.owners[0]].as_py() or "",
+        "rows": rows,
+        "layers": layers,
+        "columns": _shown(about),
         "sequences": whole.record.sequences,
     }
 
 
-def _shown(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) and not value.is_integer() else str(value)
+def _rows(selection: Selection, piece: Piece) -> list[dict[str, Any]]:
+    """`start` and `end` are None for a token that is not in the text, as a BOS is."""
+    extra = [name for name in selection.columns if name in (*selection.union.token_columns, "loss")]
+    records = Result(selection.frame(["position", *extra], [piece])).records()
+    if selection.has_tokens and not selection.record.is_imported:
+        tokens = list(map(visible_token, piece.columns.token_bytes()))
+    else:
+        tokens = [f"position {at}" if at >= 0 else "whole text" for at in piece.positions]
+    starts, ends = (places.to_pylist() for places in piece.columns.spans)
+    return [
+        {"position": record.pop("position"), "token": token, "start": start, "end": end, "columns": _shown(record)}
+        for record, token, start, end in zip(records, tokens, starts, ends, strict=True)
+    ]
 
 
-@checked
-def top_rows(
-    transcript: Transcript,
-    *,
-    dataset: str,
-    hook: str,
-    top: Annotated[Count, Field(le=1000)],
-    where: str | None = None,
-    pool: Any = None,
-    sample: Count | None = None,
-    vector: str | None = None,
-    neuron: Index | None = None,
-    like: Index | None = None,
-    cosine: bool = False,
-    lowest: bool = False,
-) -> dict[str, Any]:
-    if vector is None and neuron is None and like is None:
-        raise UsageError("There is nothing to rank the rows by. Choose a vector, a neuron or a row.")
-    ranking: dict[str, Any] = {
-        "along": vector,
-        "neuron": neuron,
-        "like": like,
-        "cosine": cosine,
-        "lowest": lowest,
-        "top": top,
+def _layers(transcript: Transcript, scoring: dict[str, Any], where: str, positions: list[Any]) -> dict[str, Any]:
+    """Most of a raw score is what all rows share, so each hook's scale is centred on the dataset's mean."""
+    own = transcript.run("query", **scoring, where=where).table
+    usual = transcript.run("query", **scoring, sample=_SCALE_ROWS).table
+    layers = {}
+    for hook, rows in own.groupby("hook", sort=False):
+        scores = dict(zip(rows["position"].tolist(), rows["score"].tolist(), strict=True))
+        sample = usual.loc[usual["hook"] == hook, "score"].to_numpy()
+        distances = np.abs(sample - sample.mean())
+        layers[hook] = {
+            "scores": [scores.get(position) for position in positions],
+            "centre": sample.mean(),
+            "reach": np.quantile(distances, _SCALE_SHARE) or distances.max() or 1.0,
+        }
+    return layers
+
+
+def _shown(columns: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: f"{value:.4g}" if isinstance(value, float) and not value.is_integer() else str(value)
+        for name, value in columns.items()
+        if value is not None
     }
-    table = transcript.run("query", dataset=dataset, hooks=hook, where=where, pool=pool, sample=sample, **ranking).table
-    selection = transcript.store[dataset].select(where=where, pool=pool)
-    names = table["dataset"] if selection.union.has_several else pd.Series(dataset, table.index)
-    positions = table["position"].tolist() if selection.per_token else [None] * len(table)
-    points = list(zip(names, table["sequence"].tolist(), positions, strict=True))
-    rows = zip(passages(selection, points, whole=False), table["score"].tolist(), strict=True)
-    return {"passages": [passage | {"score": score} for passage, score in rows]}

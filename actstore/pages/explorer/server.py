@@ -19,10 +19,12 @@ from actstore.pages.explorer.workers import Workers
 from actstore.plots import map_script
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")  # with any port, since an SSH tunnel may change it
-_SCRIPTS = ("requests.js", "forms.js", "overview.js", "mapping.js", "reading.js", "vectors.js", "main.js")
+_SCRIPTS = (
+    *("requests.js", "writes.js", "forms.js", "choices.js", "overview.js", "mapping.js", "labelling.js"),
+    *("shading.js", "reading.js", "ranking.js", "vectors.js", "steering.js", "main.js"),
+)
 _HEADERS = {
-    # Plotly compiles its WebGL code with eval, and sets styles inline.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self' 'unsafe-eval'; style-src 'self' 'unsafe-inline'; "
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'; base-uri 'none'",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",

@@ -16,7 +16,10 @@ _MOST_WORKERS = 4
 _GRACE_SECONDS = 1  # for cancelled work to finish, which is cheaper than starting another process
 _LONGEST_LINE = 1 << 30
 _PROGRESS = b'{"progress"'
-_DIED = {"error": "The work ended without an answer, perhaps because memory ran out. Try fewer points or rows."}
+_DIED = {
+    "error": "The work ended without an answer, perhaps because memory ran out. Try fewer points or rows.",
+    "died": True,
+}
 
 
 class Workers:

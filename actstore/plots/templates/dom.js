@@ -20,6 +20,7 @@ function fill(element, ...children) {
 
 const button = (label, onclick, properties) => h("button", { type: "button", onclick, ...properties }, label);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const reveal = (element) => element.scrollIntoView({ block: "nearest", inline: "nearest" });
 
 // Numbers with the fewest digits that tell them apart.
 function distinct(numbers) {
@@ -29,5 +30,21 @@ function distinct(numbers) {
   return written(digits);
 }
 
+const scaleBar = (colors, ends) =>
+  h("div.scale", null, h("div", { style: `background: linear-gradient(to right, ${colors})` }), ends.map((end) => h("span", null, end)));
+
+// What a reader sees as one character, such as a flag, can be several. A browser draws it whole only within one element.
+const charactersOf = (text) => new Intl.Segmenter().segment(text);
+
 // A text with one token marked.
-const passage = ({ before, token, after }) => [before, token ? h("mark", null, token) : null, after];
+function passage({ before = "", token = "", after = "" }) {
+  const text = before + token + after;
+  if (!token) return text;
+  const characters = charactersOf(text);
+  const start = characters.containing(before.length).index;
+  const last = characters.containing(before.length + token.length - 1);
+  const end = last.index + last.segment.length;
+  return [text.slice(0, start), h("mark", null, text.slice(start, end)), text.slice(end)];
+}
+
+const originOf = ({ dataset, sequence, position }) => `${dataset}, sequence ${sequence}${position == null ? "" : `, position ${position}`}`;

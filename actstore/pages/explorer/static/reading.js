@@ -1,64 +1,74 @@
-// A text with its tokens shaded, and the rows that score highest.
-const defaultScore = (store, otherwise) => (store.vectors.length ? `vector:${store.vectors[0].vector}` : otherwise);
-const shade = (share) => `rgba(${share < 0 ? "0, 114, 178" : "230, 120, 0"}, ${0.62 * Math.abs(share)})`;
-const facts = (pairs) => h("dl", null, Object.entries(pairs).map(([name, value]) => value != null && [h("dt", null, name), h("dd", { dir: "auto" }, value)]));
+// The view for reading: one text, shaded at one layer and at all, with the chosen token's details beside it.
+const siteOf = (hook) => hook.replace(/\d+/, "*");
 
-async function readView({ store, values, controls, status, body }) {
-  const dataset = values.dataset ?? withRows(store)[0].dataset, hooks = hooksOf(store, dataset), hook = hookAmong(hooks, values.hook);
-  const { sequence = "0", by = defaultScore(store, "none"), index = "0", cosine } = values, settings = { dataset, sequence, hook, by, index, cosine };
-  fill(controls, form([
-    menu("Dataset", "dataset", namesOf(withRows(store)), dataset), number("Sequence", "sequence", sequence), layerMenu(hooks, hook),
-    menu("Shade by", "by", [...scoreOptions(store), ["none", "nothing"]], by), by === "neuron" && number("Neuron", "index", index),
-    by !== "none" && tick("Cosine", "cosine", cosine),
-  ], "Read", (chosen) => go("read", chosen.dataset !== dataset ? { ...chosen, sequence: 0 } : { ...chosen, position: chosen.sequence === sequence && current().values.position })));
-  const text = await ask("read", { dataset, sequence, hook, cosine, ...scoreValues(settings) }, status, "Reading");
-  if (!text) return;
+async function readView({ store, values, controls, body }) {
+  const dataset = values.dataset ?? datasetFor(store, values.by);
+  const scorings = [...scoringsOf(store, dataset), { by: "none", label: "nothing", hooks: hooksOf(store, dataset), asked: () => ({}) }];
+  const scoring = scoringAmong(scorings, values.by);
+  const { sequence = "0", index = "0", cosine } = values;
+  const shading = { by: scoring.by, index: scoring.number && index, cosine };
+  let hook = hookAmong(scoring.hooks, values.hook);
 
-  const rows = text.pieces.filter((piece) => "row" in piece), details = h("div", { "aria-live": "polite" });
-  const largest = rows.reduce((most, { score }) => Math.max(most, Math.abs(score ?? 0)), 0);
-  let chosen;
-  const choose = (row) => {
-    if (!row) return;
-    chosen?.element.removeAttribute("aria-current");
-    (chosen = row).element.setAttribute("aria-current", "true");
-    row.element.scrollIntoView({ block: "nearest" });
-    history.replaceState(null, "", link("read", { ...settings, position: row.position }));
-    fill(details, facts({ token: h("span.token", null, row.token), position: row.position, score: row.score?.toPrecision(4), ...row.columns }),
-      h("a", { href: link("top", { dataset, hook, by: "like", index: row.row, cosine: true }) }, "Find its nearest neighbours"));
+  const submit = (chosen) => {
+    const isSameText = chosen.dataset === dataset && chosen.sequence === sequence;
+    go("read", { ...chosen, sequence: chosen.dataset === dataset ? chosen.sequence : 0, position: isSameText && current().values.position });
   };
-  const spans = text.pieces.map((piece) => !("row" in piece) ? piece.text : (piece.element = h(piece.text ? "span.row" : "span.row.outside", {
-    style: piece.score && `background: ${shade(piece.score / largest)}`, onclick: () => choose(piece),
-    title: piece.score == null ? piece.token : `${piece.token}  ${piece.score.toPrecision(4)}`,
-  }, piece.text ? piece.text.replaceAll("\n", "↵\n") : piece.is_in_text ? "·" : piece.token)));
-  const onkeydown = (event) => {
-    const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
-    if (step && !event.altKey) choose(rows[chosen ? rows.indexOf(chosen) + step : 0]);
+  const fields = form([
+    menu("Dataset", "dataset", namesOf(withRows(store)), dataset), number("Sequence", "sequence", sequence), layerMenu(scoring.hooks, hook),
+    scoringFields("Shade by", scorings, scoring, index), scoring.by !== "none" && tick("Cosine", "cosine", cosine),
+  ], "Read", submit);
+  fill(controls, settings(`${dataset} ${sequence}, shaded by ${scoring.label}`, fields));
+  const hooks = scoring.hooks.filter((other) => siteOf(other) === siteOf(hook));
+  const read = await ask("read", { dataset, sequence, hooks, cosine, ...scoring.asked(index) }, "Reading");
+  if (!read) return;
+
+  const scale = h("div");
+  const details = h("aside", { "aria-label": "The chosen token" });
+  const choose = (row, layer = hook, scrolls = false) => {
+    if (layer !== hook || !scale.firstChild) {
+      shaded.paint((fields.hook.value = hook = layer));
+      fill(scale, scaleOf(read.layers[hook], dataset));
+    }
+    const position = read.rows[row]?.position;
+    remember("read", { dataset, sequence, hook, ...shading, position });
+    if (!read.rows[row]) return;
+    const element = shaded.mark(row);
+    const neighbours = link("top", { dataset, hook, by: "like", like: `${dataset}/${sequence}/${position ?? ""}`, cosine: true, shading: new URLSearchParams(given(shading)) });
+    tokenDetails(details, { store, dataset, sequence, hook, read, row, neighbours });
+    if (scrolls) reveal(element);
   };
-  const beside = (step, label) => +sequence + step >= 0 && +sequence + step < text.sequences && h("a", { href: link("read", { ...settings, sequence: +sequence + step }) }, label);
-  fill(details, h("p.note", null, "Click a token, or press ← and → in the text, to see its score and find its neighbours."));
-  fill(body, h("div.two.uneven", null,
-    h("div", null, h("p.shaded", { tabindex: 0, dir: "auto", onkeydown }, spans), h("nav", { "aria-label": "Sequences" }, beside(-1, "← Previous text"), beside(1, "Next text →"))),
-    h("aside", null, largest > 0 && [h("div.scale", null, h("div", { style: `background: linear-gradient(to right, ${shade(-1)}, ${shade(0)}, ${shade(1)})` }),
-      distinct([-largest, 0, largest]).map((end) => h("span", null, end))), h("p.note", null, "The scale is this text's own. Position 0 is not scored.")],
-    details, h("h3", null, "About this text"), facts(text.columns))),
-  notes(text), commands(text));
-  choose(rows.find((row) => String(row.position) === values.position));
+  const shaded = new ShadedText(read, (row, layer) => choose(row, layer, !layer && document.activeElement === shaded.text));
+  shaded.text.onkeydown = (event) => {
+    const [right, down] = ARROWS[event.key] ?? [];
+    if (right == null || event.altKey || (down && shaded.chosen == null)) return;
+    event.preventDefault();
+    const row = Math.min(Math.max((shaded.chosen ?? -right) + right, 0), read.rows.length - 1);
+    choose(row, shaded.hooks[shaded.hooks.indexOf(hook) + down] ?? hook, true);
+  };
+  const beside = (step, label, name) => +sequence + step >= 0 && +sequence + step < read.sequences
+    && button(label, () => go("read", { dataset, hook, ...shading, sequence: +sequence + step }), { class: "link", name });
+
+  fill(details, h("p.note.hint", null, "Click a token, or press ← and → in the text, to see what the model holds there."));
+  fill(fresh(body), h("div.beside", null,
+    h("div", null, h("nav", { "aria-label": "Sequences" }, beside(-1, "← Previous text", "previous"), beside(1, "Next text →", "next")),
+      shaded.text, shaded.grid, scale, h("h3", null, "About this text"), facts(read.columns), notes(read), commands(read)),
+    details));
+  choose(read.rows.findIndex(({ position }) => String(position) === values.position), hook, true);
 }
 
-async function topView({ store, values, controls, status, body }) {
-  const dataset = values.dataset ?? withRows(store)[0].dataset, hooks = hooksOf(store, dataset), hook = hookAmong(hooks, values.hook);
-  const { by = defaultScore(store, "neuron"), index = "0", top = "20", where, pool, sample, cosine, lowest } = values;
-  fill(controls, form([
-    datasetMenus(store, dataset), layerMenu(hooks, hook), menu("Rank", "pool", [["", "stored rows"], ["mean", "texts, by their means"], ["last", "texts, by last tokens"]], pool),
-    menu("By", "by", [...scoreOptions(store), ["like", pool ? "likeness to a sequence" : "likeness to a row"]], by),
-    !by.startsWith("vector:") && number(by === "neuron" ? "Neuron" : pool ? "Sequence" : "Row", "index", index),
-    number("Show", "top", top, { min: 1 }), number("Of a sample of", "sample", sample, { min: 1, required: false, placeholder: "all" }),
-    filter(where), tick("Cosine", "cosine", cosine), tick("Lowest", "lowest", lowest),
-  ], "Find", (chosen) => go("top", chosen)));
-  const found = await ask("top", { dataset, hook, top, where, pool, sample, cosine, lowest, ...scoreValues({ by, index }) }, status, "Ranking");
-  if (!found) return;
-  const href = ({ dataset, sequence, position }) => link("read", { dataset, sequence, position, hook, ...(by === "like" ? {} : { by, index, cosine }) });
-  fill(body, h("ol.passages", null, found.passages.map((one) => h("li", null,
-    h("strong.score", null, one.score.toPrecision(4)), " ", h("a.note", { href: href(one) }, originOf(one)), h("p", { dir: "auto" }, passage(one))))),
-  notes(found), commands(found));
+function scaleOf(layer, dataset) {
+  if (!layer) return "";
+  const { centre, reach } = layer;
+  return [
+    scaleBar([-1, 0, 1].map(shade), distinct([centre - reach, centre, centre + reach])),
+    h("p.note", null, `At each layer, all texts of ${dataset} share one scale, with the dataset's mean score in the middle. Position 0 and massive rows are not scored.`),
+  ];
+}
+
+function tokenDetails(element, { hook, read, row, neighbours }) {
+  const { token, position, columns } = read.rows[row];
+  const close = () => fill(element, h("p.note.hint", null, "Click a token to see what the model holds there."));
+  fill(element,
+    h("nav", null, h("h3", null, tokenChip(token)), h("a", { href: neighbours }, "Find its nearest neighbours"), button("×", close, { class: "close", "aria-label": "Close" })),
+    facts({ position, score: read.layers[hook]?.scores[row]?.toPrecision(4), ...columns }));
 }

@@ -1,14 +1,15 @@
 // Asks the server for a view's data, and shows the progress, the errors and the commands that come with it.
 const TOKEN = new URLSearchParams(location.search).get("token");
+const NO_ANSWER = "The explorer does not answer. Start it again with `actstore explore`, and open the URL that it prints.";
+const given = (values) => Object.fromEntries(Object.entries(values).filter(([, value]) => value != null && value !== "" && value !== false));
 
 async function request(view, values, { signal, onprogress } = {}) {
-  const given = Object.fromEntries(Object.entries(values).filter(([, value]) => value != null && value !== ""));
-  let last = {}, rest = "";
+  let last = {};
   try {
-    const response = await fetch(`views/${view}?token=${TOKEN}`, { method: "POST", body: JSON.stringify(given), signal });
+    const response = await fetch(`views/${view}?token=${TOKEN}`, { method: "POST", body: JSON.stringify(given(values)), signal });
     if (!response.ok) last = { error: await response.text() };
     const reader = response.ok && response.body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let chunk; reader && !(chunk = await reader.read()).done; ) {
+    for (let chunk, rest = ""; reader && !(chunk = await reader.read()).done; ) {
       const lines = chunk.value.split("\n");
       lines[0] = rest + lines[0];
       rest = lines.pop();
@@ -18,38 +19,81 @@ async function request(view, values, { signal, onprogress } = {}) {
     if (signal?.aborted) throw error;
   }
   if (last.answer) return last.answer;
-  const message = last.error ?? "The explorer does not answer. Start it again with `actstore explore`, and open the URL that it prints.";
-  throw Object.assign(new Error(message), { commands: last.commands });
+  throw Object.assign(new Error(last.error ?? NO_ANSWER), { commands: last.commands, isLost: !last.error || last.died });
+}
+
+// The tray floats over the page, so that what it says is in view. `status` is about the view, and `notice` about a write.
+const tray = { status: document.querySelector("#status"), notice: document.querySelector("#notice") };
+
+// The element that had the focus gets it back, unless it has gone meanwhile.
+function keepingFocus(element) {
+  if (document.activeElement !== document.body) return;
+  const target = element.isConnected && element !== document.body ? element : document.querySelector("h1");
+  target.focus({ preventScroll: true });
+}
+
+function say(place, kind, ...content) {
+  const focused = document.activeElement;
+  const close = () => {
+    fill(place);
+    keepingFocus(focused);
+  };
+  fill(place, h(`div.message.${kind}`, null, h("div", { role: kind === "error" ? "alert" : "status" }, content), button("×", close, { "aria-label": "Close" })));
+}
+
+const sayError = (error) => say(tray.status, "error", error.message, commands(error, "The command that failed", true));
+
+// Shows a progress bar while `work(onprogress)` runs.
+async function working(label, cancel, work) {
+  const start = Date.now();
+  const words = h("span", { role: "status" }, `${label}…`);
+  const bar = h("progress", { "aria-label": label });
+  const seconds = h("span.note");
+  const box = h("div.message.working", null, words, bar, seconds, cancel && button("Cancel", cancel));
+  let focused = document.activeElement;
+  box.addEventListener("focusin", ({ relatedTarget }) => (focused = relatedTarget ?? focused));
+  const clock = setInterval(() => (seconds.textContent = `${Math.round((Date.now() - start) / 1000)} s`), 1000);
+  fill(tray.status).before(box);
+  try {
+    return await work(({ label: step, done, total }) => {
+      words.textContent = `${step}…`;
+      if (total > 1 && done < total) Object.assign(bar, { max: total, value: done });
+      else bar.removeAttribute("value");
+    });
+  } finally {
+    const hadFocus = box.contains(document.activeElement);
+    clearInterval(clock);
+    box.remove();
+    if (hadFocus) keepingFocus(focused);
+  }
 }
 
 let leaving = new AbortController(); // aborts when another view is asked for
 
-// A request with a progress bar and a Cancel button in `status`. It gives nothing if it fails or is cancelled.
-async function ask(view, values, status, label = "Working") {
-  const own = new AbortController(), signal = AbortSignal.any([own.signal, leaving.signal]), start = Date.now();
-  const words = h("span", null, `${label}…`), bar = h("progress", { "aria-label": label }), seconds = h("span.note");
-  const box = h("div.working", null, h("span", { role: "status" }, words), bar, seconds, button("Cancel", () => own.abort()));
-  const clock = setInterval(() => (seconds.textContent = `${Math.round((Date.now() - start) / 1000)} s`), 1000);
-  const onprogress = ({ label: step, done, total }) => {
-    words.textContent = `${step}…`;
-    if (total > 1 && done < total) Object.assign(bar, { max: total, value: done });
-    else bar.removeAttribute("value");
-  };
-  fill(status, box);
+// A request that writes nothing, and so can be cancelled. It gives nothing if it fails or is cancelled.
+async function ask(view, values, label, cancelled = "Cancelled.") {
+  const own = new AbortController();
+  const signal = AbortSignal.any([own.signal, leaving.signal]);
   try {
-    const answer = await request(view, values, { signal, onprogress });
-    return signal.aborted ? undefined : answer;
+    const answer = await working(label, () => own.abort(), (onprogress) => request(view, values, { signal, onprogress }));
+    signal.throwIfAborted();
+    return answer;
   } catch (error) {
-    if (own.signal.aborted) fill(status, h("p.note", { role: "status" }, "Cancelled."));
-    else if (!signal.aborted) fill(status, h("p.error", { role: "alert" }, error.message), commands(error, "The command that failed"));
-  } finally {
-    clearInterval(clock);
-    box.remove();
+    if (own.signal.aborted) say(tray.status, "plain", cancelled);
+    else if (!signal.aborted) sayError(error);
   }
+}
+
+// Fills a part of a view that comes later than the rest. An error shows there too.
+async function fillLater(element, view, values, content, signal = leaving.signal) {
+  fill(element, h("p.note", null, "Reading…")).ariaBusy = "true";
+  const shown = await request(view, values, { signal }).then(content, (error) => h("p.error", null, error.message));
+  if (!signal.aborted) fill(element, shown).ariaBusy = "false";
 }
 
 const notes = (...answers) => [...new Set(answers.flatMap((answer) => answer.notes))].map((note) => h("p.note", null, note));
 
-function commands({ commands: lines }, title = "The same from a terminal") {
-  return lines?.length > 0 && h("div.commands", null, h("p.note", null, title), lines.map((line) => h("pre", { tabindex: 0 }, line)));
+function commands({ commands: lines, file }, title = "The same from a terminal", isFolded = false) {
+  const table = file && h("p.note", null, "It reads ", h("a", { href: URL.createObjectURL(new Blob([file.content])), download: file.name }, file.name), ".");
+  return lines?.length > 0 && h("details.commands", { open: !isFolded }, h("summary.note", null, title), lines.map((line) => h("pre", { tabindex: 0 }, line)), table);
 }
