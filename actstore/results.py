@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 TABLE_SUFFIXES = (".csv", ".parquet", ".json")
+VALUE_SUFFIXES = (".npy", ".safetensors")
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf", ".html")
 
 # A spreadsheet would run a cell that starts like this. Leading apostrophes count, so that the guard can be undone.
@@ -109,12 +110,12 @@ class Result:
         return [{name: cell for name, cell in row.items() if name not in self.hidden} for row in self.records(most)]
 
     def save(self, path: str | Path) -> None:
-        """Write the table as .csv, .parquet or .json; for a query, .npy writes the values of its rows.
+        """Write the table as .csv, .parquet or .json; for a query, .npy and .safetensors hold its rows' values.
 
         The notes, `kind` and `made_by` are saved too: within a .parquet file, and otherwise beside the file, as
         .NAME.about. In CSV, a text that a spreadsheet would run as a formula gets an apostrophe in front.
         """
-        suffix = check_suffix(path, (*TABLE_SUFFIXES, ".npy") if self._save_values else TABLE_SUFFIXES)
+        suffix = check_suffix(path, (*TABLE_SUFFIXES, *VALUE_SUFFIXES) if self._save_values else TABLE_SUFFIXES)
         about = About(self.kind, self.notes, self.made_by)
         with replacing(path) as draft:
             if self._save_values and suffix not in TABLE_SUFFIXES:
@@ -124,7 +125,7 @@ class Result:
                     file.writelines(self._json_pieces())
                     file.write("\n")
             elif suffix == ".parquet":
-                _write_parquet(self.table, about, draft)
+                self._write_parquet(draft, {_KIND: (about.kind or "").encode(), _ABOUT: about.encode()})
             else:
                 _write_csv(self.table, draft)
             has_side_file = suffix != ".parquet" and about != About()
@@ -133,6 +134,9 @@ class Result:
                 write_about(path, dataclasses.replace(about, sha256=sha256_of(draft)))
         if not has_side_file:
             about_path(path).unlink(missing_ok=True)
+
+    def _write_parquet(self, draft: Path, metadata: dict[bytes, bytes]) -> None:
+        _write_parquet(self.table, metadata, draft)
 
     @classmethod
     def load(cls, path: str | Path) -> Result:
@@ -205,7 +209,7 @@ def _write_csv(table: pd.DataFrame, path: Path) -> None:
         guarded.to_csv(file, header=False, index=False, lineterminator="\r\n")
 
 
-def _write_parquet(table: pd.DataFrame, about: About, path: Path) -> None:
+def _write_parquet(table: pd.DataFrame, metadata: dict[bytes, bytes], path: Path) -> None:
     """A slice at a time: many rows may refer to one long Python string, which Arrow copies for each of them."""
     import numpy as np
     import pandas as pd
@@ -219,7 +223,7 @@ def _write_parquet(table: pd.DataFrame, about: About, path: Path) -> None:
             sizes += column.str.len().fillna(0).to_numpy(np.int64)
             emptied[name] = pd.Series("", table.index, column.dtype)
     schema = pa.Schema.from_pandas(emptied, preserve_index=False)
-    schema = schema.with_metadata({**schema.metadata, _KIND: about.kind or "", _ABOUT: about.encode()})
+    schema = schema.with_metadata({**schema.metadata, **metadata})
     cuts = (np.flatnonzero(np.diff(np.cumsum(sizes) // _SLICE_CHARACTERS)) + 1).tolist()
     with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
         for start, stop in zip([0, *cuts], [*cuts, len(table)], strict=True):

@@ -3,12 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
 
-from actstore.results import Result
-from actstore.store import SPANS, Selection
+from actstore.results import Result, check_suffix
+from actstore.store import EXPORT_SUFFIXES, SPANS, Export, Selection
 
 FEW_ROWS = 200_000  # whose table is made at once
 _ROWS_AT_ONCE = 256  # as records
@@ -18,13 +19,17 @@ _ROWS_IN_A_REPR = 30
 class Listing(Result):
     def __init__(
         self,
-        selection: Selection,
+        export: Export,
         count: int,
         whole: Callable[[], pd.DataFrame],
         slices: Callable[[], Iterator[pd.DataFrame]] | None,
+        with_values: bool = False,
         **options: Any,
     ) -> None:
         """`whole` makes the table of `count` rows, and `slices` gives the same rows in bounded memory."""
+        selection = export.selection
+        self._export = export
+        self._with_values = with_values
         hidden = ["token_id", "document", *({"from_end", *SPANS} - set(selection.union.own_columns))]
         if not selection.has_tokens:
             hidden += ["position", "token", *selection.union.token_columns]
@@ -32,11 +37,13 @@ class Listing(Result):
             hidden.append("hook")
         self._selection, self._count = selection, count
         self._lazy = (whole, slices) if slices and count > FEW_ROWS else None
-        super().__init__([] if self._lazy else whole(), hidden=hidden, kind="query", **options)
+        super().__init__(
+            [] if self._lazy else whole(), hidden=hidden, kind="query", save_values=export.write, **options
+        )
 
     @classmethod
-    def of(cls, selection: Selection, table: pd.DataFrame, **options: Any) -> Self:
-        return cls(selection, len(table), lambda: table, None, **options)
+    def of(cls, export: Export, table: pd.DataFrame, **options: Any) -> Self:
+        return cls(export, len(table), lambda: table, None, **options)
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
@@ -49,6 +56,17 @@ class Listing(Result):
 
     def records(self, most: int | None = None) -> list[dict[str, Any]]:
         return list(itertools.islice(self._each_record(), most)) if self._lazy else super().records(most)
+
+    def save(self, path: str | Path) -> None:
+        if self._with_values:
+            check_suffix(path, EXPORT_SUFFIXES)
+        super().save(path)
+
+    def _write_parquet(self, draft: Path, metadata: dict[bytes, bytes]) -> None:
+        if self._with_values:
+            self._export.write(draft, metadata)
+        else:
+            super()._write_parquet(draft, metadata)
 
     def _each_record(self) -> Iterator[dict[str, Any]]:
         for table in self._lazy[1]() if self._lazy else [self.table]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from pydantic import Field
 
 from actstore.analyze import scores
 from actstore.analyze.distances import distance_from
+from actstore.analyze.listed_values import all_rows, chosen_rows, ranks, scored_rows
 from actstore.analyze.listings import Listing
 from actstore.analyze.strongest import strongest_of, with_strongest
 from actstore.analyze.subjects import only_one
@@ -20,7 +20,7 @@ from actstore.options import Address, Count, Workers, checked
 from actstore.results import Result, with_columns
 from actstore.runtime import Executor
 from actstore.stats import Integers
-from actstore.store import Piece, Selection
+from actstore.store import Piece, Selection, listed_columns
 from actstore.vectors import Vector
 
 _Index = Annotated[int, Field(ge=0)]
@@ -38,13 +38,15 @@ def query(
     strongest: Annotated[int, Field(ge=1, le=10_000)] | None = None,
     top: Count | None = None,
     lowest: bool = False,
+    values: bool = False,
     workers: Workers = None,
     address: Address = None,
 ) -> Result:
     """List the selected rows, or rank them by a vector, by one neuron, by likeness to a row, or by distance.
 
-    Scored rows leave out position 0 and massive rows. If you save the result as .npy, the file holds the float32 values
-    of the listed rows at one hook. Only the printed rows of a long list are read, until you ask for its whole table.
+    Scored rows leave out position 0 and massive rows. Only the printed rows of a long list are read, until you ask for
+    its whole table. If you save the result as .safetensors, the file holds the float32 values of the listed rows, under
+    each hook's name. As .npy, it holds those of one hook.
 
     Args:
         dataset: The dataset whose rows to list.
@@ -59,6 +61,7 @@ def query(
         top: Return only the N rows with the highest scores at each hook, each token with its context. Without a
             score, return the first N rows.
         lowest: Return the rows with the lowest scores instead.
+        values: In a saved .parquet file, give each row its values too, in a column for each hook.
 
     Examples:
         actstore query acts "stories[genre = 'fantasy']" --sample 5
@@ -66,6 +69,7 @@ def query(
         actstore query acts stories --layers 7 --like 12 --cosine --top 5
         actstore query acts stories --layers 7 --pool mean --unlike web --top 5
         actstore query acts "stories[sequence = 0]" --layers 7 --through logits --strongest 3
+        actstore query acts stories --layers 6-7 --pool mean -o stories.parquet --values
     """
     ways = sum(way is not None for way in (along, neuron, like, unlike))
     each_way = f"{flag('along')}, {flag('neuron')}, {flag('like')} and {flag('unlike')}"
@@ -80,18 +84,22 @@ def query(
             f"{flag('cosine', True)} changes how rows are scored. Add {flag('along')}, {flag('neuron')} or "
             f"{flag('like')}."
         )
+    if values and strongest:
+        raise UsageError(
+            f"{flag('values', True)} saves whole rows, and {flag('strongest')} lists single coordinates. Give only one."
+        )
     selection = only_one(dataset)
     selection.require_complete()
     if not ways:
         if strongest:
             return _by_piece(selection if top is None else selection.only(_first_rows(selection, top)), None, strongest)
-        return _all(selection) if top is None else _first(selection, top)
+        return _all(selection, values) if top is None else _first(selection, top, values)
 
     executor = Executor(workers, address)
     with executor.session():
         selection, scored, notes = _scoring(selection.as_analysed(), along, neuron, like, unlike, cosine, executor)
         if top is None:
-            return _by_piece(selection, scored, strongest, executor, notes)
+            return _by_piece(selection, scored, strongest, executor, notes, values)
         sign = -1 if lowest else 1
         best = scores.highest_rows(scored, top, executor, sign)
     tables = []
@@ -102,14 +110,11 @@ def query(
         if strongest:
             lines = pd.concat(strongest_of(rows, hook, rows.only(highest.rows).pieces(), strongest))
             each = len(lines) // len(table)
-            table = with_strongest(table, lines.iloc[(each * _ranks(highest.rows)[:, None] + np.arange(each)).ravel()])
+            table = with_strongest(table, lines.iloc[(each * ranks(highest.rows)[:, None] + np.arange(each)).ravel()])
         tables.append(table)
-    return Listing.of(
-        selection,
-        pd.concat(tables, ignore_index=True),
-        notes=notes,
-        save_values=lambda path: _save_at(selection, best[selection.hooks[0]].rows, path),
-    )
+    table = pd.concat(tables, ignore_index=True)
+    export = chosen_rows(selection, table, [(selection.alone(hook), highest.rows) for hook, highest in best.items()])
+    return Listing.of(export, table, notes=notes, with_values=values)
 
 
 def _scoring(
@@ -137,19 +142,13 @@ def _named(hook: str) -> dict[str, Any]:
     return {"hook": hook} if head_of(hook) is None else {"hook": hook, "head": head_of(hook)}
 
 
-def _columns(selection: Selection) -> list[str]:
-    """A token's row leaves its sequence's text out: JSON would repeat it for every token."""
-    return [name for name in selection.columns if name != "text" or not selection.per_token]
-
-
-def _all(selection: Selection) -> Result:
-    columns = _columns(selection)
+def _all(selection: Selection, values: bool) -> Result:
+    columns = listed_columns(selection)
 
     def slices() -> Iterator[pd.DataFrame]:
         return (selection.frame(columns, [piece]) for piece in selection.pieces(columns))
 
-    count = selection.require_some()
-    return Listing(selection, count, lambda: selection.frame(columns), slices, save_values=selection.save)
+    return Listing(all_rows(selection), len(selection), lambda: selection.frame(columns), slices, with_values=values)
 
 
 def _by_piece(
@@ -158,16 +157,20 @@ def _by_piece(
     strongest: int | None,
     executor: Executor | None = None,
     notes: Sequence[str] = (),
+    values: bool = False,
 ) -> Result:
     """Every row at each hook, with its score or its strongest coordinates, or with both."""
-    columns = _columns(selection)
+    columns = listed_columns(selection)
+
+    def added(hook: str, piece: Piece) -> dict[str, Any]:
+        if scored is None:
+            return _named(hook)
+        return _named(hook) | {"score": scored.values(hook, [piece], np.float64)[:, 0]}
 
     def slices() -> Iterator[pd.DataFrame]:
         for hook in selection.hooks:
             for piece in selection.pieces(columns):
-                table = with_columns(selection.frame(columns, [piece]), **_named(hook))
-                if scored is not None:
-                    table = with_columns(table, score=scored.values(hook, [piece], np.float64)[:, 0])
+                table = with_columns(selection.frame(columns, [piece]), **added(hook, piece))
                 if strongest:
                     table = with_strongest(table, pd.concat(strongest_of(selection, hook, [piece], strongest)))
                 yield table
@@ -177,11 +180,12 @@ def _by_piece(
             return pd.concat(slices(), ignore_index=True)
         rows = selection.frame(columns)
         (by_hook,) = scores.all_scores([scored], executor)
-        tables = [with_columns(rows, **_named(hook), score=values) for hook, values in by_hook.items()]
+        tables = [with_columns(rows, **_named(hook), score=some) for hook, some in by_hook.items()]
         return pd.concat(tables, ignore_index=True)
 
     lines = sum(min(strongest or 1, selection.width(hook)) for hook in selection.hooks)
-    return Listing(selection, selection.require_some() * lines, whole, slices, notes=notes, save_values=selection.save)
+    export = scored_rows(selection, added)
+    return Listing(export, len(selection) * lines, whole, slices, notes=notes, with_values=values)
 
 
 def _first_rows(selection: Selection, top: int) -> Integers:
@@ -192,19 +196,15 @@ def _first_rows(selection: Selection, top: int) -> Integers:
     return first
 
 
-def _first(selection: Selection, top: int) -> Result:
+def _first(selection: Selection, top: int, values: bool) -> Result:
     first = _first_rows(selection, top)
-    return Listing.of(selection, _table_at(selection, first), save_values=lambda path: _save_at(selection, first, path))
-
-
-def _ranks(rows: Integers) -> Integers:
-    """Where each of these rows comes among them, in the order of the dataset."""
-    return np.argsort(np.argsort(rows))
+    table = _table_at(selection, first)
+    return Listing.of(chosen_rows(selection, table, [(selection, first)]), table, with_values=values)
 
 
 def _table_at(selection: Selection, rows: Integers, numbered: bool = False) -> pd.DataFrame:
     """If `numbered`, a token's row has its number in the dataset, as `like` takes it."""
-    columns = _columns(selection)
+    columns = listed_columns(selection)
     contexts: list[str | None] = []
 
     def pieces() -> Iterator[Piece]:
@@ -217,11 +217,4 @@ def _table_at(selection: Selection, rows: Integers, numbered: bool = False) -> p
         table = with_columns(table, context=contexts)
         if numbered and "row" not in columns:
             table.insert(0, "row", np.sort(rows))
-    return table.iloc[_ranks(rows)].reset_index(drop=True)
-
-
-def _save_at(selection: Selection, rows: Integers, path: Path) -> None:
-    values = selection.only(rows).to_numpy()[_ranks(rows)]
-    with path.open("wb") as file:  # np.save would hide a full disk
-        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
-        file.write(values.data)
+    return table.iloc[ranks(rows)].reset_index(drop=True)

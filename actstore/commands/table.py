@@ -22,7 +22,7 @@ from actstore.commands.paths import check_outputs, paths_of
 from actstore.errors import UsageError, flag, listing, speaking_to, suggestion
 from actstore.hooks import parse_layers
 from actstore.options import Location, Number, Option, options_of, record_of, split_names
-from actstore.results import FIGURE_SUFFIXES, TABLE_SUFFIXES, Result, check_suffix
+from actstore.results import FIGURE_SUFFIXES, TABLE_SUFFIXES, VALUE_SUFFIXES, Result, check_suffix
 from actstore.store import Selection, Store, Stream, open_store
 from actstore.vectors import SUFFIXES as VECTOR_SUFFIXES, Vector
 
@@ -126,6 +126,10 @@ class Command:
         self._refuse_unused(checked)
         if "figure" in checked and "output" not in self._parameters and checked.get("plot") is None:
             raise UsageError(f"{flag('figure')} only chooses what {flag('plot')} draws. Add {flag('plot', 'FILE')}.")
+        if checked.get("values") and not str(checked.get("output")).lower().endswith((".parquet", *VALUE_SUFFIXES)):
+            raise UsageError(
+                f"{flag('values', True)} adds the rows' values to a saved table. Add {flag('output', 'FILE.parquet')}."
+            )
         return checked
 
     def _refuse_unused(self, values: Mapping[str, Any]) -> None:
@@ -247,7 +251,7 @@ COMMANDS = {
             "query",
             "analyze:query",
             "List rows, or rank them by a vector, a neuron or a row.",
-            suffixes=(*TABLE_SUFFIXES, ".npy"),
+            suffixes=(*TABLE_SUFFIXES, *VALUE_SUFFIXES),
         ),
         Command("analyze cosine", "analyze:cosine", "Measure the mean cosine between rows.", plots=True),
         Command("analyze spectrum", "analyze:spectrum", "Compute singular values.", plots=True),

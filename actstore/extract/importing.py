@@ -87,6 +87,8 @@ def import_activations(
     """
     check_name(name, "dataset")
     check_name(hook, "hook")
+    if encoding != "utf-8" and not isinstance(metadata, str | Path):
+        raise UsageError(f"{flag('encoding')} is that of a {flag('metadata')} file, and none is given. Leave it out.")
     storage = open_storage(store)
     stores_model = stored_model(storage)
     identity = _identify(str(model), hook)

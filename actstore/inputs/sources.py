@@ -40,6 +40,8 @@ def open_sources(inputs: Any, how: Reading) -> list[Source]:
         )
     files = find_files(paths) if paths else []
     formats = [file_format(file, how.format) for file in files]
+    if how.encoding != "utf-8" and set(formats) <= {"parquet"}:
+        raise UsageError(f"{flag('encoding', how.encoding)} is for text files, and no input is one. Leave it out.")
     if how.header is not None and "csv" not in formats:
         raise UsageError(
             f"{flag('header')} names the columns of a CSV file, and no input is one. Add {flag('format', 'csv')}, or "

@@ -114,6 +114,7 @@ class Selection(Stream):
     def to_xarray(self, dtype: DTypeLike = "float32") -> xr.DataArray:
         """Like `to_dask`, with the dimensions `row` and `feature`, and the columns of `rows` as coordinates.
 
+        Several hooks of one width add a first dimension, `hook`, with the coordinates `layer` and, for heads, `head`.
         Above a million rows, a coordinate is read only when it is used.
         """
         from actstore.store.read.labelled import labelled_array
@@ -121,15 +122,17 @@ class Selection(Stream):
         return labelled_array(self, _float_dtype(dtype))
 
     def save(self, path: str | Path, dtype: DTypeLike = "float32") -> None:
-        """Write what `to_numpy` gives to a .npy file, a part at a time."""
-        check_suffix(path, [".npy"])
-        kind = _float_dtype(dtype)
-        hook = self.only_hook()
-        shape = self.require_some(), self.width(hook)
-        with replacing(path) as draft, draft.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": kind.str, "fortran_order": False, "shape": shape})
-            for block in self.blocks([hook], self.pieces(), kind):
-                file.write(block.rows.data)
+        """Write the values to one file, a part at a time.
+
+        A .npy file holds what `to_numpy` gives. A .safetensors file holds that for each hook, under the hook's name. A
+        .parquet file has the columns of `rows`, and a column of lists for each hook.
+        """
+        from actstore.store.read.exports import EXPORT_SUFFIXES, Export
+
+        check_suffix(path, EXPORT_SUFFIXES)
+        export = Export.of(self, _float_dtype(dtype))
+        with replacing(path) as draft:
+            export.write(draft)
 
     @checked
     def batches(

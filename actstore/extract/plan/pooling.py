@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from actstore.extract.plan.plans import Batch, free_names
 from actstore.models import Model, exact_vocabulary
-from actstore.store import POOLED, Columns, RowColumns, Vocabulary, columns_of, token_field
+from actstore.store import POOLED, Columns, RowColumns, Vocabulary, columns_of, token_column, token_field
 
 
 class PoolingFilter:
@@ -28,7 +28,7 @@ class PoolingFilter:
         owners = np.repeat(np.arange(len(ours)), sizes)
         positions = np.arange(len(owners)) - bounds[owners]
         named = dict(zip(free_names(list(theirs)), theirs.values(), strict=True))
-        listed = [name.removeprefix(token_field("")) for name in ours.column_names if name.startswith(token_field(""))]
+        listed = [token_column(name) for name in ours.column_names if name.startswith(token_field(""))]
         names = Columns.of_texts(list(named), listed)
         table = pa.table([*ours.columns, *named.values()], [*ours.column_names, *named])
         tokens = RowColumns(table, owners, positions, names, lambda: self._vocabulary)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import dask.array
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from actstore.errors import UsageError, flag, listing
+from actstore.results import free_name
 from actstore.store.format import index
 from actstore.store.read.lazy import dask_array
 
@@ -20,18 +23,36 @@ _FEW_ROWS = 1 << 20  # whose coordinates are read at once
 
 
 def labelled_array(selection: Selection, dtype: np.dtype[Any]) -> xr.DataArray:
-    values = dask_array(selection, dtype)
-    hook = selection.hooks[0]
+    hooks = selection.hooks
+    if len(set(map(selection.width, hooks))) > 1:
+        widths = listing((f"{hook} has {selection.width(hook):,}" for hook in hooks), 4)
+        raise UsageError(
+            f"One array needs hooks of one width, and {widths}. Pick some with {flag('hooks')}, or use .save()."
+        )
+    selection.require_some()
+    arrays = [dask_array(selection.at([hook]), dtype) for hook in hooks]
+    places = [selection.describe(hook) for hook in hooks]
+    if len(hooks) == 1:
+        about = {key: value for key, value in places[0].items() if value is not None}
+        return xr.DataArray(arrays[0], _row_coordinates(selection, ["feature"]), ("row", "feature"), hooks[0], about)
+    names = [name for name in ("hook", "layer", "head") if all(place.get(name) is not None for place in places)]
+    coordinates = _row_coordinates(selection, ["feature", *names])
+    coordinates |= {name: xr.Variable("hook", [place[name] for place in places]) for name in names}
+    about = {"model": places[0]["model"]}
+    return xr.DataArray(dask.array.stack(arrays), coordinates, ("hook", "row", "feature"), "activations", about)
+
+
+def _row_coordinates(selection: Selection, ours: list[str]) -> dict[str, xr.Variable]:
+    """A user's column with one of our names gets `input_` in front."""
     columns = selection.columns
-    if len(values) <= _FEW_ROWS:
+    if len(selection) <= _FEW_ROWS:
         data = {name: column.to_numpy() for name, column in selection.frame(columns).items()}
     else:
         sample = selection.frame(columns, [next(selection.pieces(columns)).take(slice(1))])
         kinds = {name: sample[name].to_numpy().dtype for name in columns}
         data = {name: indexing.LazilyIndexedArray(_Column(selection, name, kinds[name])) for name in columns}
-    coordinates = {f"input_{name}" if name == "feature" else name: xr.Variable("row", data[name]) for name in columns}
-    about = {key: value for key, value in selection.describe(hook).items() if value is not None}
-    return xr.DataArray(values, coordinates, ("row", "feature"), hook, about)
+    free = {name: free_name(name, [*columns, *ours]) if name in ours else name for name in columns}
+    return {free[name]: xr.Variable("row", data[name]) for name in columns}
 
 
 class _Column(BackendArray):
