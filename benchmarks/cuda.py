@@ -24,7 +24,7 @@ from actstore import analyze
 from actstore.models.engines import make_engine
 from actstore.models.model import find_model
 from actstore.models.precision import products_for
-from benchmarks import peers
+from benchmarks import generation, peers
 from benchmarks.ceiling import best_flops, flops_per_token
 
 _TOY = {
@@ -45,6 +45,7 @@ SHAPES: dict[str, Callable[[], Any]] = {
 CHECKED_BLOCKS = 2  # so that the float32 reference fits any card
 BOUNDS = {"exact": 1e-4, "half": 0.0015, "fast": 0.02}  # of the mean row's relative error
 MOST_BYTES = 8e9  # that one run writes
+STREAMS = (8, 256)  # replies that are sampled at once
 MEAN_LENGTH = 242  # of lengths that are log-uniform from 16 to 1,024
 
 
@@ -147,6 +148,16 @@ class Trial:
             theirs = functools.partial(self.loop, sequences, torch.bfloat16 if is_gpu else torch.float32, only_last)
             yield job, ceiling, ours, None if options else theirs
 
+    def sampling(self, streams: int, tokens: int) -> tuple[float, float, float]:
+        """New tokens a second: of our sampling, of that with every block stored, and of a bfloat16 `generate`."""
+        random = np.random.default_rng(0)
+        prompts = random.integers(self.config.vocab_size, size=(max(streams // 4, 1), tokens // 2)).tolist()
+        job = generation.Job(str(self.checkpoint), prompts, 4, tokens, self.device.type)
+        dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        runs = job.sample, functools.partial(job.extract, self.folder / "out"), functools.partial(job.generate, dtype)
+        sampled, stored, theirs = (self.speed(functools.partial(generation.tokens_per_second, run)) for run in runs)
+        return sampled, stored, theirs
+
     def speed(self, run: Callable[[], float] | None) -> float:
         """NaN if there is no such run, or if it does not fit the card."""
         self.clear()
@@ -182,6 +193,16 @@ def main(arguments: list[str] | None = None) -> int:
                     continue
                 ours, theirs = map(trial.speed, runs)
                 line = f"| {job} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.2f} | {ours / ceiling:.0%} |"
+                print(line.replace("nan", "-"), flush=True)
+            print(
+                f"\n| {shape} | sampled tokens/s | and stored | `generate` | over `generate` |\n|---|---|---|---|---|"
+            )
+            for streams in STREAMS:
+                if time.monotonic() - start > 60 * (options.minutes + 2) * number / len(options.shapes):
+                    print(f"| {streams} streams | out of time | | | |")
+                    continue
+                ours, stored, theirs = trial.sampling(streams, max(round(16 * options.seconds), 4))
+                line = f"| {streams} streams | {ours:,.0f} | {stored:,.0f} | {theirs:,.0f} | {ours / theirs:.2f} |"
                 print(line.replace("nan", "-"), flush=True)
     print(f"\nThat took {time.monotonic() - start:.0f} s.")
     return int(wrong > 0)

@@ -5,14 +5,18 @@ import dataclasses
 import functools
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import Field
 
 from actstore.errors import DamagedError
+from actstore.extract.generating import Generating
 from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.rendering import Form
 from actstore.extract.register import Work
 from actstore.extract.requests import Default, ExtractionRequest, Task
 from actstore.extract.run.runner import Runner
+from actstore.extract.sampler import forget_replies
 from actstore.extract.steering import Steering
 from actstore.extract.summary import preview, summary
 from actstore.inputs import Format
@@ -28,7 +32,20 @@ from actstore.models import (
     read_template,
     settled_precision,
 )
-from actstore.options import Address, Count, Device, Inputs, Layers, Location, Names, Workers, checked, split_names
+from actstore.options import (
+    Address,
+    Count,
+    Device,
+    Inputs,
+    Layers,
+    Location,
+    Names,
+    Number,
+    Seed,
+    Workers,
+    checked,
+    split_names,
+)
 from actstore.results import Result
 from actstore.runtime import Executor
 from actstore.storage import open_storage
@@ -71,6 +88,11 @@ def extract_activations(
     chat_template: Location | None = None,
     chat_option: Names | Mapping[str, Any] | None = None,
     token_labels: str | None = None,
+    generate: Annotated[int, Field(ge=1, le=10_000_000)] | None = None,
+    samples: Annotated[int, Field(ge=1, le=1_000_000)] | None = None,
+    temperature: Annotated[Number, Field(ge=0)] | None = None,
+    top_p: Annotated[Number, Field(gt=0, le=1)] | None = None,
+    seed: Seed | None = None,
     bos: str | int | None = None,
     no_bos: bool = False,
     max_tokens: Count | None = None,
@@ -133,6 +155,12 @@ def extract_activations(
             --chat.
         token_labels: A column that labels the tokens: a list of tags beside a list of words, or a list of spans,
             each with a start, an end and a label.
+        generate: Let the model continue each text, or answer each conversation, by up to this many tokens, and store
+            all of it. The column `generated` marks the new tokens.
+        samples: With --generate, the number of replies to each text. Default: 1.
+        temperature: With --generate, the sampling temperature. 0 always picks the likeliest token. Default: 0.8.
+        top_p: With --generate, sample only from the likeliest tokens whose probabilities add up to this. Default: 0.9.
+        seed: With --generate, the seed of the sampling. Default: 0.
         bos: The token to put before each sequence, as its text or its id, so that two models can be given the
             same one. Default: the model's BOS token.
         no_bos: Do not put a BOS token before each sequence.
@@ -152,6 +180,7 @@ def extract_activations(
         actstore extract acts stories.csv --name endings --keep last --layers 6
         actstore extract acts --name stories --hooks mlp_out --layers 6
         actstore extract acts stories.csv --name erased --steer fantasy --steer-layers 3 --mode ablate
+        actstore extract acts stories.csv --name continued --max-tokens 16 --generate 8 --samples 2 --limit 4 --layers 6
     """
     start = time.perf_counter()
     check_name(name, "dataset")
@@ -183,7 +212,19 @@ def extract_activations(
             return settled_precision(precision, on_gpu), products_for(precision, on_gpu)
 
         steering = Steering(steer, steer_hooks, steer_layers, coefficient, mode)
-        how = (steering, keep, keep_first, keep_massive, where, dtype, precision, shard_rows)
+        sampling = {"generate": generate, "samples": samples, "temperature": temperature, "top_p": top_p, "seed": seed}
+        given = {option: value for option, value in sampling.items() if value is not None}
+        how = (
+            steering,
+            Generating(given, device, executor, dry_run),
+            keep,
+            keep_first,
+            keep_massive,
+            where,
+            dtype,
+            precision,
+            shard_rows,
+        )
         request = ExtractionRequest(storage, name, model, hooks, layers, loss, form, cutting, *how, arithmetic)
         task = stack.enter_context(
             request.from_store(reading) if inputs is None else request.from_inputs(inputs, reading)
@@ -210,6 +251,8 @@ def _run(task: Task, runner: Runner, may_widen: bool) -> Work:
         runner.load(work.record, work.extractions[0])
     work = runner.calibrated(work)
     dataset = work.enter(exact_vocabulary(task.model))
+    if "generate" in work.record.settings:
+        forget_replies(work.storage, work.record.name)
     done = []
     for extraction in work.extractions:
         try:

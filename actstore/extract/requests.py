@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from actstore.errors import UsageError, flag
+from actstore.extract.generating import Generating
 from actstore.extract.limits import check_shard_rows
 from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.planning import plan_corpus
@@ -68,6 +69,7 @@ class ExtractionRequest:
     form: Form
     cutting: Cutting
     steering: Steering
+    generating: Generating
     keep: Keep
     keep_first: bool
     keep_massive: bool
@@ -84,7 +86,7 @@ class ExtractionRequest:
         stored = stored_dataset(self.storage, stores_model, self.name)
         options = {name: getattr(self, name) for name in ("keep", "keep_first", "dtype", "precision", "shard_rows")}
         options = {name: value for name, value in options.items() if value != "auto"}
-        options |= {**reading, **self._settings(self.form, reading)}
+        options |= {**reading, **self._settings(self.form, reading), **self.generating.given}
         options["steer"] = steer_option(self.steering.intervention(self.storage, stored.model, stored))
         notes = check_given(stored, {name: value for name, value in options.items() if _is_given(value)})
         model, identity = self._find_model(stores_model)
@@ -130,6 +132,7 @@ class ExtractionRequest:
             refuse_other_origin(stored.record, is_import=False)
         elif self.keep != "stats":
             check_shard_rows(self.shard_rows)
+        self.generating.check(self.cutting, reading["reply_column"], stored)
         find = functools.cache(lambda: self._find_model(stores_model))
         with self._corpus(inputs, reading, stored, lambda: find()[0]) as corpus, ExitStack() as plans:
             with progress("Reading", corpus.limit, "texts") as advance:
@@ -138,16 +141,23 @@ class ExtractionRequest:
             model, identity = find()
             widths, loss = choose_hooks(model, self.hooks, self.layers), self._loss(model, self.keep)
             intervention = self._intervention(model, identity, stored, widths | loss)
+            self.generating.check_model(model, self.cutting, corpus.is_chat)
             form, sequencer = self._sequencer(corpus, model, stored)
             pooling = None if self.where is None else PoolingFilter(model, self.where, self.keep_first)
-            plan, counts = plans.enter_context(plan_corpus(corpus, sequencer, self.keep in ("all", "stats"), pooling))
+            replying = self.generating.replying(
+                self.storage, self.name, stored, model, intervention, lambda: self.arithmetic()[0]
+            )
+            per_token = self.keep in ("all", "stats")
+            plan, counts = plans.enter_context(plan_corpus(corpus, sequencer, per_token, pooling, replying))
             notes = [
                 *opening_notes(model, form, self.cutting, corpus.kind, counts),
                 *sequence_notes(model, self.cutting, counts),
+                *self.generating.notes(stored),
             ]
             self._require_sequences(plan, counts)
             stored = stored or self._made_meanwhile()
-            made = {"documents": counts["documents"], "settings": self._settings(form, reading)}
+            settings = self._settings(form, reading) | self.generating.settings()
+            made = {"documents": counts["documents"], "settings": settings}
             record = self._describe(plan, model, identity, stored, intervention=intervention, **made)
             work = Work.find(self.storage, identity, plan, record, stored, widths | loss)
             notes = [*corpus.notes(), *column_notes(plan, form), *notes, *self._loss_notes(record)]
@@ -161,7 +171,7 @@ class ExtractionRequest:
         from actstore.models import require_steerable
 
         require_steerable(model, intervention)
-        if stored is None:
+        if stored is None and not self.generating.is_asked:  # which it changes, whatever the hooks
             require_effect(intervention, hooks)
         return intervention
 
@@ -215,10 +225,10 @@ class ExtractionRequest:
 
     def _sequencer(self, corpus: Corpus, model: Model, stored: Dataset | None) -> tuple[Form, Sequencer]:
         """Return it with the form as the input and the chat template have settled it."""
-        form = dataclasses.replace(self.form, chat=corpus.is_chat)
+        form = dataclasses.replace(self.form, chat=corpus.is_chat, is_prompt=self.generating.is_asked)
         if stored and form.chat:
             form = dataclasses.replace(form, chat_option=with_stored_date(form.chat_option, stored.record))
-        shortest = 2 if self.keep == "mean" and not self.keep_first else 1
+        shortest = 2 if self.keep == "mean" and not self.keep_first and not form.is_prompt else 1
         with_parts = stored is None or any(name.endswith(PART) for name in stored.record.token_columns)  # 1.x has none
         sequencer = Sequencer(model, self.cutting, form, corpus.kind, shortest=shortest, with_parts=with_parts)
         return dataclasses.replace(form, chat_option=sequencer.chat_options or None), sequencer

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from actstore.errors import NotFoundError, UsageError, flag, listing, suggestion
+from actstore.extract.plan.replies import GENERATION_SETTINGS
 from actstore.extract.register import changed_options, options_of_record, refuse_other_origin
 from actstore.hooks import hook_name
 from actstore.inputs import fold
@@ -44,7 +45,7 @@ def check_given(dataset: Dataset, given: Mapping[str, Any]) -> list[str]:
     """Refuse an option that contradicts the dataset. Returns a note on those that only concern reading inputs."""
     record = dataset.record
     made = {
-        **dict.fromkeys(OPTIONAL_SETTINGS),
+        **dict.fromkeys([*OPTIONAL_SETTINGS, *GENERATION_SETTINGS]),
         **record.settings,
         **options_of_record(record),
         "shard_rows": record.shard_rows,

@@ -9,7 +9,7 @@ from actstore.errors import flag
 from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.planning import token_column_names
 from actstore.extract.plan.plans import Plan
-from actstore.extract.plan.rendering import LABEL, PART, ROLE, TURN, Form
+from actstore.extract.plan.rendering import GENERATED, LABEL, PART, ROLE, TURN, Form
 from actstore.extract.plan.sequences import is_bare
 from actstore.extract.register import Work
 from actstore.hooks import describe_hooks
@@ -29,6 +29,8 @@ _COUNTED = {
 _PREPARED = {
     "own_bos": "Texts that already began with a start token, and so got no second one: {:,}.",
     "open_chats": "Texts without a reply, which end with the generation prompt: {:,}.",
+    "replies": "Replies that the model wrote: {:,}.",
+    "cut_replies": f"Replies that had not ended at the limit of {flag('generate')}: {{:,}}.",
     "own_system": "Conversations that keep their own system message in place of the given one: {:,}.",
     "unshown_messages": "Messages that the chat template leaves out: {:,}.",
     "unshown_tools": "Conversations with tools, which the chat template does not use: {:,}.",
@@ -60,7 +62,7 @@ def column_notes(plan: Plan, form: Form) -> list[str]:
     names = token_column_names(plan.columns, form.token_labels)
     if form.token_labels is not None:
         notes.append(f"Each token's label is in the column {names[LABEL]!r}.")
-    for name in (ROLE, TURN, PART) if form.chat else ():
+    for name in [*((ROLE, TURN, PART) if form.chat else ()), *([GENERATED] if form.is_prompt else ())]:
         if names[name] != name:
             notes.append(f"The input has a column {name!r}, so each token's {name} is in {names[name]!r}.")
     return notes

@@ -35,7 +35,7 @@ def csv_records(path: InputPath, encoding: str, text_column: str | None, *, need
     cells = _split(first[1], delimiter)
     if known.isdisjoint(map(fold, cells)):
         head += islice(numbered, HEAD_LINES)
-        _refuse_title(head, cells, known, path)
+        _refuse_title(head, cells, known, path, needs_text)
         if needs_text:
             _refuse_headerless(first[0], cells, path)
             _refuse_words(head, delimiter, path)
@@ -120,7 +120,7 @@ def _delimiter(header: str, known: frozenset[str], path: InputPath) -> str:
     return max(UNSPLIT + _usual_delimiter(path) + DELIMITERS, key=merit)  # a tie goes to the first
 
 
-def _refuse_title(head: list[Line], cells: list[str], known: frozenset[str], path: InputPath) -> None:
+def _refuse_title(head: list[Line], cells: list[str], known: frozenset[str], path: InputPath, needs_text: bool) -> None:
     """Raise if a later line makes a better header than the first, which has no known name."""
     if sum(bool(cell.strip()) for cell in cells) > 1:
         return
@@ -130,10 +130,13 @@ def _refuse_title(head: list[Line], cells: list[str], known: frozenset[str], pat
         named = [n for n, row in rows if not known.isdisjoint(map(fold, row))]
         wider = [n for n, row in rows if len(row) > len(cells)]
         if better := named or (wider if len(wider) > len(rows) / 2 else []):
+            other_ways = (
+                f"; if line {head[0][0]} is the header, name the column with {flag('text_column')}; if there is no "
+                f"header, use {flag('header')} or {flag('format', 'lines')}"
+            )
             raise UsageError(
                 f"{path}, line {head[0][0]}: {shown(cells[0])} seems to be a title, above a header on line "
-                f"{better[0]}. Remove the lines above the header; if line {head[0][0]} is the header, name the column "
-                f"with {flag('text_column')}; if there is no header, use {flag('header')} or {flag('format', 'lines')}."
+                f"{better[0]}. Remove the lines above the header{other_ways if needs_text else ''}."
             )
 
 

@@ -54,9 +54,9 @@ def shown_id_arrays(ids: pa.Array, masks: Column | None) -> pa.Array | None:
     if masks is not None:
         if isinstance(masks, list) or not _holds_integers(masks):
             return None
-        masks = masks.cast(TOKEN_IDS)
-        flags = masks.flatten()
-        if not pc.list_value_length(masks).equals(lengths) or not _lie_between(flags, 0, 1):
+        lists = masks.cast(TOKEN_IDS)
+        flags = lists.flatten()
+        if not pc.list_value_length(lists).equals(lengths) or not _lie_between(flags, 0, 1):
             return None
         shown_before = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(flags)])
         ends = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(lengths.fill_null(0))])

@@ -50,7 +50,7 @@ from .steering.choosing import (
     intervention_of as intervention_of,
     steered_hooks as steered_hooks,
 )
-from .steering.generation import Generator as Generator, Prompt as Prompt
+from .steering.generation import Generator as Generator, Prompt as Prompt, forget_generator as forget_generator
 from .steering.interventions import Action as Action, At as At, Intervention as Intervention, Mode as Mode
 from .steering.sampling import Sampling as Sampling
 from .steering.scoring import Passage as Passage, Scorer as Scorer

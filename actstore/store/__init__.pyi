@@ -40,7 +40,6 @@ from .format.layout import (
 from .format.summaries import RowKind as RowKind, Summaries as Summaries, stored_summary as stored_summary
 from .format.vocabulary import Vocabulary as Vocabulary, write_vocabulary as write_vocabulary
 from .read.cache import load_statistic as load_statistic, save_statistic as save_statistic
-from .read.filters import as_sql as as_sql, columns_of as columns_of, names_in as names_in, syntax_tree as syntax_tree
 from .read.exports import (
     EXPORT_SUFFIXES as EXPORT_SUFFIXES,
     Export as Export,
@@ -51,7 +50,7 @@ from .read.exports import (
     table_of as table_of,
     values_of as values_of,
 )
-from .read.filters import columns_of as columns_of
+from .read.filters import as_sql as as_sql, columns_of as columns_of, names_in as names_in, syntax_tree as syntax_tree
 from .read.frames import free_memory as free_memory
 from .read.left_out import note_left_out as note_left_out
 from .read.pairing import Pairing as Pairing

@@ -165,6 +165,11 @@ def test_a_chat_option_holds_for_all_conversations_and_for_prompts(extract, agen
     assert PromptForm.of(made.record.settings).chat_options == {"enable_thinking": False}
 
 
+def test_a_templates_own_bos_can_be_left_out(extract, agent):
+    made = extract([PEAR], template_text="{{ bos_token }}" + PLAIN, chat_option="bos_token=")
+    assert list(made.rows.token_id) == template_ids(agent, PEAR)
+
+
 def test_conversations_win_over_the_prompts_beside_them_if_there_is_a_template(extract, agent, tiny, tmp_path):
     records = [{"prompt": "A fruit?", "messages": PEAR}]
     assert list(extract(records).rows.token_id) == template_ids(agent, PEAR)
@@ -217,6 +222,7 @@ def test_another_token_can_be_put_first(extract, agent, bos):
         (["a"], {"bos": "<s>"}, r"not one token .* special tokens are: <\|endoftext\|>"),
         (["a"], {"bos": 257}, "an id below 257"),
         (["a"], {"bos": "!", "no_bos": True}, "Give only one"),
+        ([PEAR], {"no_bos": True, "template_text": "{{ bos_token }}" + PLAIN}, "`chat_option='bos_token='`"),
         ([PEAR], {"bos": "!"}, "writes its own first token"),
         ([PEAR], {"chat_option": "enable_thinkin=false"}, "Did you mean 'enable_thinking'"),
         ([PEAR], {"chat_option": "enable_thinking"}, "with its value"),

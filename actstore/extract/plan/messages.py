@@ -24,6 +24,7 @@ _TEXT_MARKER = re.compile(rf"{_TEXT_MARK}(\d{{8}}){_TEXT_MARK}")
 _ARGUMENTS_MARKER = re.compile(rf"{_ARGUMENTS_MARK}(\d{{8}}){_ARGUMENTS_MARK}")
 
 _THINK_TAG = re.compile("</?think>")
+_TAGGED_CALL = re.compile("<tool_call>(.*?)(?:</tool_call>|\\Z)", re.DOTALL)
 _CALL_OPENS = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:\s*["{\\]*\Z')
 _CALL_CLOSES = re.compile(r"""(?:["'\\]|\s*[})\]])*""")
 
@@ -70,6 +71,22 @@ def stretches_of(text: str, messages: Sequence[Message], render: Render) -> list
             f"conversations yourself and give them as texts, or use another {flag('chat_template')}."
         )
     return stretches
+
+
+def reply_stretches(text: str, turn: int, is_thinking: bool) -> Iterator[Stretch]:
+    """Return the parts of a reply that the model wrote. `is_thinking` says that its prompt opened the think tags."""
+    opening = "<think>" if is_thinking else ""
+    for start, end, _, part in _split_at_think_tags(opening + text, 0, len(opening + text), turn):
+        start, end = start - len(opening), end - len(opening)
+        if part != "content":
+            yield from [Stretch(start, end, turn, part)] if start >= 0 else ()
+            continue
+        calls = list(_TAGGED_CALL.finditer(text, start, end))
+        for call in calls:
+            yield from _trimmed(text, start, call.start(), turn, "content")
+            yield from _trimmed(text, *call.span(1), turn, "tool_call")
+            start = call.end()
+        yield from _trimmed(text, start, end, turn, "content") if calls else [Stretch(start, end, turn, "content")]
 
 
 def says_something(message: Message) -> bool:

@@ -15,7 +15,8 @@ import pyarrow as pa
 from actstore.background import usable_cores
 from actstore.extract.plan.plans import Batch, Plan, free_names, make_plan
 from actstore.extract.plan.pooling import PoolingFilter
-from actstore.extract.plan.rendering import LABEL, PART, ROLE, TURN
+from actstore.extract.plan.rendering import GENERATED, LABEL, PART, ROLE, TURN
+from actstore.extract.plan.replies import Replying
 from actstore.extract.plan.sequences import Sequencer
 from actstore.inputs import Corpus, Documents, Spool
 from actstore.results import free_name
@@ -29,13 +30,22 @@ _Tokenised = tuple[list[int], Counter[str]]  # a batch's tables in the spool, an
 
 @contextmanager
 def plan_corpus(
-    corpus: Corpus, sequencer: Sequencer, per_token: bool, pooling: PoolingFilter | None = None
+    corpus: Corpus,
+    sequencer: Sequencer,
+    per_token: bool,
+    pooling: PoolingFilter | None = None,
+    replying: Replying | None = None,
 ) -> Iterator[tuple[Plan, Counter[str]]]:
     """The plan, and the counts of the documents and of all that was skipped, split or cut."""
     counts: Counter[str] = Counter()
+
+    def finished(batch: Batch, counts: Counter[str]) -> Batch:
+        named = _named(batch, corpus.token_labels)
+        return pooling(named, counts) if pooling else named
+
     with closing(_sequences(corpus, sequencer, counts)) as sequences:
-        batches = (pooling(batch, counts) for batch in sequences) if pooling else sequences
-        with make_plan(batches, per_token) as plan:
+        batches = replying(sequences, counts, lambda batch: finished(batch, Counter())) if replying else sequences
+        with make_plan((finished(batch, counts) for batch in batches), per_token) as plan:
             counts["empty_texts"] = corpus.skipped
             plan.input_rows = len(corpus) + corpus.skipped
             yield plan, counts
@@ -47,7 +57,7 @@ def token_column_names(columns: Sequence[str], token_labels: str | None) -> dict
     if token_labels is not None:
         *_, names[LABEL] = free_names([*columns, free_name(token_labels.strip(), columns)])
     taken = {name.lower() for name in [*columns, *names.values()]}
-    for name in (ROLE, TURN, PART):
+    for name in (ROLE, TURN, PART, GENERATED):
         names[name] = name
         while names[name] in taken:
             names[name] = f"message_{names[name]}"
@@ -76,7 +86,7 @@ def _sequences(corpus: Corpus, sequencer: Sequencer, counts: Counter[str]) -> Ge
             for documents, future in zip(corpus, futures, strict=True):
                 tables, counted = future.result()
                 for index in tables:
-                    yield _with_columns(_with_token_columns(spool[index], corpus, documents), documents)
+                    yield _with_columns(_with_typed_labels(spool[index], corpus), documents)
                 counts.update(counted, documents=len(documents.texts))
                 advance(len(documents.texts))
     except BaseException:
@@ -87,15 +97,20 @@ def _sequences(corpus: Corpus, sequencer: Sequencer, counts: Counter[str]) -> Ge
         spool.close()
 
 
-def _with_token_columns(sequences: pa.Table, corpus: Corpus, documents: Documents) -> pa.Table:
-    """The token columns under their final names, and the labels in their final type."""
+def _with_typed_labels(sequences: pa.Table, corpus: Corpus) -> pa.Table:
     if (index := sequences.schema.get_field_index(token_field(LABEL))) >= 0:
         lists = sequences[index].combine_chunks()
         typed = pa.LargeListArray.from_arrays(lists.offsets, corpus.typed_labels(lists.values))
         sequences = sequences.set_column(index, token_field(LABEL), typed)
-    names = token_column_names(list(documents.columns), corpus.token_labels)
+    return sequences
+
+
+def _named(batch: Batch, token_labels: str | None) -> Batch:
+    """With the token columns under their final names."""
+    sequences, columns = batch
+    names = token_column_names(list(columns), token_labels)
     fields = {token_field(old): token_field(new) for old, new in names.items()}
-    return sequences.rename_columns([fields.get(name, name) for name in sequences.column_names])
+    return sequences.rename_columns([fields.get(name, name) for name in sequences.column_names]), columns
 
 
 def _with_columns(sequences: pa.Table, documents: Documents) -> Batch:

@@ -17,7 +17,8 @@ from actstore.inputs import USUAL_ROLES, WHITE_SPACE, Documents, Structured, che
 from actstore.models import ChatTemplate, Message, Model, as_messages
 from actstore.stats import Integers
 
-ROLE, TURN, PART, LABEL = "role", "turn", "message_part", "label"
+ROLE, TURN, PART, LABEL, GENERATED = "role", "turn", "message_part", "label", "generated"
+NEXT_TURN = "actstore.next_turn"  # a field of the prompts of chats that the model is to continue
 # Labels are spelled until their type is known.
 TYPES = {ROLE: pa.string(), TURN: pa.int32(), PART: pa.string(), LABEL: pa.string()}
 
@@ -36,6 +37,7 @@ class Form:
     chat_template: str | None = None  # its text
     token_labels: str | None = None
     chat_option: dict[str, Any] | None = None
+    is_prompt: bool = False  # whether the model is to continue it
 
     @property
     def implies_chat(self) -> bool:
@@ -45,6 +47,7 @@ class Form:
 class Rendered(NamedTuple):
     text: str
     marks: Mapping[str, list[Mark]] = {}  # by column; in order, and without overlaps
+    next_turn: int = 0  # of a reply to this chat
 
 
 class Renderer:
@@ -53,8 +56,10 @@ class Renderer:
     def __init__(self, model: Model, form: Form, with_parts: bool) -> None:
         check_unicode(form.system or "", flag("system"))
         self._system = form.system
+        self._is_prompt = form.is_prompt
         self._chat = ChatTemplate(model, form.chat_template, form.chat_option) if form.chat else None
         self.chat_options = self._chat.options if self._chat else {}
+        self.writes_bos = self._chat is not None and self._chat.uses("bos_token")
         self.token_columns = [ROLE, TURN] if form.chat else []
         if form.chat and with_parts:
             self.token_columns.append(PART)
@@ -81,10 +86,12 @@ class Renderer:
         elif system is not None:
             messages.insert(0, {"role": "system", "content": system})
         is_open = item.text is not None and not item.messages
-        render = functools.partial(chat.render, generation_prompt=is_open, arguments=item.arguments)
+        goes_on = bool({**item.arguments, **chat.options}.get("continue_final_message"))
+        prompts = (is_open or self._is_prompt) and not goes_on
+        render = functools.partial(chat.render, generation_prompt=prompts, arguments=item.arguments)
         text = render(messages)
         stretches = stretches_of(text, messages, render)
-        counts["open_chats"] += is_open
+        counts["open_chats"] += prompts and not self._is_prompt
         counts["unshown_messages"] += _count_unshown(messages, stretches)
         counts["unshown_tools"] += "tools" in item.arguments and not chat.uses("tools")
         own = [stretch for stretch in stretches if stretch.turn == len(messages) - len(item.messages) - 1]
@@ -94,7 +101,7 @@ class Renderer:
             PART: [(start, end, part) for start, end, _, part in stretches],
             LABEL: [mark for stretch in own for mark in _moved_labels(item, text, stretch)],
         }
-        return Rendered(text, marks)
+        return Rendered(text, marks, len(messages) - goes_on)
 
 
 def _count_unshown(messages: Sequence[Message], stretches: Sequence[Stretch]) -> int:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from actstore.errors import UsageError, flag
 from actstore.extract.plan.cutting import Cutting, Spans
-from actstore.extract.plan.rendering import Form, Rendered, Renderer, token_values
+from actstore.extract.plan.rendering import GENERATED, NEXT_TURN, Form, Rendered, Renderer, token_values
 from actstore.extract.plan.tokens import Locator, Tokeniser, Tokens
 from actstore.inputs import Documents, InputKind
 from actstore.models import Model, Wrapping
@@ -35,6 +35,7 @@ class _Group:
     opened: Integers  # 1 where a document starts with a start token of its own, else 0
     lengths: Integers  # of the bodies
     values: dict[str, pa.Array] = field(default_factory=dict)  # the token columns, aligned with the ids
+    next_turns: list[int] = field(default_factory=list)
 
 
 def is_bare(form: Form, cutting: Cutting, kind: InputKind) -> bool:
@@ -54,11 +55,17 @@ class Sequencer:
                 f"same tokens, give both one {flag('chat_template')}."
             )
         self._model, self._cutting, self._shortest = model, cutting, shortest
+        self._form = form
         self._wrapping = Wrapping() if is_bare(form, cutting, kind) else Wrapping.of(model, cutting.no_bos, cutting.bos)
         self._accepted = list(self._wrapping.accepted)
         self._special = len(self._wrapping.before) + len(self._wrapping.after)
         cutting.check(model, self._special)
         self._renderer = Renderer(model, form, with_parts)
+        if cutting.no_bos and self._renderer.writes_bos:
+            raise UsageError(
+                f"The chat template writes a BOS token itself, so {flag('no_bos', True)} cannot hold. Leave it out, "
+                f"or give {flag('chat_option', 'bos_token=')} instead."
+            )
         self._tokeniser = None if kind == "token ids" else Tokeniser(model)
         self.chat_options = self._renderer.chat_options
 
@@ -96,6 +103,7 @@ class Sequencer:
             group = self._group(first, texts, *self._tokeniser(texts, located, most))
             if columns:
                 group.values.update(token_values(rendered, _offsets(group), columns))
+            group.next_turns.extend(item.next_turn for item in rendered)
             yield group
             first += len(texts)
 
@@ -135,7 +143,7 @@ class Sequencer:
             is_special[bounds[:-1] + offset] = True
         for back in range(1, len(after) + 1):
             is_special[bounds[1:] - back] = True
-        return pa.table(
+        table = pa.table(
             {
                 "document": spans.owners + group.first,
                 "token_offset": spans.starts,
@@ -150,6 +158,12 @@ class Sequencer:
                 for name, values in group.values.items()
             }
         )
+        if self._form.is_prompt and self._form.chat:
+            table = table.append_column(NEXT_TURN, [np.array(group.next_turns)[spans.owners]])
+        if self._form.is_prompt:
+            flags = pa.LargeListArray.from_arrays(bounds, np.zeros(len(ids), bool))
+            table = table.append_column(token_field(GENERATED), flags)
+        return table
 
     def _texts(self, group: _Group, spans: Spans) -> list[str] | list[None]:
         """The stretch of its document's text that each sequence covers."""

@@ -19,14 +19,17 @@ from actstore.models.lens import bridge_on
 from actstore.models.loading import config_of, load_lean, loading
 from actstore.models.model import Model
 from actstore.models.precision import products_for
-from actstore.models.steering.additions import hugging_face_model, needs_bridge, steered
+from actstore.models.steering.additions import attached, hugging_face_model, needs_bridge
+from actstore.models.steering.caches import holds_only_tokens, make_roomy
 from actstore.models.steering.interventions import Intervention
 from actstore.models.steering.memory import in_fitting_parts
 from actstore.models.steering.sampling import Clocks, Sampling
 from actstore.models.tracing import traced
 from actstore.models.tuning import speed_up, trial_sequences
 
-_BATCH_SEQUENCES, _BATCH_TOKENS = 64, 16_384
+_BATCH_SEQUENCES = {"cpu": 64, "cuda": 256}
+_TOKENS_PER_SEQUENCE = 256  # that a full batch has room for
+_FEWEST_GOING = 7 / 8  # of a batch's rows; below that, the finished ones are dropped
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,60 @@ def _load(model: Model, version: str, dtype: torch.dtype, device: torch.device) 
                 whole(input_ids=upload(np.stack(trial_sequences(model)), device), use_cache=False)
             speed_up(trace, {})
     return whole
+
+
+def forget_generator() -> None:
+    """Free the model that was kept for the next call."""
+    _load.cache_clear()
+
+
+@dataclass
+class _Rows:
+    """The sequences of a batch that the model is run on, padded on the left."""
+
+    tokens: Tensor
+    mask: Tensor
+    steered: Tensor  # (rows, 1), like `prompt_lengths`
+    prompt_lengths: Tensor
+    cache: Any = None
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @classmethod
+    def of(cls, prompts: Sequence[tuple[tuple[int, ...], bool]], device: torch.device) -> _Rows:
+        """The mask comes from the lengths, as GPT-2's padding id is also its BOS."""
+        lengths = np.array([[len(ids)] for ids, _ in prompts])
+        longest = int(lengths.max())
+        tokens = np.array([(0,) * (longest - len(ids)) + ids for ids, _ in prompts])
+        mask = (np.arange(longest) >= longest - lengths).astype(np.int64)
+        steered = np.array([[is_steered] for _, is_steered in prompts])
+        return cls(*(upload(array, device) for array in (tokens, mask, steered, lengths)))
+
+    @property
+    def unread(self) -> slice:
+        """The columns that the cache does not hold."""
+        return slice(None) if self.cache is None else slice(-1, None)
+
+    @property
+    def positions(self) -> Tensor:
+        """Of the unread tokens, with -1 for padding."""
+        return (self.mask.cumsum(dim=1) - 1)[:, self.unread]
+
+    def pick(self, indices: Tensor) -> None:
+        """Keep these rows, which may repeat. A cache that cannot follow is made again by the next step."""
+        self.tokens = self.tokens[indices]
+        self.mask = self.mask[indices]
+        self.steered = self.steered[indices]
+        self.prompt_lengths = self.prompt_lengths[indices]
+        if holds_only_tokens(self.cache):
+            self.cache.batch_select_indices(indices)
+        else:
+            self.cache = None
+
+    def append(self, chosen: Tensor) -> None:
+        self.tokens = torch.cat([self.tokens, chosen[:, None]], dim=1)
+        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
 
 
 class Generator:
@@ -75,10 +132,17 @@ class Generator:
 
         def continued(indices: Sequence[int]) -> dict[int, list[int]]:
             batch = [requests[index] for index in indices]
-            rows = upload(np.array([request.steered for request in batch]), self.device)
-            with ThreadPoolExecutor(threads) as pool, full_float32(), steered(self.steerable, intervention, rows):
+            prompts = [(tuple(request.prompt), request.steered) for request in batch]
+            distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+            rows = _Rows.of(list(distinct), self.device)
+
+            def changed() -> Tensor:
+                return intervention.changes(rows.positions, rows.prompt_lengths) & rows.steered
+
+            with ThreadPoolExecutor(threads) as pool, full_float32(), attached(self.steerable, intervention, changed):
                 clocks = Clocks([request.seed for request in batch], pool)
-                return dict(zip(indices, self._continue(batch, sampling, clocks, ends), strict=True))
+                new = self._continue(rows, [distinct[prompt] for prompt in prompts], sampling, clocks, ends)
+                return dict(zip(indices, new, strict=True))
 
         continuations: dict[int, list[int]] = {}
         for some in in_fitting_parts(continued, self._batches(requests, sampling.max_new_tokens)):
@@ -91,48 +155,56 @@ class Generator:
         longest = max(len(request.prompt) for request in requests) + new_tokens
         can_pad = "position_ids" in self._takes and not is_recurrent and not self.depends_on_length(longest)
         groups: dict[int, list[int]] = {}
-        for index, request in enumerate(requests):
-            groups.setdefault(0 if can_pad else len(request.prompt), []).append(index)
-        size = max(min(_BATCH_SEQUENCES, _BATCH_TOKENS // longest), 1)
+        for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)):
+            groups.setdefault(0 if can_pad else len(requests[index].prompt), []).append(index)
+        most = _BATCH_SEQUENCES[self.device.type]
+        size = max(min(most, most * _TOKENS_PER_SEQUENCE // longest), 1)
         return [group[first : first + size] for group in groups.values() for first in range(0, len(group), size)]
 
-    def _continue(self, batch: Sequence[Prompt], sampling: Sampling, clocks: Clocks, ends: set[int]) -> list[list[int]]:
-        texts = [list(request.prompt) for request in batch]
-        tokens, mask = self._padded(texts)
-        cache, going = None, set(range(len(batch)))
-        for _ in range(sampling.max_new_tokens):
-            logits, cache = self._step(tokens, mask, cache)
-            chosen = sampling.choose(logits, tokens, mask, clocks)
+    def _continue(
+        self, rows: _Rows, owners: list[int], sampling: Sampling, clocks: Clocks, ends: set[int]
+    ) -> list[list[int]]:
+        """Return the new tokens of each sample. `owners` has each one's row, so a prompt is computed only once."""
+        logits = self._step(rows)
+        if len(owners) > len(rows):
+            repeated = upload(np.array(owners), self.device)
+            rows.pick(repeated)
+            logits = logits[repeated]
+        make_roomy(rows.cache)
+        texts: list[list[int]] = [[] for _ in owners]
+        running = texts  # one for each of the rows
+        for step in range(sampling.max_new_tokens):
+            logits = self._step(rows) if step else logits
+            chosen = sampling.choose(logits, rows.tokens, rows.mask, clocks)
             new = chosen.tolist()  # all that leaves the device
-            if min(new) < 0:
+            going = [row for row, text in enumerate(running) if not text or text[-1] not in ends]
+            if min(new[row] for row in going) < 0:
                 raise UsageError("The model's values overflowed. Use a smaller coefficient.")
             for row in going:
-                texts[row].append(new[row])
-            going = {row for row in going if new[row] not in ends}
+                running[row].append(new[row])
+            going = [row for row in going if new[row] not in ends]
             if not going:
                 break
-            tokens = torch.cat([tokens, chosen[:, None]], dim=1)
-            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        return [text[len(request.prompt) :] for text, request in zip(texts, batch, strict=True)]
+            rows.append(chosen.clamp(min=0))
+            if len(going) <= _FEWEST_GOING * len(rows) and holds_only_tokens(rows.cache):
+                rows.pick(upload(np.array(going), self.device))
+                clocks.keep(going)
+                running = [running[row] for row in going]
+        return texts
 
-    def _step(self, tokens: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """The next token's logits, and the KV cache. A model that has none reads all the tokens again at each step."""
-        if tokens.shape[1] - 1 in self.rope_switches:  # the cached keys were turned by the other frequencies
-            cache = None
-        new = slice(None) if cache is None else slice(-1, None)
+    def _step(self, rows: _Rows) -> Tensor:
+        """Return the next token's logits. A model that has no KV cache reads all the tokens again at each step."""
+        if rows.tokens.shape[1] - 1 in self.rope_switches:  # the cached keys were turned by the other frequencies
+            rows.cache = None
         inputs = {
-            "attention_mask": mask,
-            "position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0)[:, new],
+            "attention_mask": rows.mask,
+            "position_ids": rows.positions.clamp(min=0),
             "logits_to_keep": 1,
-            "past_key_values": cache,
+            "past_key_values": rows.cache,
             "use_cache": "past_key_values" in self._takes,
         }
-        output = self.model(tokens[:, new], **{name: value for name, value in inputs.items() if name in self._takes})
-        return output.logits[:, -1], output.get("past_key_values") if inputs["use_cache"] else None
-
-    def _padded(self, texts: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
-        """Padded on the left. The mask comes from the lengths, as GPT-2's padding id is also its BOS."""
-        longest = max(map(len, texts))
-        tokens = [[0] * (longest - len(text)) + text for text in texts]
-        mask = [[0] * (longest - len(text)) + [1] * len(text) for text in texts]
-        return upload(np.array(tokens), self.device), upload(np.array(mask), self.device)
+        taken = {name: value for name, value in inputs.items() if name in self._takes}
+        output = self.model(rows.tokens[:, rows.unread], **taken)
+        rows.cache = output.get("past_key_values") if inputs["use_cache"] else None
+        logits: Tensor = output.logits[:, -1]
+        return logits

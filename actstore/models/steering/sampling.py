@@ -32,10 +32,26 @@ class Sampling:
         if self.temperature < 1 / _HUGE:
             return torch.where(largest.isfinite(), likeliest, -1)
         weights = (logits - largest[:, None]).div_(min(self.temperature, _HUGE)).exp_()
-        if self.top_p < 1:
-            weights.mul_(weights >= _least_in_nucleus(weights, self.top_p))
         # A race of exponentials samples exactly, and similar distributions with one seed pick the same token.
-        return torch.where(largest.isfinite(), weights.div_(clocks.draw(logits)).argmax(dim=1), -1)
+        speeds = weights / clocks.draw(logits)
+        winners = _fastest(speeds) if self.top_p == 1 else _fastest_in_nucleus(speeds, weights, self.top_p)
+        return torch.where(largest.isfinite(), winners, -1)
+
+
+def _fastest(speeds: Tensor) -> Tensor:
+    # On a CPU, NumPy finds a row's largest several times as fast as torch.
+    return speeds.argmax(dim=1) if speeds.is_cuda else torch.from_numpy(speeds.numpy().argmax(axis=1))
+
+
+def _fastest_in_nucleus(speeds: Tensor, weights: Tensor, top_p: float) -> Tensor:
+    """Mostly the fastest of all is in the nucleus, so a CPU sorts only the rows in which it is not."""
+    if speeds.is_cuda:
+        return _fastest(speeds.mul_(weights >= _least_in_nucleus(weights, top_p)))
+    winners = _fastest(speeds)
+    likelier = (weights * (weights > weights.gather(1, winners[:, None]))).sum(dim=1)
+    outside = (likelier >= top_p * weights.sum(dim=1)).nonzero()[:, 0]
+    winners[outside] = _fastest(speeds[outside] * (weights[outside] >= _least_in_nucleus(weights[outside], top_p)))
+    return winners
 
 
 def _least_in_nucleus(weights: Tensor, top_p: float) -> Tensor:
@@ -65,6 +81,15 @@ class Clocks:
         return clocks, [
             self._pool.submit(random.standard_exponential, None, np.float32, out=row) for random, row in pairs
         ]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Go on with these rows alone."""
+        self._randoms = [self._randoms[row] for row in rows]
+        if self._next is not None:
+            clocks, drawing = self._next
+            wait(drawing)
+            kept = torch.empty((len(rows), clocks.shape[1]), pin_memory=clocks.is_pinned())
+            self._next = torch.index_select(clocks, 0, torch.tensor(rows), out=kept), []
 
     def draw(self, logits: Tensor) -> Tensor:
         clocks, drawing = self._next or self._begin(logits)

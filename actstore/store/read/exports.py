@@ -124,7 +124,7 @@ class Export:
         for hook in self.counts:
             if hook in slab.values:
                 values = slab.values[hook]
-                starts = np.arange(0, values.size + 1, values.shape[1], np.int32)
+                starts = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
                 lists = pa.ListArray.from_arrays(starts, values.ravel())
             else:
                 lists = pa.nulls(len(table), pa.list_(pa.from_numpy_dtype(self.dtype)))
