@@ -249,6 +249,6 @@ def model_of(vector: Vector, model: object = None) -> Model:
             f"The vector's file does not say where its model, {vector.model.name}, lies. Name the model's folder "
             f"with {flag('model')}."
         )
-    checkpoint = find_model(str(model or vector.model.pinned))
+    checkpoint = find_model(str(model)) if model else find_model(vector.model.name, commit=vector.model.commit)
     vector._require_model(ModelRecord(**checkpoint.identity))
     return checkpoint

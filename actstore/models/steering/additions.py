@@ -12,13 +12,14 @@ from actstore.errors import UsageError
 from actstore.hooks import HEAD_OUTPUTS, hook_name, layer_of, site_of, stored_hook
 from actstore.models.anatomy import anatomy_of, taps_of
 from actstore.models.devices import upload
-from actstore.models.engines import served_hooks
 from actstore.models.lens import hooked
-from actstore.models.loading import blocks_of, config_of
+from actstore.models.loading import config_of
 from actstore.models.model import Model
+from actstore.models.sites import served_hooks
 from actstore.models.steering.edits import Edit, require_width
 from actstore.models.steering.interventions import Intervention
 from actstore.models.steering.positions import Positions
+from actstore.models.structure import blocks_of
 from actstore.models.taps import Tap
 
 Change = Callable[[Tensor], Tensor]

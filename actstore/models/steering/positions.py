@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from actstore.errors import UsageError, flag
-from actstore.models.loading import body_of
+from actstore.models.structure import body_of
 
 
 class Positions:
@@ -32,7 +32,10 @@ class Positions:
     @contextlib.contextmanager
     def following(self, model: Any) -> Iterator[None]:
         """Follow a Hugging Face model within this block."""
-        with body_of(model).register_forward_pre_hook(self._watch, with_kwargs=True), self._told_by_generate(model):
+        with (
+            _given_the_mask(model).register_forward_pre_hook(self._watch, with_kwargs=True),
+            self._told_by_generate(model),
+        ):
             yield
 
     @contextlib.contextmanager
@@ -102,6 +105,13 @@ class Positions:
                 f"the prompt in one call and then one token at a time, call `generate`, or use {flag('at', 'all')}."
             )
         return self._mask is not None
+
+
+def _given_the_mask(model: Any) -> Any:
+    """Return the module to watch. A multimodal model may hand its language model a mask that it has worked on."""
+    body = body_of(model)
+    holders = (part for part in model.modules() if body in part.children() and hasattr(part, "get_image_features"))
+    return next(holders, body)
 
 
 def _prompt_columns(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

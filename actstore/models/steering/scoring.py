@@ -21,11 +21,11 @@ from torch.utils import _pytree as trees
 from actstore.errors import UsageError
 from actstore.hooks import layer_of, site_of
 from actstore.models.devices import full_float32, is_out_of_memory
-from actstore.models.loading import blocks_of
 from actstore.models.steering.additions import editing
 from actstore.models.steering.generation import Generator
 from actstore.models.steering.interventions import Intervention
 from actstore.models.steering.memory import in_fitting_parts
+from actstore.models.structure import blocks_of
 from actstore.models.taps import returning
 from actstore.stats import Floats
 
