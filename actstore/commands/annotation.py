@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from actstore.errors import UsageError, flag, listing, suggestion
 from actstore.inputs import read_table
 from actstore.options import Inputs, Location, Names, checked, split_names
-from actstore.results import Result
+from actstore.results import Result, free_name
 from actstore.runtime import progress
 from actstore.store import (
     BUILT_IN,
@@ -27,7 +27,8 @@ from actstore.store import (
     write_annotations,
 )
 
-_FIXED = {*BUILT_IN, *SEQUENCE_FIELDS.names, "row", "dataset"}
+_FIXED = {*BUILT_IN, "dataset"}
+_TAKEN = {*SEQUENCE_FIELDS.names, "row"} - _FIXED  # no columns, but fields of the store's tables
 _OUR_PREFIXES = ("tokens:", "actstore.")
 _NUMBERS = ("sequence", "document", INPUT_ROW_KEY)  # each dataset counts these from 0
 
@@ -90,6 +91,8 @@ def annotate(
     chosen = [column for column in dict.fromkeys(chosen or rows.column_names) if column not in keys]
     left_out = [column for column in chosen if _is_fixed(datasets, column)]
     values = [column for column in chosen if column not in left_out]
+    if left_out and columns:
+        raise UsageError(f"{listing(left_out)} is built in, and cannot be changed. Leave it out of {flag('columns')}.")
     _check_values(datasets, values, left_out, "position" in keys, overwrite)
     if left_out:
         notes.append(f"These columns are built in, so they were left out: {listing(left_out)}.")
@@ -167,14 +170,21 @@ def _known(datasets: Sequence[Dataset]) -> list[str]:
 
 
 def _spelled_as_stored(table: pa.Table, datasets: Sequence[Dataset]) -> pa.Table:
+    """A name that the store uses itself gets a prefix, as it does in an input."""
     spellings = {known.lower(): known for known in _known(datasets)}
-    return table.rename_columns([spellings.get(given.lower(), given) for given in table.column_names]).combine_chunks()
+    names = [
+        free_name(name, [name, *table.column_names])
+        if name.lower() in _TAKEN or name.startswith(_OUR_PREFIXES)
+        else name
+        for name in table.column_names
+    ]
+    return table.rename_columns([spellings.get(name.lower(), name) for name in names]).combine_chunks()
 
 
 def _is_fixed(datasets: Sequence[Dataset], column: str) -> bool:
     derived = [name for dataset in datasets for name in dataset.columns.derived]
     is_input_row = column == INPUT_ROW_KEY and all(column not in dataset.columns.names for dataset in datasets)
-    return column.lower() in (*_FIXED, *derived) or column.startswith(_OUR_PREFIXES) or is_input_row
+    return column.lower() in (*_FIXED, *derived) or is_input_row
 
 
 def _among(name: str, known: Sequence[str], owner: str) -> str:
@@ -214,6 +224,13 @@ def _with_dataset_key(
         _among(key, table.column_names, "The table")
     numbered = [key for key in keys if key in _NUMBERS and key not in datasets[0].columns.of_sequences]
     if "dataset" not in table.column_names:
+        has_own = any("input_document" in map(str.lower, dataset.columns.of_sequences) for dataset in datasets)
+        if "document" in keys and has_own and "input_document" not in map(str.lower, table.column_names):
+            raise UsageError(
+                f"The input of {_name(datasets)} had its own column document, which is stored as input_document. "
+                f"If the table means that one, rename it so, and use {flag('on', 'input_document')}. If it means the "
+                "numbers that actstore gave, add a column `dataset` with the dataset's name."
+            )
         if numbered and len(datasets) > 1:
             raise UsageError(
                 f"Each dataset of {_name(datasets)} counts {numbered[0]} from 0. Give the table a column `dataset` "

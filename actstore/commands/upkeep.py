@@ -137,9 +137,9 @@ def _repair(store: Store, problems: list[Problem], runner: Callable[[], Runner])
 
 def _runner(store: Store, model: Location | None, device: Device, executor: Executor) -> Runner:
     from actstore.extract import Runner
-    from actstore.models import find_model
+    from actstore.models import recorded_model
     from actstore.store import check_model
 
-    found = find_model(str(model or store.model.name))
+    found = recorded_model(store.model, model)
     check_model(store._storage, store.model, ModelRecord(**found.identity))
     return Runner(found, device, executor)

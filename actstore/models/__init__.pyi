@@ -22,7 +22,12 @@ from .engines.protocol import Engine as Engine, Pass as Pass, Take as Take
 from .grams import gram_for as gram_for
 from .heads import Head as Head, load_head as load_head
 from .lens import attention_patterns as attention_patterns, run_alone as run_alone
-from .model import DEFAULT_MODEL as DEFAULT_MODEL, Model as Model, find_model as find_model
+from .model import (
+    DEFAULT_MODEL as DEFAULT_MODEL,
+    Model as Model,
+    find_model as find_model,
+    recorded_model as recorded_model,
+)
 from .packing import lengths_of as lengths_of, positions_in as positions_in
 from .precision import (
     PrecisionOption as PrecisionOption,

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import DamagedError, UsageError, flag, listing
-from actstore.hooks import LOSS, canonical
+from actstore.hooks import LOSS, canonical, head_of, stored_hook
 from actstore.records import fingerprint
 from actstore.stats import Integers
 from actstore.storage import Storage
@@ -50,6 +50,10 @@ class Original:
         union = selection.union
         union.require_rows()
         selection.require_complete()
+        if heads := [hook for hook in selection.hooks if head_of(hook) is not None]:
+            raise UsageError(
+                f"A copy holds whole hooks, with all their heads. Use {flag('hooks', stored_hook(heads[0]))}."
+            )
         filters = [step for step in selection.steps if isinstance(step, Filter)]
         others = [
             step for step in selection.steps if not isinstance(step, Filter | DropFirst | KeepFirst | KeepMassive)

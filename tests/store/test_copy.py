@@ -135,3 +135,9 @@ def test_the_same_command_mends_a_damaged_copy(tmp_path, pattern):
     assert ax.verify(tmp_path / "b").failed
     ax.copy(some, tmp_path / "b")
     assert files(tmp_path / "b") == whole
+
+
+def test_one_head_is_refused_with_the_name_of_its_hook(tmp_path, tiny):
+    ax.import_activations(tmp_path / "a", random_rows(3, 32), name="z", hook="blocks.0.attn.hook_z", model=tiny)
+    with pytest.raises(UsageError, match=r"all their heads\. Use `hooks='blocks.0.attn.hook_z'`"):
+        ax.copy(ax.open_store(tmp_path / "a")["z"], tmp_path / "b", hooks="blocks.0.attn.hook_z:1")

@@ -315,3 +315,14 @@ def test_a_vector_finds_its_rows_by_the_very_labels_that_it_read(tmp_path):
     assert found() == [0, 3]
     ax.remove(tmp_path, "a"), make(tmp_path, seed=1, label=[1] * 4), label(1, 0, 0, 1)
     assert found() is None
+
+
+def test_a_name_that_the_store_uses_gets_the_prefix_that_it_gets_in_an_input(tmp_path):
+    make(tmp_path, token_count=[5] * 4, document=[3, 2, 1, 0])
+    table = pd.DataFrame({"sequence": [0], "token_count": [6], "tokens:x": [7], "text": ["t"]})
+    with pytest.raises(UsageError, match="text is built in"):
+        ax.annotate(tmp_path, "a", table, on="sequence", columns="text,input_token_count", overwrite=True)
+    ax.annotate(tmp_path, "a", table, on="sequence", overwrite=True)
+    assert (column(tmp_path, "a", "input_token_count"), column(tmp_path, "a", "input_tokens:x")[0]) == ([6, 5, 5, 5], 7)
+    with pytest.raises(UsageError, match="had its own column document"):
+        ax.annotate(tmp_path, "a", pd.DataFrame({"document": [3], "new": [1]}), on="document")

@@ -58,6 +58,8 @@ class Matcher:
         """Keep one row for each key. Rows that have one key must have the same values."""
         is_repeat = (np.diff(self._codes) == 0) & (np.diff(self._positions) == 0) & (self._codes[1:] != _NO_CODE)
         repeats = np.flatnonzero(is_repeat) + 1
+        if not len(repeats):
+            return
         later, earlier = self._order[repeats], self._order[repeats - 1]
         for name in values:
             differs = _differs(self.table[name].take(later), self.table[name].take(earlier))

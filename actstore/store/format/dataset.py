@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import ClusterError, DamagedError, IncompleteError, flag
-from actstore.hooks import LOSS, canonical, depth_of, in_order, layer_of, site_of
+from actstore.hooks import LOSS, canonical, depth_of, in_order, layer_of, site_of, stored_hook
 from actstore.records import ModelRecord
 from actstore.storage import Request, Storage
 from actstore.store.format.arrays import HookArray
@@ -170,7 +170,8 @@ class Dataset:
     def imported_values(self, hooks: Sequence[str]) -> dict[str, str]:
         """A digest of each of these hooks that it has imported. Its fingerprint does not cover them."""
         held = set(map(canonical, self.hooks))
-        sources = {canonical(hook): self.source(hook)[0].source for hook in hooks if canonical(hook) in held}
+        stored = map(stored_hook, hooks)
+        sources = {canonical(hook): self.source(hook)[0].source for hook in stored if canonical(hook) in held}
         return {hook: source for hook, source in sources.items() if source}
 
     def finished_parts(self, extraction: ExtractionRecord) -> set[int]:
