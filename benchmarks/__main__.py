@@ -27,6 +27,7 @@ for name, *arguments in (
     ["analysis"],
     ["readouts", texts],
     ["probing"],
+    ["commands"],
     ["memory"],
     ["steering"],
     ["preferences"],
