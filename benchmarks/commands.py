@@ -1,6 +1,7 @@
 """Each command that needs no model, beside what a user would write for a .npy file: `python -m benchmarks.commands`.
 
-Nothing is cached but the files' pages. In Python both sides have their imports done, and as commands each is a new process.
+Nothing is cached but the files' pages. In Python both sides have their imports done, and as commands each is a new
+process.
 """
 
 import argparse
@@ -37,7 +38,9 @@ COMMANDS = {
     "analyze tsne": "analyze tsne acts made --layers 0 --max-points 1000",
     "analyze similarity": "analyze similarity acts made",
     "analyze features": "analyze features acts made --layers 0",
-    "vector make": "vector make acts new --dataset 'made[label = 1]' --baseline 'made[label = 0]' --layers 0 --overwrite",
+    "vector make": (
+        "vector make acts new --dataset 'made[label = 1]' --baseline 'made[label = 0]' --layers 0 --overwrite"
+    ),
     "classify": "classify acts v made --layers 0 --positive 'label = 1'",
     "probe": "probe acts made --layers 0 --label label",
     "import": f"import scratch rows.npy --name made --hook {HOOKS['rows']} --model made-up --metadata labels.parquet",

@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import google_crc32c
 import numpy as np
@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from actstore.errors import DamagedError
 from actstore.stats import Integers
-from actstore.storage import Content, Request, Storage
+from actstore.storage import Content, Range, Request, Storage
 from actstore.store.format.layout import SCALE_BYTES, DatasetRecord, ExtractionRecord, Receipt
 
 Values = NDArray[np.floating[Any]]
@@ -47,15 +47,14 @@ class Read(Generic[T]):
     tag: T
 
 
-@dataclass(frozen=True)
-class _Run:
-    """Neighbouring chunks that are fetched together, and the rows of a read that lie in them."""
+class _Run(NamedTuple):
+    """Chunks of one shard that are checked and converted together, and the rows of a read that lie in them."""
 
     part: int
-    first: int
-    count: int
-    start: int
-    stop: int
+    chunks: Integers  # ascending
+    ranges: list[Range]  # of the shard, one for each stretch of neighbouring chunks
+    rows: slice  # of the read
+    places: Integers  # of those rows, among all that the chunks hold
     opens: bool  # its shard is new to the array, so the receipt and the shard's index are fetched before it
 
 
@@ -71,7 +70,8 @@ def read_all(storage: Storage, reads: Iterable[Read[T]]) -> Iterator[tuple[T, Va
             if run.opens:
                 array._open(run.part, next(answers), next(answers))
                 opened.discard((id(array), run.part))
-            array._fill(run, next(answers) or b"", read.rows, out)
+            contents = [next(answers) or b"" for _ in run.ranges]
+            array._fill(run, contents[0] if len(contents) == 1 else b"".join(contents), out[run.rows])
         yield read.tag, out
 
 
@@ -135,20 +135,27 @@ class HookArray:
         """`opened` has the shards that earlier runs are about to open."""
         if not len(rows):
             return []
-        chunks = rows // self.chunk_rows
-        starts = np.append(0, np.flatnonzero(np.diff(chunks)) + 1)  # of each chunk's rows
-        parts, inside = np.divmod(chunks[starts], self.dataset.shard_rows // self.chunk_rows)
-        groups = inside // max(self.storage.request_bytes // self._chunk_bytes, 1)
-        firsts = np.append(
-            0, np.flatnonzero((np.diff(parts) != 0) | (np.diff(inside) > 1) | (np.diff(groups) != 0)) + 1
-        )
-        columns = (parts[firsts], inside[firsts], np.diff(firsts, append=len(starts)), starts[firsts])
+        of_rows, inside_chunk = np.divmod(rows, self.chunk_rows)
+        is_new = np.diff(of_rows, prepend=-1) != 0
+        starts = np.flatnonzero(is_new)  # of each chunk's rows
+        places = (np.cumsum(is_new) - 1) * self.chunk_rows + inside_chunk
+        parts, chunks = np.divmod(of_rows[starts], self.dataset.shard_rows // self.chunk_rows)
+        rank_in_part = np.arange(len(parts)) - np.searchsorted(parts, parts)
+        begins_run = rank_in_part % max(self.storage.request_bytes // self._chunk_bytes, 1) == 0
+        stretches = np.flatnonzero(begins_run | (np.diff(chunks, prepend=-2) != 1))
+        offsets = chunks[stretches] * self._chunk_bytes
+        sizes = np.diff(stretches, append=len(chunks)) * self._chunk_bytes
+        ranges = list(zip(offsets.tolist(), sizes.tolist(), strict=True))
+        edges = np.append(np.flatnonzero(begins_run), len(chunks))
+        bounds = np.stack([edges, np.searchsorted(stretches, edges), np.append(starts, len(rows))[edges]], axis=1)
         runs = []
-        for part, *place in np.stack([*columns, np.append(starts[firsts[1:]], len(rows))], axis=1).tolist():
+        for (first, first_range, start), (last, last_range, stop) in itertools.pairwise(bounds.tolist()):
+            part = int(parts[first])
             opens = part not in self._crcs and (id(self), part) not in opened
             if opens:
                 opened.add((id(self), part))
-            runs.append(_Run(part, *place, opens))  # type: ignore[call-arg]
+            own = places[start:stop] - first * self.chunk_rows
+            runs.append(_Run(part, chunks[first:last], ranges[first_range:last_range], slice(start, stop), own, opens))
         return runs
 
     def _requests(self, runs: Iterable[_Run]) -> Iterator[Request]:
@@ -158,7 +165,8 @@ class HookArray:
             if run.opens:
                 yield Request(self.extraction.receipt_key(run.part))
                 yield Request(key, (-index_bytes, index_bytes))
-            yield Request(key, (run.first * self._chunk_bytes, run.count * self._chunk_bytes))
+            for span in run.ranges:
+                yield Request(key, span)
 
     def _open(self, part: int, receipt: bytes | None, index: bytes | None) -> None:
         crcs, slots = self._recorded(part, receipt, "crcs", _CRC_BYTES), self.dataset.shard_rows // self.chunk_rows
@@ -167,20 +175,18 @@ class HookArray:
         if len(index) != _index_bytes(slots) or index != _index(slots, len(crcs) // _CRC_BYTES, self._chunk_bytes):
             raise self._damaged(part, "cut short or damaged")
         if len(self._crcs) * len(crcs) > _KEPT_CRC_BYTES:
-            del self._crcs[next(iter(self._crcs))]
+            self._crcs.clear()
         self._crcs[part] = crcs
 
-    def _fill(self, run: _Run, content: bytes, rows: Integers, out: Values) -> None:
-        values, crcs = self._decode(run.part, content, run.count)
+    def _fill(self, run: _Run, content: Content, target: Values) -> None:
+        values, crcs = self._decode(run.part, content, len(run.chunks))
         expected = self._crcs.get(run.part) or self._recorded(run.part, self._receipt(run.part), "crcs", _CRC_BYTES)
-        if crcs != expected[run.first * _CRC_BYTES : (run.first + run.count) * _CRC_BYTES]:
-            self._require_alike(run.part, run.first, values)
-        target = out[run.start : run.stop]
-        if len(target) == run.count * self.chunk_rows:
+        if crcs != np.frombuffer(expected, "<u4")[run.chunks].tobytes():
+            self._require_alike(run.part, run.chunks, values)
+        if len(target) == len(run.chunks) * self.chunk_rows:
             self._convert(values, target.reshape(*values.shape[:2], -1))
         else:
-            first_row = run.part * self.dataset.shard_rows + run.first * self.chunk_rows
-            self._convert(values[np.divmod(rows[run.start : run.stop] - first_row, self.chunk_rows)], target)
+            self._convert(values[np.divmod(run.places, self.chunk_rows)], target)
 
     def _convert(self, stored: Stored, target: Stored) -> None:
         if self._standard is None or target.dtype == np.int8:
@@ -195,7 +201,7 @@ class HookArray:
         if values is not target:
             target[...] = values
 
-    def _decode(self, part: int, content: bytes, count: int) -> tuple[Values, bytes]:
+    def _decode(self, part: int, content: Content, count: int) -> tuple[Values, bytes]:
         """Consecutive chunks as a (count, chunk_rows, width) view that steps over their CRCs, and those CRCs."""
         size, item = self._chunk_bytes, self.stored_dtype.itemsize
         if len(content) != count * size:
@@ -208,12 +214,12 @@ class HookArray:
         values = np.ndarray((count, self.chunk_rows, width), self.stored_dtype, content, 0, (size, width * item, item))
         return values, chunks[:, -_CRC_BYTES:].tobytes()
 
-    def _require_alike(self, part: int, first: int, values: Values) -> None:
+    def _require_alike(self, part: int, chunks: Integers, values: Values) -> None:
         """Intact chunks that are not the receipt's pass only as the same values, computed again by another writer."""
         corner = np.nan_to_num(values[:, :, : min(self.width, _SUMMED_COLUMNS)].astype(np.float64))  # NaN pads it
         columns = corner.shape[2]
         sums = np.frombuffer(self._recorded(part, self._receipt(part), "sums", 4 * columns), "<f4").reshape(-1, columns)
-        gaps = np.abs(corner.sum(axis=1) - sums[first : first + len(values)])
+        gaps = np.abs(corner.sum(axis=1) - sums[chunks])
         tolerance = _INT8_SUM_TOLERANCE if self._standard else _SUM_TOLERANCE
         if self.dataset.is_imported or not (gaps <= tolerance * np.abs(corner).sum(axis=1)).all():
             raise self._damaged(part, "not the shard that was written there")

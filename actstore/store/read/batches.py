@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from actstore.background import one_ahead
+from actstore.background import map_ahead, one_ahead
 from actstore.errors import UsageError, flag
 from actstore.hooks import stored_hook
 from actstore.options import Names, split_names
@@ -28,11 +29,14 @@ if TYPE_CHECKING:
 
 _SHUFFLED_BYTES = 128 << 20  # of a buffer whose runs are the shortest
 _ORDERED_BYTES = 16 << 20
+_ORDERED_READERS = 2
 _SHORTEST_RUN = 32  # rows, as in a chunk
 _LONGEST_RUN = 256
 _RUN_BYTES = 384 << 10  # beyond this, a request to a bucket costs little more than its bytes
 _BLOCK_VALUES = 1 << 17  # stays in the processor's cache while it is gathered and converted
 _ROWS_TO_NORMALIZE_BY = 1 << 17
+
+_Batch = tuple[dict[str, Values], Integers]  # its values by hook, and its rows among the bits
 
 
 @dataclass(frozen=True)
@@ -144,61 +148,41 @@ class Batches(IterableDataset[Any]):
         buffer = min(buffer, self._rows)
         return buffer, _SHORTEST_RUN * min(_power_of_two(buffer // usual), useful)
 
-    def _gathered(
-        self, epoch: Epoch, kind: str, worker: int = 0, workers: int = 1
-    ) -> Iterator[tuple[dict[str, Values], Integers]]:
-        """Each batch's values by hook, and its rows among the bits."""
+    def _gathered(self, epoch: Epoch, kind: str, worker: int = 0, workers: int = 1) -> Iterator[_Batch]:
         buffer_rows, run = self._sizes(epoch)
         batches, loads = epoch.plan(self._rows, buffer_rows, worker, workers)
         if not batches:
             return
-        buffers = one_ahead(self._loaded(loads, Runs(self._bits, run, epoch)))
         has_steps = bool(self._selection.value_steps) and not self._held
-        dtype = self._selection.working_dtype(kind) if has_steps else kind
-        widths = {hook: arrays[0].width for hook, arrays in self._arrays.items()}
-        if self._held:
-            widths = {hook: values.shape[1] for hook, values in self._held.items()}
+        dtype = self._selection.working_dtype(kind) if has_steps else np.dtype(kind)
+        sizes = (len(epoch.places(self._rows, batch)) for batch in batches)
+        runs = Runs(self._bits, run, epoch)
+        if epoch.shuffle or self._held:
+            gathered = _drawn(one_ahead(self._loaded(runs, None, load) for load in loads), sizes, dtype)
+        else:
+            read = functools.partial(self._loaded, runs, dtype)
+            gathered = _sliced(map_ahead(read, loads, _ORDERED_READERS), sizes)
         cuts = {hook: columns_at(self._selection.union.first, hook) for hook in self._selection.hooks}
-        block = max(_BLOCK_VALUES // max(widths.values()), 1)
-        buffer = nothing = _Buffer({}, np.zeros(0, np.int64), np.zeros(0, np.int64))
-        used = 0
-        for batch in batches:
-            rows = np.empty(len(epoch.places(self._rows, batch)), np.int64)
-            values = {hook: np.empty((len(rows), width), dtype) for hook, width in widths.items()}
-            filled = 0
-            while filled < len(rows):
-                if used == len(buffer.order):
-                    buffer = nothing  # so that its memory is free before the one after the next is read
-                    buffer = next(buffers)
-                    used = 0
-                some = buffer.order[used : used + min(block, len(rows) - filled)]
-                where = slice(filled, filled + len(some))
-                for hook in values:
-                    _take(buffer.values[hook], some, values[hook][where])
-                rows[where] = buffer.rows[some]
-                filled += len(some)
-                used += len(some)
+        for values, rows in gathered:
             if not self._held:
                 values = {hook: np.ascontiguousarray(values[stored_hook(hook)][:, some]) for hook, some in cuts.items()}
             if has_steps:
                 values = {hook: self._changed(hook, some, rows, kind) for hook, some in values.items()}
             yield values, rows
 
-    def _loaded(self, loads: Iterator[Load], runs: Runs) -> Iterator[_Buffer]:
-        located, ahead = itertools.tee((load, runs.stored(load.places)) for load in loads)
+    def _loaded(self, runs: Runs, dtype: np.dtype[Any] | None, load: Load) -> _Buffer:
+        """Without a `dtype`, values keep their narrowest one."""
+        rows = runs.stored(load.places)
+        order = np.arange(len(rows)) if load.order is None else load.order
+        if self._held:
+            return _Buffer(self._held, np.arange(self._rows), rows[order])
         reads = (
-            Read(array, some, array.dtype, None)
-            for _, rows in ahead
+            Read(array, some, dtype or array.dtype, None)
             for arrays in self._arrays.values()
             for array, some in zip(arrays, self._by_dataset(rows), strict=True)
         )
         answers = (values for _, values in read_all(self._selection.union.storage, reads))
-        for load, rows in located:
-            order = np.arange(len(rows)) if load.order is None else load.order
-            if self._held:
-                yield _Buffer(self._held, np.arange(self._rows), rows[order])
-            else:
-                yield _Buffer({hook: _joined(answers, len(some)) for hook, some in self._arrays.items()}, rows, order)
+        return _Buffer({hook: _joined(answers, len(arrays)) for hook, arrays in self._arrays.items()}, rows, order)
 
     def _by_dataset(self, rows: Integers) -> list[Integers]:
         """Ascending rows among the bits, as the stored rows of each dataset."""
@@ -216,6 +200,40 @@ class Batches(IterableDataset[Any]):
         for some, block in zip(apart, self._selection.changed(blocks, kind), strict=True):
             changed[some] = block.rows
         return changed
+
+
+def _sliced(buffers: Iterator[_Buffer], sizes: Iterator[int]) -> Iterator[_Batch]:
+    """In order, a buffer holds whole batches, so they need no copy."""
+    for buffer in buffers:
+        start = 0
+        while start < len(buffer.rows):
+            some = slice(start, start + next(sizes))
+            yield {hook: values[some] for hook, values in buffer.values.items()}, buffer.rows[some]
+            start = some.stop
+
+
+def _drawn(buffers: Iterator[_Buffer], sizes: Iterator[int], dtype: np.dtype[Any]) -> Iterator[_Batch]:
+    buffer = next(buffers)
+    widths = {hook: values.shape[1] for hook, values in buffer.values.items()}
+    block = max(_BLOCK_VALUES // max(widths.values()), 1)
+    used = 0
+    for size in sizes:
+        rows = np.empty(size, np.int64)
+        values = {hook: np.empty((size, width), dtype) for hook, width in widths.items()}
+        filled = 0
+        while filled < size:
+            if used == len(buffer.order):
+                del buffer  # so that its memory is free before the one after the next is read
+                buffer = next(buffers)
+                used = 0
+            some = buffer.order[used : used + min(block, size - filled)]
+            where = slice(filled, filled + len(some))
+            for hook in values:
+                _take(buffer.values[hook], some, values[hook][where])
+            rows[where] = buffer.rows[some]
+            filled += len(some)
+            used += len(some)
+        yield values, rows
 
 
 def _joined(answers: Iterator[Values], count: int) -> Values:
