@@ -31,6 +31,7 @@ for name, *arguments in (
     ["memory"],
     ["steering"],
     ["preferences"],
+    ["generation"],
     ["scaling"],
     ["bucket"],
     ["billion", options.stores],

@@ -11,7 +11,7 @@ from actstore.analyze.scan import scan
 from actstore.analyze.subjects import single_selection
 from actstore.errors import UsageError, flag
 from actstore.hooks import hook_name
-from actstore.models import DEFAULT_MODEL, Model, exact_vocabulary, find_model, prompt_ids
+from actstore.models import DEFAULT_MODEL, Model, exact_vocabulary, find_model, prompt_ids, recorded_model
 from actstore.options import Address, Device, Location, Names, Workers, checked, split_names
 from actstore.records import ModelRecord
 from actstore.results import Result
@@ -70,7 +70,7 @@ def attention(
 
     chosen = list(dict.fromkeys(map(_layer_and_head, split_names(heads) or [""])))
     corpus = None if decompose is None else single_selection(decompose).select(keep_first=True)
-    checkpoint = find_model(str(model or (DEFAULT_MODEL if corpus is None else corpus.model.name)))
+    checkpoint = find_model(str(model or DEFAULT_MODEL)) if corpus is None else recorded_model(corpus.model, model)
     if corpus is not None:
         no_bos = corpus.record.settings.get("no_bos", no_bos)
     (ids,) = prompt_ids(checkpoint, [text], no_bos, None if corpus is None else corpus.record.settings.get("bos"))

@@ -34,7 +34,8 @@ def _of_gpt2(model: Model, device: torch.device) -> Head:
 
 def _of_any(model: Model, device: torch.device) -> Head:
     """The model's own code runs, around one block without weights that gives our rows as its output."""
-    from actstore.models.loading import blocks_of, load_lean, loading
+    from actstore.models.loading import load_lean, loading
+    from actstore.models.structure import blocks_of
 
     module, blocks = load_lean(model, 0, True, torch.float32, device)
     with loading(model), torch.device("meta"):

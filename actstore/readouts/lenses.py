@@ -14,7 +14,7 @@ from torch import Tensor
 
 from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, hook_name
-from actstore.models import Head, Model, find_model, load_head
+from actstore.models import Head, Model, load_head, recorded_model
 from actstore.readouts.readout import Readout, Rows
 from actstore.readouts.running import LOCK, device, run
 from actstore.records import ModelRecord, fingerprint
@@ -79,7 +79,7 @@ def _checkpoint(record: ModelRecord, moved_to: str | None) -> Model:
             f"A lens needs the model's head, and the store knows only the name {record.name}. Import the arrays into "
             f"a new store, with a {flag('model')} that can be loaded."
         )
-    model = find_model(moved_to or record.pinned)
+    model = recorded_model(record, moved_to)
     if difference := record.difference(ModelRecord(**model.identity)):
         raise UsageError(f"{model.name} is not the model that gave these rows: {difference}. Restore the model.")
     if model.is_encoder:

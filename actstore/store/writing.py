@@ -29,7 +29,7 @@ from actstore.store.format.layout import (
     StoreRecord,
     dataset_key,
 )
-from actstore.store.format.lengths import Lengths, stored_lengths, write_lengths
+from actstore.store.format.lengths import Lengths, index_long_rows, stored_lengths, write_lengths
 from actstore.store.format.summaries import Summaries, merge_summaries, read_summaries, write_summaries
 from actstore.store.format.tables import read_table, write_table
 from actstore.store.format.vocabulary import read_vocabulary, write_vocabulary
@@ -249,6 +249,8 @@ def write_mark(dataset: Dataset, extraction: ExtractionRecord) -> None:
         )
     if not dataset.record.has_rows:
         _merge_parts(dataset, extraction)
+    elif dataset.record.per_token:
+        index_long_rows(dataset, extraction)
     storage.write(extraction.mark_key, b"complete\n")
     storage.clear_drafts(f"data/{extraction.dataset}/")
     if not dataset.record.has_rows:

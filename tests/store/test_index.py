@@ -124,7 +124,7 @@ def test_every_answer_is_the_same_with_and_without_the_index(original, where):
 def test_a_bad_index_changes_no_answer_and_is_made_again(original, copy, tmp_path, how):
     expected = answers(ax.open_store(original)["made[id >= 300]"])
     make(tmp_path / "other", "made" if how == "an earlier dataset's" else "other", COLUMNS[::-1])
-    for path in copy.glob("data/made/*/index/*"):
+    for path in copy.glob("data/made/*/index/*.parquet"):
         other, own = next((tmp_path / "other").glob(f"data/*/*/index/{path.name}")).read_bytes(), path.read_bytes()
         path.unlink()
         if how != "missing":

@@ -163,7 +163,7 @@ def test_a_read_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
         ({"hooks": "mlp_out"}, r"no hook 'mlp_out'.*extract again with `hooks='mlp_out'`"),
         ({"where": "gnre = 'x'"}, r"no column 'gnre'.*Did you mean 'genre'"),
         ({"where": "genre = 'x'", "layers": 1}, r"No row.*loosen the filter"),
-        ({"pool": "max"}, "`pool`"),
+        ({"pool": "median"}, "`pool`"),
         ({"sample": 0}, "`sample`"),
         ({}, "This reads one hook, and 3 are selected"),
     ],

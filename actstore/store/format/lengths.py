@@ -4,6 +4,7 @@ Like the index, they follow from what is stored. Any that are missing or damaged
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,12 @@ def long_rows(dataset: Dataset, hooks: Sequence[str]) -> dict[str, LongRows]:
     return {hook: _as_long_rows(dataset.index[name]) for hook, name in names.items()}
 
 
+def index_long_rows(dataset: Dataset, extraction: ExtractionRecord) -> None:
+    """Once all its parts are written, so that the first question need not wait for this."""
+    whole = dataclasses.replace(dataset, extractions=(extraction,), marked=frozenset([extraction.fingerprint]))
+    long_rows(whole, list(filter(is_residual, extraction.hooks)))
+
+
 def _as_long_rows(table: pa.Table) -> LongRows:
     rows, lengths = (np.asarray(table[name].combine_chunks().flatten()) for name in ("rows", "lengths"))
     return LongRows(rows, lengths, np.asarray(table["floor"]))
@@ -81,7 +88,7 @@ def _find_long_rows(dataset: Dataset, hooks: Sequence[str]) -> dict[str, pa.Tabl
     size = 2 * record.rows * sum(map(dataset.width, hooks))
     if size > _SLOW_BYTES:
         note(
-            f"Looking for massive rows in {record.name!r}. Unless the store is read-only, this happens once.",
+            f"Indexing the lengths of the rows of {record.name!r}. Unless the store is read-only, this happens once.",
             at_once=True,
         )
     columns: dict[str, dict[str, list[object]]] = {hook: {"floor": [], "rows": [], "lengths": []} for hook in hooks}

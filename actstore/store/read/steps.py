@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -16,6 +17,7 @@ from actstore.options import ANY_STORE, PATH, Count, Layers, Names, Seed, checke
 from actstore.readouts import Readout, readout_of
 from actstore.stats import Flags, Floats, Integers
 from actstore.store.format import index
+from actstore.store.read import judging
 from actstore.store.read.heads import head_count
 from actstore.store.read.left_out import DropFirst, KeepFirst, KeepMassive
 from actstore.store.read.members import Member
@@ -177,8 +179,9 @@ class Filter(RowStep):
     def _outlook_of(self, member: Member) -> tuple[Flags, Flags]:
         from actstore.store.read.pruning import outcomes
 
-        if member.dataset.record.parts == 1:
-            return np.array([True]), np.array([False])
+        parts = member.dataset.record.parts
+        if parts == 1 or self.before.moves_rows:  # then a piece may hold other parts' rows
+            return np.ones(parts, bool), np.zeros(parts, bool)
         as_stored = [name for name in self.names if name not in member.types]
         judged = outcomes(self.where, index.bounds(member.dataset, as_stored))
         return judged.true, judged.true & judged.certain
@@ -188,9 +191,16 @@ class Filter(RowStep):
         return np.where(every, before, super().count(before * some))
 
     def pick(self, piece: Piece) -> Piece:
-        if self._outlook[1][piece.part] or not len(piece):
-            return piece
-        return piece.keep_stored(piece.unpooled().columns.passing(self.where, self.names))
+        return next(self.pick_each(iter([piece])))
+
+    def pick_each(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        for some in judging.batched(pieces, self.names):
+            is_open = [len(piece) and not self._outlook[1][piece.part] for piece in some]
+            judged = list(itertools.compress(some, is_open))
+            marks = iter(judging.passing(judged, self.where, self.names) if judged else ())
+            yield from (
+                piece.keep_stored(next(marks)) if own else piece for piece, own in zip(some, is_open, strict=True)
+            )
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ read no values, and a part that no step can pass is not read at all.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -74,6 +75,10 @@ class RowStep(Step):
 
     def pick(self, piece: Piece) -> Piece:
         raise NotImplementedError
+
+    def pick_each(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """`pick` of each piece, in order. A step may work on several at once."""
+        return map(self.pick, pieces)
 
     def count(self, before: Integers) -> Integers:
         """The rows that `pick` leaves in each part, as far as the index tells. The others are UNKNOWN."""
@@ -147,10 +152,10 @@ class Stream:
         """The rows in each part's piece. It reads the tables of those of the parts that the index cannot decide."""
         counts = self.known_counts()
         unknown = np.flatnonzero(counts == UNKNOWN)
-        for piece in self._whole_pieces((), (unknown if parts is None else np.intersect1d(unknown, parts)).tolist()):
-            for step in self._row_steps:
-                piece = step.pick(piece)
-                step.known_counts[piece.part] = len(piece)
+        pieces = self._whole_pieces((), (unknown if parts is None else np.intersect1d(unknown, parts)).tolist())
+        for step in self._row_steps:
+            pieces = _counted(step.pick_each(pieces), step.known_counts)
+        collections.deque(pieces, maxlen=0)
         return counts
 
     def __len__(self) -> int:
@@ -162,7 +167,8 @@ class Stream:
 
     def all_pieces(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
         """The piece of each of these parts, even if it is empty."""
-        return map(self.picked, self._whole_pieces(columns, parts))
+        whole = self._whole_pieces(columns, parts)
+        return functools.reduce(lambda some, step: step.pick_each(some), self._row_steps, whole)
 
     def _whole_pieces(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
         return self.union.pieces([*columns, *(name for step in self._row_steps for name in step.columns())], parts)
@@ -242,3 +248,9 @@ class Stream:
         out = np.empty((sum(map(len, held)), self.width(hook)), dtype)
         self.fill(hook, held, out)
         return out
+
+
+def _counted(pieces: Iterator[Piece], counts: Integers) -> Iterator[Piece]:
+    for piece in pieces:
+        counts[piece.part] = len(piece)
+        yield piece
