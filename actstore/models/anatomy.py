@@ -46,7 +46,7 @@ def anatomy_of(config: Any) -> Anatomy:
     return _known[key]
 
 
-def taps_of(config: Any, only_stream: bool = False) -> dict[str, Tap]:
+def taps_of(config: Any) -> dict[str, Tap]:
     """Return a model's taps, with a block's input under both its names where it has one of its own."""
     taps = anatomy_of(config).taps
     return taps | {hook.replace(OWN_INPUT, "resid_pre"): tap for hook, tap in taps.items()}

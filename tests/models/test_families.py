@@ -43,7 +43,7 @@ def assert_as_alone(folder, engine, **how):
 
 
 def sites_of(folder):
-    return {hook: tap.width for hook, tap in taps_of(AutoConfig.from_pretrained(folder), False).items()}
+    return {hook: tap.width for hook, tap in taps_of(AutoConfig.from_pretrained(folder)).items()}
 
 
 def assert_branches_add_up(engine, sites):
@@ -98,7 +98,7 @@ def test_a_module_is_fused_if_it_does_no_more_than_llamas(checkpoint, kind, fuse
 @pytest.mark.parametrize("kind", ["llama", "qwen3_next", "gemma4_text", "deepseek_v3"])
 def test_the_sites_of_a_model_of_full_size_are_found_without_its_weights(kind):
     config = AutoConfig.for_model(kind)
-    taps = taps_of(config, False)
+    taps = taps_of(config)
     assert all(taps[f"blocks.{layer}.hook_mlp_out"].width == config.hidden_size for layer in range(4))
     assert "blocks.3.attn.hook_z" in taps
 
