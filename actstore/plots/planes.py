@@ -28,19 +28,19 @@ def plane(rows: pd.DataFrame, layer: str) -> dict[str, Any]:
 
 
 def passages_of(rows: pd.DataFrame) -> list[dict[str, str]]:
-    """Each point's text. That of a token is cut at the token, which the result gives in double brackets."""
-    passages = []
-    for row in rows.filter(["text", "position", "token"]).astype(object).to_dict("records"):
-        text = row["text"] if isinstance(row["text"], str) else ""
-        # A text may have double brackets of its own, so the likeliest pair is taken.
-        patterns = (re.escape(str(row.get("token"))), _WIDENED, ".+?")
-        matches = (re.search(rf"\[\[({pattern})\]\]", text, re.DOTALL) for pattern in patterns)
-        marked = next(filter(None, matches), None)
-        if marked and pd.notna(row.get("position")):
-            passages.append({"before": text[: marked.start()], "token": marked[1], "after": text[marked.end() :]})
-        else:
-            passages.append({"before": "", "token": "", "after": text})
-    return passages
+    records = rows.filter(["text", "position", "token"]).astype(object).to_dict("records")
+    return [passage_of(row["text"], pd.notna(row.get("position")), row.get("token")) for row in records]
+
+
+def passage_of(text: object, is_token: bool, token: object = None) -> dict[str, str]:
+    """A row's text. That of a token is cut at the token, which results give in double brackets."""
+    whole = text if isinstance(text, str) else ""
+    # A text may have double brackets of its own, so the likeliest pair is taken.
+    patterns = (re.escape(str(token)), _WIDENED, ".+?") if is_token else ()
+    for pattern in patterns:
+        if marked := re.search(rf"\[\[({pattern})\]\]", whole, re.DOTALL):
+            return {"before": whole[: marked.start()], "token": marked[1], "after": whole[marked.end() :]}
+    return {"before": "", "token": "", "after": whole}
 
 
 def _rounded(values: pd.Series) -> list[float]:

@@ -8,6 +8,7 @@ from actstore import analyze
 from tests.browsers import MARKUP
 from tests.conftest import save_tiny_model
 from tests.pages.exploring import exploring
+from tests.store.test_through import make_sae
 
 _TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>\n{% endfor %}"
 _SCRIPTS = ["an elf 👨‍👩‍👧 🇫🇷 漢字\nสวัสดี", "مرحبا بالعالم"]
@@ -40,6 +41,13 @@ def acts(tmp_path_factory, stories):
 
 
 @pytest.fixture(scope="session")
-def url(acts):
-    with exploring(acts.location) as (_, printed_url):
+def sae(tmp_path_factory):
+    """Its folder, and SAELens's object. It reads the output of block 0."""
+    folder = tmp_path_factory.mktemp("sae")
+    return folder, make_sae(folder, features=60)
+
+
+@pytest.fixture(scope="session")
+def url(acts, sae):
+    with exploring(acts.location, "--sae", sae[0]) as (_, printed_url):
         yield printed_url

@@ -56,7 +56,7 @@ def test_what_cannot_be_shown_is_explained_in_the_pages_words(page, url, view, v
 
 @browsing
 def test_every_view_fits_a_phone_for_each_kind_of_dataset(phone, url):
-    places = [(view, {}) for view in ("overview", "vectors", "steer")]
+    places = [(view, {}) for view in ("overview", "features", "vectors", "steer")]
     places += [(view, {"dataset": name}) for name in ("stories", "lasts", "means") for view in ("map", "read", "top")]
     for view, values in places:
         visit(phone, url, view, **values)

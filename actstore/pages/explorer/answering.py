@@ -11,8 +11,8 @@ from typing import Any
 
 from actstore.errors import ActstoreError, StorageError, UsageError, speaking_to
 from actstore.notes import collected_notes
-from actstore.pages.explorer import labels, making, maps, overview, ranking, reading
-from actstore.pages.explorer.transcript import Runnable, Transcript
+from actstore.pages.explorer import features, labels, making, maps, overview, ranking, reading
+from actstore.pages.explorer.transcript import GivenSae, Runnable, Transcript
 from actstore.pages.explorer.wording import for_page
 from actstore.runtime import listener
 
@@ -24,6 +24,7 @@ _WRITES: dict[str, View] = {
     "drop": labels.drop_column,
     "vector": making.make_vector,
     "remove-vector": making.remove_vector,
+    "save-feature": features.save_feature,
 }
 _VIEWS: dict[str, View] = {
     "overview": overview.overview,
@@ -34,6 +35,10 @@ _VIEWS: dict[str, View] = {
     "texts": maps.point_texts,
     "label-effect": labels.label_effect,
     "read": reading.shaded_text,
+    "lens": features.token_lens,
+    "strongest": features.token_features,
+    "features": features.list_features,
+    "feature": features.one_feature,
     "top": ranking.top_rows,
     "count": making.count_rows,
     "try-vector": making.try_vector,
@@ -48,7 +53,7 @@ _READ_ONLY = (
 _PROGRESS_SECONDS = 0.2
 
 
-def answer_requests(store: str, commands: Mapping[str, Runnable]) -> None:
+def answer_requests(store: str, commands: Mapping[str, Runnable], sae: GivenSae | None) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     last_report = 0.0
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints must not pass for an answer
@@ -67,7 +72,7 @@ def answer_requests(store: str, commands: Mapping[str, Runnable]) -> None:
 
     listener.set(report)
     for line in sys.stdin.buffer:
-        send(answer_to(Transcript(store, commands), **json.loads(line)))
+        send(answer_to(Transcript(store, commands, sae), **json.loads(line)))
 
 
 def answer_to(transcript: Transcript, view: str, values: dict[str, Any]) -> dict[str, Any]:

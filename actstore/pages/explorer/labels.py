@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
@@ -75,13 +76,15 @@ class _Column:
         literal = "'" + label.replace("'", "''") + "'" if isinstance(label, str) else json.dumps(label)
         return f'"{self.name}" {comparison} {literal}'
 
-    def values(self, where: str) -> dict[Point, Label]:
-        """Of the tokens or the texts that pass a filter."""
+    def values(self, where: str, sequences: list[int] | None = None) -> dict[Point, Label]:
+        """Of the tokens or the texts that pass a filter, in all sequences or in those with these keys."""
         if not self.exists:
             return {}
         values: dict[Point, Label] = {}
         for piece in self.whole.select(where=where).pieces(["sequence", self.name]):
             rows = piece if self.of_tokens else piece.once_each()
+            if sequences is not None:
+                rows = rows.keep(np.isin(rows.sequence_numbers, sequences))
             table = rows.columns.table(["sequence", self.name]).to_pydict()
             positions = rows.positions.tolist() if self.of_tokens else [None] * len(rows)
             for sequence, position, value in zip(table["sequence"], positions, table[self.name], strict=True):
@@ -89,7 +92,8 @@ class _Column:
         return values
 
     def values_at(self, points: list[Point]) -> dict[Point, Label]:
-        known = self.values(f'"{self.name}" IS NOT NULL')
+        sequences = {self.whole.union.sequence_key(dataset, sequence) for dataset, sequence, _ in points}
+        known = self.values(f'"{self.name}" IS NOT NULL', list(sequences))
         return {point: known.get(point) for point in points}
 
     def holders(self, label: Label) -> list[Point]:

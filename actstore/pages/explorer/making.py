@@ -1,5 +1,6 @@
 """The explorer's views for vectors: making and removing one, its nearest tokens, and steering with it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from actstore.analyze import Method, feature_vector
@@ -7,6 +8,7 @@ from actstore.errors import UsageError
 from actstore.options import checked
 from actstore.pages.explorer.transcript import Transcript
 from actstore.printing import visible_token
+from actstore.results import Result
 from actstore.store import Selection, check_name
 
 _TOKENS = 30  # at each end of a vector
@@ -57,9 +59,15 @@ def remove_vector(transcript: Transcript, *, name: str) -> dict[str, Any]:
 
 @checked
 def nearest_tokens(transcript: Transcript, *, vector: str, hook: str, cosine: bool = False) -> dict[str, Any]:
+    options: dict[str, Any] = {"vector": vector, "hooks": hook, "top": _TOKENS, "cosine": cosine}
+    return token_ends(lambda lowest: transcript.run("vector tokens", **options, lowest=lowest))
+
+
+def token_ends(nearest: Callable[[bool], Result]) -> dict[str, Any]:
+    """The tokens at both ends of a vector, with their scores. `nearest(lowest)` gives those at one end."""
     ends = {}
     for end, lowest in (("highest", False), ("lowest", True)):
-        result = transcript.run("vector tokens", vector=vector, hooks=hook, top=_TOKENS, cosine=cosine, lowest=lowest)
+        result = nearest(lowest)
         (tokens,) = result.details["tokens"].values()
         ends[end] = list(zip(map(visible_token, tokens), result.table["score"].tolist(), strict=True))
     return ends

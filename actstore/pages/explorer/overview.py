@@ -39,6 +39,7 @@ def overview(transcript: Transcript) -> dict[str, Any]:
         "model": store.model.name,
         "has_model": store.model.weights is not None,
         "is_encoder": store.model.is_encoder,
+        "sae": transcript.given_sae and vars(transcript.given_sae),
         "datasets": datasets,
         "vectors": vectors,
     }

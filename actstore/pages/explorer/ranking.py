@@ -9,7 +9,7 @@ from actstore.analyze import feature_vector, query
 from actstore.errors import UsageError
 from actstore.options import Count, checked
 from actstore.pages.explorer.passages import Point, passages
-from actstore.pages.explorer.reading import Index
+from actstore.pages.explorer.reading import Index, row_filter
 from actstore.pages.explorer.transcript import Transcript
 from actstore.store import Selection
 
@@ -28,6 +28,7 @@ def top_rows(
     sample: Count | None = None,
     vector: str | None = None,
     neuron: Index | None = None,
+    is_feature: bool = False,
     like: tuple[str, Index, Index | None] | None = None,
     cosine: bool = False,
     lowest: bool = False,
@@ -39,7 +40,8 @@ def top_rows(
     ranking: dict[str, Any] = {"cosine": cosine, "lowest": lowest, "top": top}
     source = None
     if like is None:
-        table = transcript.run("query", dataset=dataset, along=vector, neuron=neuron, **rows, **ranking).table
+        scoring = {"along": vector, "neuron": neuron, "through": transcript.sae.name if is_feature else None}
+        table = transcript.run("query", dataset=dataset, **scoring, **rows, **ranking).table
     else:
         table = _most_like(transcript, like, dataset, rows, ranking)
         (source,) = passages(transcript.store[like[0]], [like], whole=False)
@@ -51,6 +53,8 @@ def top_rows(
 
 def scored_passages(selection: Selection, table: pd.DataFrame) -> list[dict[str, Any]]:
     """Of rows that `query` ranked."""
+    if table.empty:
+        return []
     names = table["dataset"] if selection.union.has_several else [selection.union.name] * len(table)
     positions = table["position"].tolist() if selection.per_token else [None] * len(table)
     points = list(zip(names, table["sequence"].tolist(), positions, strict=True))
@@ -63,7 +67,7 @@ def _most_like(
 ) -> pd.DataFrame:
     """`query` takes the number of a row only among the rows that it ranks. For any others, the row becomes a vector."""
     name, sequence, position = like
-    where = f"sequence = {sequence}" if position is None else f"sequence = {sequence} AND position = {position}"
+    where = row_filter(sequence, position)
     one = transcript.store[name].select(hooks=rows["hooks"], where=where)
     numbers = [number for piece in one.pieces() for number in piece.row_numbers.tolist()]
     if len(numbers) != 1:

@@ -12,12 +12,14 @@ from actstore.options import Names, checked, split_names
 from actstore.pages.explorer.transcript import Transcript
 from actstore.printing import visible_token
 from actstore.results import Result
+from actstore.stats import Floats
 from actstore.store import Piece, Selection
 
 Index = Annotated[int, Field(ge=0)]
 
 _SCALE_ROWS = 1000  # of the dataset, whose scores give all its texts one scale
-_SCALE_SHARE = 0.99  # of those that lie within the scale
+_FEATURE_ROWS = 10_000  # the same for a feature, which is rare
+_SCALE_SHARE = 0.99  # of the scores that lie within the scale
 
 
 def as_options(hooks: list[str]) -> dict[str, Any]:
@@ -26,6 +28,10 @@ def as_options(hooks: list[str]) -> dict[str, Any]:
     if len(layers) < 2:
         return {"hooks": ",".join(hooks)}
     return {"hooks": re.sub(r"\d+", "*", hooks[0], count=1), "layers": format_layers(layers)}
+
+
+def row_filter(sequence: int, position: int | None) -> str:
+    return f"sequence = {sequence}" if position is None else f"sequence = {sequence} AND position = {position}"
 
 
 @checked
@@ -37,6 +43,7 @@ def shaded_text(
     hooks: Names,
     vector: str | None = None,
     neuron: Index | None = None,
+    is_feature: bool = False,
     cosine: bool = False,
 ) -> dict[str, Any]:
     """A text, its stored rows with the characters that each covers, and for each hook their scores and a scale."""
@@ -59,6 +66,7 @@ def shaded_text(
         transcript.show("query", dataset=dataset, where=where)
     else:
         scoring = {"dataset": dataset, **scored, "along": vector, "neuron": neuron, "cosine": cosine}
+        scoring["through"] = transcript.sae.name if is_feature else None
         layers = _layers(transcript, scoring, where, [row["position"] for row in rows])
     return {
         "text": piece.sequences["text"][piece.owners[0]].as_py() or "",
@@ -85,20 +93,26 @@ def _rows(selection: Selection, piece: Piece) -> list[dict[str, Any]]:
 
 
 def _layers(transcript: Transcript, scoring: dict[str, Any], where: str, positions: list[Any]) -> dict[str, Any]:
-    """Most of a raw score is what all rows share, so each hook's scale is centred on the dataset's mean."""
     own = transcript.run("query", **scoring, where=where).table
-    usual = transcript.run("query", **scoring, sample=_SCALE_ROWS).table
+    usual = transcript.run("query", **scoring, sample=_FEATURE_ROWS if scoring["through"] else _SCALE_ROWS).table
     layers = {}
     for hook, rows in own.groupby("hook", sort=False):
         scores = dict(zip(rows["position"].tolist(), rows["score"].tolist(), strict=True))
         sample = usual.loc[usual["hook"] == hook, "score"].to_numpy()
-        distances = np.abs(sample - sample.mean())
-        layers[hook] = {
-            "scores": [scores.get(position) for position in positions],
-            "centre": sample.mean(),
-            "reach": np.quantile(distances, _SCALE_SHARE) or distances.max() or 1.0,
-        }
+        scale = _from_zero(sample) if scoring["through"] else _centred(sample)
+        layers[hook] = {"scores": [scores.get(position) for position in positions], **scale}
     return layers
+
+
+def _centred(sample: Floats) -> dict[str, float]:
+    """Most of a raw score is what all rows share, so the scale's middle is the dataset's mean."""
+    distances = np.abs(sample - sample.mean())
+    return {"centre": sample.mean(), "reach": float(np.quantile(distances, _SCALE_SHARE) or distances.max() or 1)}
+
+
+def _from_zero(sample: Floats) -> dict[str, float]:
+    """An SAE's feature is 0 in most rows."""
+    return {"centre": 0.0, "reach": float(np.abs(sample).max() or 1)}
 
 
 def _shown(columns: dict[str, Any]) -> dict[str, str]:

@@ -21,7 +21,7 @@ from actstore.plots import map_script
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")  # with any port, since an SSH tunnel may change it
 _SCRIPTS = (
     *("requests.js", "writes.js", "forms.js", "choices.js", "overview.js", "mapping.js", "labelling.js"),
-    *("shading.js", "reading.js", "ranking.js", "vectors.js", "steering.js", "main.js"),
+    *("shading.js", "reading.js", "ranking.js", "features.js", "vectors.js", "steering.js", "main.js"),
 )
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "

@@ -16,18 +16,34 @@ class Runnable(Protocol):
     def line(self, values: Mapping[str, Any]) -> str: ...
 
 
+@dataclass(frozen=True)
+class GivenSae:
+    """What the page must know of the SAE that `explore` was given. Loading the SAE itself takes seconds."""
+
+    name: str
+    place: str  # the hook that it reads
+    digest: str
+
+
 @dataclass
 class Transcript:
     """The commands and notes of one request."""
 
     location: str
     commands: Mapping[str, Runnable]
+    given_sae: GivenSae | None = None
     lines: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @functools.cached_property
     def store(self) -> Store:
         return open_store(self.location)
+
+    @property
+    def sae(self) -> GivenSae:
+        if self.given_sae is None:
+            raise UsageError("Features need a sparse autoencoder. Start the explorer again with `--sae FOLDER`.")
+        return self.given_sae
 
     def run(self, command: str, /, shown: Mapping[str, Any] | None = None, **values: Any) -> Result:
         """Run a command on the store. `shown` replaces values in its line, such as the path of a temporary file."""

@@ -3,7 +3,7 @@ const LISTED = 50; // texts of a selection at a time
 
 class PointMap {
   // `describe(indices, whole)` gives the points' passages, `search(words)` gives the indices of those whose texts hold
-  // the words, and `onchange(state)` hears of each change of the state.
+  // the words (or nothing, if it fails), and `onchange(state)` hears of each change of the state.
   constructor({ describe, search, onchange = () => {} }) {
     Object.assign(this, { describe, search, onchange, state: {}, selected: [], found: null, shown: null });
     this.plane = new Plane({
@@ -83,9 +83,11 @@ class PointMap {
     const isShown = (i) => !only?.length || only.includes(classOf(coloring, coloring.codes[i]));
     const restyle = (isBright) => this.plane.restyle((i) => (!isShown(i) ? HIDDEN : isBright(i) ? BRIGHT : FADED), region);
     if (search && this.found?.words !== search) {
+      this.selected = [];
+      this.selection.hidden = true;
       restyle(() => false);
       const indices = await this.search(search);
-      if (points !== this.points || search !== this.state.search) return;
+      if (!indices || points !== this.points || search !== this.state.search) return;
       this.found = { words: search, indices: new Set(indices) };
       return this.select();
     }

@@ -42,13 +42,18 @@ function poolOptions(datasets) {
   return [["", "stored rows"], ...[["mean", "each text's mean"], ["last", "each text's last token"]].filter(([pool]) => works(pool))];
 }
 
+// An SAE and a lens read single tokens.
+const hasTokenRows = (store, dataset) => membersOf(store, dataset).every((one) => one.pooling !== "mean");
+const saeHooks = (store, dataset) => (store.sae && hasTokenRows(store, dataset) ? hooksOf(store, dataset, [store.sae.place]) : []);
+
 // The ways to score a dataset's rows. Each has its value in the URL, its label and the hooks at which it works, and
 // `asked(index)` gives its part of a request. A way with a `number` takes an index.
 function scoringsOf(store, dataset) {
   const ofVectors = store.vectors.map(({ vector, places }) => (
     { by: `vector:${vector}`, label: `the vector ${vector}`, hooks: hooksOf(store, dataset, places), asked: () => ({ vector }) }));
   const neuron = { by: "neuron", label: "one neuron", number: "Neuron", hooks: hooksOf(store, dataset), asked: (index) => ({ neuron: index }) };
-  return [...ofVectors, neuron].filter((one) => one.hooks.length);
+  const feature = { by: "feature", label: "a feature", number: "Feature", hooks: saeHooks(store, dataset), asked: (index) => ({ neuron: index, is_feature: true }) };
+  return [...ofVectors, feature, neuron].filter((one) => one.hooks.length);
 }
 
 const scoringAmong = (scorings, by) => scorings.find((one) => one.by === by) ?? scorings[0];

@@ -43,6 +43,10 @@ function settings(summary, content) {
 const facts = (pairs) => h("dl", null, Object.entries(pairs).map(([name, value]) => value != null && [h("dt", null, name), h("dd", null, h("bdi", null, value))]));
 const tokenChip = (token, score) => h("span.token", { title: score?.toPrecision(4) }, token);
 
+// Details beside a view. While they hold only a hint, they take no room on a phone's screen.
+const hint = (text) => h("p.note.hint", null, text);
+const closeButton = (aside, text) => button("×", () => keepingFocus(fill(aside, hint(text))), { class: "close", "aria-label": "Close" });
+
 function table(columns, rows) {
   const cell = (tag, value, properties, content) => h(typeof value === "number" ? `${tag}.number` : tag, properties, content);
   const shown = (value) => h("span", null, typeof value === "number" ? value.toLocaleString("en") : value);

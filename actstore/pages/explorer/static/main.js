@@ -2,8 +2,9 @@
 const VIEWS = {
   overview: [overviewView, "Overview"],
   map: [mapView, "Map"],
-  read: [readView, "Read", "One text, with each token shaded by how far its activation points along a vector or a neuron."],
+  read: [readView, "Read", "One text, with each token shaded by how far its activation points along a vector, a feature or a neuron."],
   top: [topView, "Top examples", "The rows that score highest along a vector or a neuron, or that are most like one token."],
+  features: [featuresView, "Features", "The features of the sparse autoencoder that are active in a dataset. Choose one to see what it responds to, and what it does."],
   vectors: [vectorsView, "Vectors", "A vector is a direction that sets some texts apart from others. Its nearest tokens hint at what it means."],
   steer: [steerView, "Steer", "The model continues a prompt twice from the same seed: as it is, and with the vector applied at one layer."],
 };
@@ -48,6 +49,7 @@ function lacking(view, { dataset, vector }) {
   if (unknown != null) return `The store has no dataset ${unknown}. The overview lists those that it has.`;
   if (vector && !vectorNamed(overview, vector)) return `The store has no vector ${vector}. The overview lists those that it has.`;
   if (view === "steer" && !canSteer(overview)) return overview.has_model ? "This model is an encoder, which writes no text." : NO_MODEL;
+  if (view === "features" && !overview.sae) return "Features need a sparse autoencoder. Start the explorer again with `--sae FOLDER`.";
   if (["overview", "vectors", "steer"].includes(view)) return null;
   if (!withRows(overview).length) return "No dataset of this store is complete and holds rows. Make one with `actstore extract`.";
   const empty = membersOf(overview, dataset).find((one) => !withRows(overview).includes(one));
@@ -61,6 +63,7 @@ async function openStore(name, values) {
   const latest = await ask("overview", {}, "Opening the store");
   if (latest && JSON.stringify(latest) !== JSON.stringify(overview)) overview = latest;
   document.querySelector("header a[href='#/steer']").hidden = overview && !canSteer(overview);
+  document.querySelector("header a[href='#/features']").hidden = !overview?.sae;
 }
 
 function frame(name) {

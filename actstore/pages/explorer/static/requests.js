@@ -91,6 +91,19 @@ async function fillLater(element, view, values, content, signal = leaving.signal
   if (!signal.aborted) fill(element, shown).ariaBusy = "false";
 }
 
+// The same for a part that follows clicks. A request under way is left to finish, as it may be loading a model, and of
+// those that are asked for meanwhile only the last is made.
+function latestOnly() {
+  let running = Promise.resolve();
+  let latest;
+  return (element, view, values, content) => {
+    latest = element;
+    fill(element, h("p.note", null, "Reading…")).ariaBusy = "true";
+    running = running.then(() => latest === element && element.isConnected && fillLater(element, view, values, content, new AbortController().signal));
+    return running;
+  };
+}
+
 const notes = (...answers) => [...new Set(answers.flatMap((answer) => answer.notes))].map((note) => h("p.note", null, note));
 
 function commands({ commands: lines, file }, title = "The same from a terminal", isFolded = false) {
