@@ -27,8 +27,13 @@ from actstore.store.format.tables import read_table, write_table
 Lengths = NDArray[np.float32]
 
 _LONG_RATIO = MASSIVE_RATIO / 2  # so that a filter's median can be half of a part's
+SAMPLE_ROWS = 1 << 15  # of which a median is taken
+
 _SLOW_BYTES = 10 << 30
 _PARTS_AT_ONCE = 4
+_LONG_ROWS = pa.schema(
+    {"floor": pa.float32(), "rows": pa.large_list(pa.int64()), "lengths": pa.large_list(pa.float32())}
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class LongRows:
     rows: Integers
     lengths: Lengths
     floors: Lengths  # for each part, the length above which all its rows are listed
+    median: float  # of a fixed sample of all the rows after position 0
 
 
 def write_lengths(dataset: Dataset, extraction: ExtractionRecord, part: int, lengths: Mapping[str, Lengths]) -> None:
@@ -80,7 +86,7 @@ def index_long_rows(dataset: Dataset, extraction: ExtractionRecord) -> None:
 
 def _as_long_rows(table: pa.Table) -> LongRows:
     rows, lengths = (np.asarray(table[name].combine_chunks().flatten()) for name in ("rows", "lengths"))
-    return LongRows(rows, lengths, np.asarray(table["floor"]))
+    return LongRows(rows, lengths, np.asarray(table["floor"]), table["median"][0].as_py())
 
 
 def _find_long_rows(dataset: Dataset, hooks: Sequence[str]) -> dict[str, pa.Table]:
@@ -91,19 +97,27 @@ def _find_long_rows(dataset: Dataset, hooks: Sequence[str]) -> dict[str, pa.Tabl
             f"Indexing the lengths of the rows of {record.name!r}. Unless the store is read-only, this happens once.",
             at_once=True,
         )
-    columns: dict[str, dict[str, list[object]]] = {hook: {"floor": [], "rows": [], "lengths": []} for hook in hooks}
+    lines: dict[str, list[dict[str, object]]] = {hook: [] for hook in hooks}
+    samples: dict[str, list[Lengths]] = {hook: [] for hook in hooks}
+    share = SAMPLE_ROWS / max(record.rows - record.sequences * record.has_position_zero, 1)
     by_part = map_ahead(functools.partial(_part_lengths, dataset, hooks), range(record.parts), _PARTS_AT_ONCE)
     for part, (lengths, is_first) in enumerate(zip(by_part, _firsts_by_part(dataset), strict=True)):
+        is_drawn = ~is_first & (np.random.default_rng(part).random(len(is_first), np.float32) < share)
         for hook, some in lengths.items():
-            floor = _LONG_RATIO * np.median(some[~is_first]) if not is_first.all() else 0.0
-            long = np.flatnonzero((some > np.float32(floor)) & ~is_first)
-            columns[hook]["floor"].append(floor)
-            columns[hook]["rows"].append(long + part * record.shard_rows)
-            columns[hook]["lengths"].append(some[long])
-    schema = pa.schema(
-        {"floor": pa.float32(), "rows": pa.large_list(pa.int64()), "lengths": pa.large_list(pa.float32())}
-    )
-    return {hook: pa.table(columns[hook], schema) for hook in hooks}
+            floor = np.float32(_LONG_RATIO * median_of(some[~is_first]))
+            long = np.flatnonzero((some > floor) & ~is_first)
+            lines[hook].append({"floor": floor, "rows": long + part * record.shard_rows, "lengths": some[long]})
+            samples[hook].append(some[is_drawn])
+    return {
+        hook: pa.Table.from_pylist(lines[hook], _LONG_ROWS).append_column(
+            "median", pa.repeat(median_of(np.concatenate(samples[hook])), record.parts)
+        )
+        for hook in hooks
+    }
+
+
+def median_of(lengths: Lengths) -> float:
+    return float(np.median(lengths)) if len(lengths) else 0.0
 
 
 def _firsts_by_part(dataset: Dataset) -> Iterator[NDArray[np.bool_]]:

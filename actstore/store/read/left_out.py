@@ -16,13 +16,12 @@ from actstore.notes import note
 from actstore.stats import MASSIVE_RATIO, Flags, Integers
 from actstore.store.format import index
 from actstore.store.format.dataset import Dataset
-from actstore.store.format.lengths import long_rows, row_lengths
+from actstore.store.format.lengths import SAMPLE_ROWS, long_rows, median_of, row_lengths
 from actstore.store.read.members import Member
 from actstore.store.read.pieces import Piece
 from actstore.store.read.stream import UNKNOWN, RowStep, Step, Stream
 
-# The median is taken over whole pieces, drawn in a fixed order, until there are this many.
-_SAMPLE_ROWS = 1 << 15
+# After a filter, the median is taken over whole pieces, which are drawn in a fixed order.
 _SAMPLE_PIECES = 8
 _MOST_SAMPLE_PIECES = 512
 
@@ -160,8 +159,11 @@ class MassiveRows:
         place = dataset.storage.location, dataset.name
         if missing := [hook for hook in hooks if (*place, hook) not in self._known]:
             by_hook = long_rows(dataset, missing)
-            for hook, lengths in row_lengths(dataset, missing, self._sample(member)).items():
-                median = float(np.median(lengths)) if len(lengths) else 0
+            medians = {hook: long.median for hook, long in by_hook.items()}
+            if any(isinstance(step, RowStep) and step != DropFirst() for step in self.stream.steps):
+                sample = row_lengths(dataset, missing, self._sample(member))
+                medians = {hook: median_of(lengths) for hook, lengths in sample.items()}
+            for hook, median in medians.items():
                 cutoff = MASSIVE_RATIO * median or np.inf  # if most rows are zero, there is no usual length
                 long = by_hook[hook]
                 parts = long.floors > cutoff
@@ -176,7 +178,7 @@ class MassiveRows:
         for piece in self.stream.pieces(parts=order[self.stream.known_counts()[order] != 0].tolist()):
             sample.append(piece.stored)
             count += len(piece.stored)
-            if (count >= _SAMPLE_ROWS and len(sample) > _SAMPLE_PIECES) or len(sample) > _MOST_SAMPLE_PIECES:
+            if (count >= SAMPLE_ROWS and len(sample) > _SAMPLE_PIECES) or len(sample) > _MOST_SAMPLE_PIECES:
                 break
         return np.sort(np.concatenate(sample))
 
