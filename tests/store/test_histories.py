@@ -434,10 +434,13 @@ class Histories(RuleBasedStateMachine):
             drawn = self.rows_in(selection, view, expected)
             assert (len(drawn), drawn) == (min(size, len(keys)), [key for key in keys if key in drawn])
             keys = drawn
-            if "pool" not in view:
+            if view.get("pool") in (None, "last") or view.keys() & {"keep_first", "keep_massive"}:  # no median moves
                 selection, rows = self.filtered(random, selection, rows, whole)
-                keys = [key for key in keys if key in plain.selected(rows, hook)]
+                expected = plain.selected(rows, hook, **view)
+                keys = [key for key in expected if key in drawn]
                 assert self.rows_in(selection, view, expected) == keys
+                if not keys:
+                    return
 
     def rows_in(self, selection, view, expected):
         """The keys of a selection's rows, whose values must be the expected ones."""
