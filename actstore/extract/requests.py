@@ -31,6 +31,7 @@ from actstore.models import (
     choose_hooks,
     find_model,
     has_chat_template,
+    recorded_model,
     require_loss,
 )
 from actstore.options import Layers, Location, Names
@@ -88,7 +89,7 @@ class ExtractionRequest:
         options = {name: value for name, value in options.items() if value != "auto"}
         options |= {**reading, **self._settings(self.form, reading), **self.generating.given}
         options["steer"] = steer_option(self.steering.intervention(self.storage, stored.model, stored))
-        notes = check_given(stored, {name: value for name, value in options.items() if _is_given(value)})
+        check_given(stored, {name: value for name, value in options.items() if _is_given(value)})
         model, identity = self._find_model(stores_model)
         if _is_given(self.hooks) or self.layers is not None:
             widths = choose_hooks(model, self.hooks if _is_given(self.hooks) else own_sites(stored), self.layers)
@@ -99,7 +100,7 @@ class ExtractionRequest:
         work = Work.find(
             self.storage, identity, None, stored.record, stored, widths | self._loss(model, stored.record.keep)
         )
-        notes += self._loss_notes(work.record)
+        notes = self._loss_notes(work.record)
         yield Task(work, model, [hook for hook in widths if hook != LOSS], notes, warnings=notes)
 
     @contextmanager
@@ -198,7 +199,9 @@ class ExtractionRequest:
         return Dataset.load(self.storage, stores_model, self.name) if stores_model else None
 
     def _find_model(self, stores_model: ModelRecord | None) -> tuple[Model, ModelRecord]:
-        model = find_model(str(self.model or (stores_model.name if stores_model else DEFAULT_MODEL)))
+        model = (
+            recorded_model(stores_model, self.model) if stores_model else find_model(str(self.model or DEFAULT_MODEL))
+        )
         identity = ModelRecord(**model.identity)
         if stores_model:
             check_model(self.storage, stores_model, identity)

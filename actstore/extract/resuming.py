@@ -41,8 +41,8 @@ def stored_dataset(storage: Storage, model: ModelRecord | None, name: str) -> Da
     return dataset
 
 
-def check_given(dataset: Dataset, given: Mapping[str, Any]) -> list[str]:
-    """Refuse an option that contradicts the dataset. Returns a note on those that only concern reading inputs."""
+def check_given(dataset: Dataset, given: Mapping[str, Any]) -> None:
+    """Refuse an option that contradicts the dataset, or that only says how inputs are read."""
     record = dataset.record
     made = {
         **dict.fromkeys([*OPTIONAL_SETTINGS, *GENERATION_SETTINGS]),
@@ -63,8 +63,8 @@ def check_given(dataset: Dataset, given: Mapping[str, Any]) -> list[str]:
             f"{record.name!r} was made with different settings: {'; '.join(differences)}. To go on with this "
             f"dataset, leave those options out. To make another, give the inputs and another {flag('name')}."
         )
-    unused = [flag(name) for name in given if name not in made]
-    return [f"No inputs were read, so these options had no effect: {listing(unused)}."] if unused else []
+    if unused := [flag(name) for name in given if name not in made]:
+        raise UsageError(f"No inputs are given, so there is nothing for {listing(unused)} to read. Leave that out.")
 
 
 def with_stored_date(chat_options: dict[str, Any] | None, record: DatasetRecord) -> dict[str, Any] | None:

@@ -41,7 +41,7 @@ class _Task:
     device: Device
 
     def find_model(self) -> Model:
-        return stores_model_here(self.identity.pinned, self.identity)
+        return stores_model_here(self.identity.name, self.identity)
 
     def __call__(self, files: Sequence[_File]) -> list[tuple[str, Replies]]:
         from actstore.models import Generator, Prompt, Sampling

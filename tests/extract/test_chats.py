@@ -21,7 +21,7 @@ from actstore.inputs import Corpus
 from actstore.models.chat import ChatTemplate
 from actstore.models.model import find_model
 from actstore.models.prompts import PromptForm
-from actstore.vectors.vector import preparation_of
+from actstore.vectors import preparation_of
 from tests import oracles
 from tests.conftest import save_tiny_model
 

@@ -96,13 +96,13 @@ def test_an_option_that_contradicts_the_dataset_is_refused_even_if_it_is_the_def
         ({"limit": 2}, "`limit` was not given"),
         ({"shard_rows": 4}, "`shard_rows` was 8"),
         ({"columns": "m"}, r"`columns` was \['n'\]"),
+        ({"format": "csv"}, "nothing for `format` to read"),
         ({"model": other_tiny}, "Use another store"),
         ({"name": "maed"}, "no dataset 'maed' to resume.* Did you mean 'made'"),
     ]:
         with pytest.raises(UsageError, match=message):
             resume(**change)
-    agreeing = resume(keep="last", dtype="float32", max_tokens=9, columns="N", format="csv")
-    assert "had no effect: `format`" in agreeing.notes[1]
+    resume(keep="last", dtype="float32", max_tokens=9, columns="N")
     assert files(tmp_path) == before
 
 
