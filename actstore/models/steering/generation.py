@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from actstore.models.steering.caches import holds_only_tokens, make_roomy
 from actstore.models.steering.interventions import Intervention
 from actstore.models.steering.memory import in_fitting_parts
 from actstore.models.steering.sampling import Clocks, Sampling
+from actstore.models.stepping import next_logits, trusted_inputs
 from actstore.models.tracing import traced
 from actstore.models.tuning import speed_up, trial_sequences
 
@@ -40,16 +40,21 @@ class Prompt:
 
 
 @functools.lru_cache(maxsize=1)
-def _load(model: Model, version: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """The whole model with its fast layers, kept for the next call. `version` tells a folder that was saved over."""
+def _load(model: Model, version: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, set[str]]:
+    """The whole model with its fast layers and the inputs that it takes, kept for the next call.
+
+    `version` tells a folder that was saved over.
+    """
     _load.cache_clear()  # or a GPU would have to hold the old model beside the new
     with fitting(model, device):
         whole, _ = load_lean(model, model.layers, True, dtype, device)
         with loading(model), full_float32():
+            tokens = upload(np.stack(trial_sequences(model)), device)
+            takes = trusted_inputs(whole, tokens)
             with traced(whole) as trace:
-                whole(input_ids=upload(np.stack(trial_sequences(model)), device), use_cache=False)
+                whole(input_ids=tokens, use_cache=False)
             speed_up(trace, {})
-    return whole
+    return whole, takes
 
 
 def forget_generator() -> None:
@@ -115,10 +120,12 @@ class Generator:
         self.dtype: torch.dtype = getattr(torch, products_for(precision, self.device.type == "cuda"))
         if needs_bridge(config_of(model), hooks):
             self.steerable = bridge_on(model, self.device, hooks)
+            with full_float32():
+                tokens = upload(np.stack(trial_sequences(model)), self.device)
+                self._takes = trusted_inputs(hugging_face_model(self.steerable), tokens)
         else:
-            self.steerable = _load(model, model.version, self.dtype, self.device)
+            self.steerable, self._takes = _load(model, model.version, self.dtype, self.device)
         self.model = hugging_face_model(self.steerable)
-        self._takes = set(inspect.signature(self.model.forward).parameters)
 
     def depends_on_length(self, longest: int) -> bool:
         """Whether a row this long would change the values of shorter ones in its batch, as it can with LongRoPE."""
@@ -151,9 +158,8 @@ class Generator:
 
     def _batches(self, requests: Sequence[Prompt], new_tokens: int) -> list[list[int]]:
         """Where padding could change a row's values, only prompts of one length share a batch."""
-        is_recurrent = getattr(self.model, "_is_stateful", False)
         longest = max(len(request.prompt) for request in requests) + new_tokens
-        can_pad = "position_ids" in self._takes and not is_recurrent and not self.depends_on_length(longest)
+        can_pad = "position_ids" in self._takes and not self.depends_on_length(longest)
         groups: dict[int, list[int]] = {}
         for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)):
             groups.setdefault(0 if can_pad else len(requests[index].prompt), []).append(index)
@@ -196,15 +202,5 @@ class Generator:
         """Return the next token's logits. A model that has no KV cache reads all the tokens again at each step."""
         if rows.tokens.shape[1] - 1 in self.rope_switches:  # the cached keys were turned by the other frequencies
             rows.cache = None
-        inputs = {
-            "attention_mask": rows.mask,
-            "position_ids": rows.positions.clamp(min=0),
-            "logits_to_keep": 1,
-            "past_key_values": rows.cache,
-            "use_cache": "past_key_values" in self._takes,
-        }
-        taken = {name: value for name, value in inputs.items() if name in self._takes}
-        output = self.model(rows.tokens[:, rows.unread], **taken)
-        rows.cache = output.get("past_key_values") if inputs["use_cache"] else None
-        logits: Tensor = output.logits[:, -1]
+        logits, rows.cache = next_logits(self.model, self._takes, rows.tokens, rows.mask, rows.cache)
         return logits
