@@ -23,7 +23,7 @@ from actstore.storage import Storage
 from actstore.store import Dataset, token_field, write_store
 
 FILE_REPLIES = 64
-FILES_IN_A_TASK = {"cpu": 1, "cuda": 4}  # a GPU is faster with larger batches
+FILES_IN_A_TASK = {"cpu": 2, "cuda": 4}  # they fill one of the generator's batches
 
 T = TypeVar("T")
 Replies = list[list[int]]

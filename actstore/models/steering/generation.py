@@ -27,8 +27,8 @@ from actstore.models.stepping import next_logits, trusted_inputs
 from actstore.models.tracing import traced
 from actstore.models.tuning import speed_up, trial_sequences
 
-_BATCH_SEQUENCES = {"cpu": 64, "cuda": 256}
-_TOKENS_PER_SEQUENCE = 256  # that a full batch has room for
+_BATCH_SEQUENCES = {"cpu": 128, "cuda": 256}
+_BATCH_TOKENS = {"cpu": 16_384, "cuda": 65_536}  # a GPU that runs out of memory takes less
 _FEWEST_GOING = 7 / 8  # of a batch's rows; below that, the finished ones are dropped
 
 
@@ -163,9 +163,8 @@ class Generator:
         groups: dict[int, list[int]] = {}
         for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)):
             groups.setdefault(0 if can_pad else len(requests[index].prompt), []).append(index)
-        most = _BATCH_SEQUENCES[self.device.type]
-        size = max(min(most, most * _TOKENS_PER_SEQUENCE // longest), 1)
-        return [group[first : first + size] for group in groups.values() for first in range(0, len(group), size)]
+        size = max(min(_BATCH_SEQUENCES[self.device.type], _BATCH_TOKENS[self.device.type] // longest), 1)
+        return [some.tolist() for group in groups.values() for some in np.array_split(group, -(-len(group) // size))]
 
     def _continue(
         self, rows: _Rows, owners: list[int], sampling: Sampling, clocks: Clocks, ends: set[int]
