@@ -71,7 +71,7 @@ class Goal:
         return all(self._sign * value > 0 for value in (*leads, lead[f"{name}_low"], lead[f"{name}_high"]))
 
     def _recommendation(self, best: Setting, measured: Measured) -> str:
-        sentences = f"Recommended: {self._flags(best)}. It beats the unsteered model and a random direction."
+        sentences = f"Recommended: {self._flags(best)}. It beats the unsteered model and each random control."
         if not _has_cost(measured[PLAIN]):
             sentences += f" Nothing here shows what the model lost. To measure that, add {flag('neutral', 'FILE')}."
         return sentences

@@ -71,7 +71,7 @@ def _draw_sweep(axes: Axes, table: pd.DataFrame, x: str, y: str) -> dict[str, Ar
     if x != "coefficient" and len(best := table[table["recommended"]]):
         (lines["recommended"],) = axes.plot(best[x], best[y], "ko", markersize=11, mfc="none")
     axes.set(
-        xlabel=_LABELS.get(x, "Coefficient"), ylabel=f"{_LABELS[y]} (95% interval)".replace(" on neutral text", "")
+        xlabel=_LABELS.get(x, "Coefficient"), ylabel=f"{_LABELS[y]}\n(95% interval)".replace(" on neutral text", "")
     )
     for name, axis, draw_line in ((x, axes.xaxis, axes.axvline), (y, axes.yaxis, axes.axhline)):
         if name == "perplexity":
