@@ -1,6 +1,7 @@
 """Hook names: their layers and sites, and how a user's patterns pick among them."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -84,6 +85,7 @@ def depth_of(hook: str, layers: int) -> float:
     return (layer + {OWN_INPUT: 0.0, "resid_pre": 0.0, "mlp_out": 1.0, "resid_post": 1.0}.get(site, 0.5)) / layers
 
 
+@functools.lru_cache(maxsize=4096)
 def canonical(hook: str) -> str:
     """The one name of a place that has two: a block's input is the output of the block before."""
     layer = layer_of(hook)

@@ -32,6 +32,7 @@ for name, *arguments in (
     ["steering"],
     ["preferences"],
     ["generation"],
+    ["explorer"],
     ["scaling"],
     ["bucket"],
     ["billion", options.stores],

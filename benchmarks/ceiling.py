@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from actstore.models.loading import blocks_of, skeleton_of
+from actstore.models.loading import config_of
 from actstore.models.model import Model
+from actstore.models.structure import blocks_of, config_for, language_model_class
 from benchmarks import measuring
 
 
@@ -36,6 +37,10 @@ def _finished(work: Callable[[], object], calls: int, device: torch.device) -> N
 
 def flops_per_token(model: Model, lengths: Sequence[int]) -> float:
     """Of the blocks' matrices, and of causal attention."""
-    weights = sum(weight.numel() for weight in blocks_of(skeleton_of(model)).parameters() if weight.ndim == 2)
+    config = config_of(model)
+    model_class = language_model_class(config)
+    with torch.device("meta"):
+        skeleton = model_class._from_config(config_for(model_class, config))
+    weights = sum(weight.numel() for weight in blocks_of(skeleton).parameters() if weight.ndim == 2)
     keys = sum(length * (length + 1) / 2 for length in lengths) / sum(lengths)
     return 2 * weights + 4 * model.layers * model.width * keys

@@ -72,6 +72,11 @@ def attention(
     corpus = None if decompose is None else single_selection(decompose).select(keep_first=True)
     checkpoint = find_model(str(model or DEFAULT_MODEL)) if corpus is None else recorded_model(corpus.model, model)
     if corpus is not None:
+        if no_bos and not corpus.record.settings.get("no_bos", True):
+            raise UsageError(
+                f"{corpus.name} was extracted with a BOS token, so the text gets one too. Leave out "
+                f"{flag('no_bos', True)}."
+            )
         no_bos = corpus.record.settings.get("no_bos", no_bos)
     (ids,) = prompt_ids(checkpoint, [text], no_bos, None if corpus is None else corpus.record.settings.get("bos"))
     if not text or not 0 < len(ids) <= checkpoint.context:

@@ -107,10 +107,10 @@ def _by_embeddings(directions: Mapping[str, _Values], checkpoint: Model, cosine:
         raise UsageError(
             f"The embeddings of {checkpoint.name} are narrower than its rows. Use {flag('through', 'logits')}."
         )
-    embeddings = embeddings - embeddings.mean(axis=1, keepdims=True)
     stacked = np.stack(list(directions.values()))
-    scores: _Values = stacked @ embeddings.T
+    scores: _Values = (stacked - stacked.mean(axis=1, keepdims=True)) @ embeddings.T  # the same as centring those
     if cosine:
+        embeddings = embeddings - embeddings.mean(axis=1, keepdims=True)
         lengths = np.outer(np.linalg.norm(stacked, axis=1), np.linalg.norm(embeddings, axis=1))
         scores = np.divide(scores, lengths, out=np.zeros_like(scores), where=lengths > 0)
     return scores

@@ -156,7 +156,7 @@ def plot(
             content = drawn.encoded(suffix[1:])
         else:
             shown = {"map": maps.map_data(table)} if kind in _MAPS else {"image": pages.image(draw)}
-            content = pages.render("figure.html", has_map=kind in _MAPS, title=f"actstore: {kind}", **shown)
+            content = pages.render("figure.html", title=f"actstore: {kind}", **shown)
         with replacing(output) as draft:
             draft.write_bytes(content)
     return drawn

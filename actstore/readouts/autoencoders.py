@@ -44,6 +44,8 @@ class Autoencoder(Readout):
     @classmethod
     def find(cls, name: str, model: ModelRecord | None = None) -> Autoencoder:
         folder = Path(name).expanduser()
+        if not folder.is_dir() and not all(name.partition(":")):
+            raise UsageError(f"{name} is not a sparse autoencoder. Give an SAE's folder, or SAELens's RELEASE:ID.")
         if not folder.is_dir():
             return cls(name, _Source(name, ()), model)
         version = tuple((file.name, file.stat().st_mtime_ns, file.stat().st_size) for file in sorted(folder.iterdir()))
@@ -163,7 +165,7 @@ def _loaded(source: _Source) -> Any:
     except Exception as error:  # each of its loaders fails in a way of its own
         reason = str(error).partition("\n")[0].rstrip(".")
         raise UsageError(
-            f"SAELens cannot load {source.name}: {reason:.300}. Give {flag('through')} a folder with cfg.json and "
+            f"SAELens cannot load {source.name}: {reason:.300}. Give a folder with cfg.json and "
             "sae_weights.safetensors, or RELEASE:ID from SAELens's list."
         ) from error
     return _usable(sae.eval().requires_grad_(False), source.name)

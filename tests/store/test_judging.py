@@ -16,6 +16,8 @@ def test_a_filter_judges_many_parts_in_few_calls(tmp_path, monkeypatch, column):
     assert len(made) == (numbers % 3 == 1).sum()
     assert len(calls) <= 5
     np.testing.assert_array_equal(made.to_numpy(), random_rows(120)[numbers % 3 == 1])
+    backwards = [piece.stored for piece in made.pieces(parts=made.parts()[::-1])]
+    assert list(np.concatenate(backwards[::-1])) == list(np.flatnonzero(numbers % 3 == 1))
 
 
 def test_a_filter_after_a_sample_of_documents_sees_their_sequences_in_other_parts(tmp_path, tiny):

@@ -35,16 +35,24 @@ def batched(pieces: Iterable[Piece], names: Sequence[str]) -> Iterator[list[Piec
 
 def passing(pieces: Sequence[Piece], where: str, names: Sequence[str]) -> list[Flags]:
     """For each of these pieces of one dataset, which of its stored rows pass a filter that reads these columns."""
-    if pieces[0].per and len(pieces) > 1:  # pieces that were pooled by document share sequences
-        return [passing([piece], where, names)[0] for piece in pieces]
     if _reads_tokens(pieces[0], names):
-        passes = one_piece([piece.unpooled() for piece in pieces]).columns.passing(where, names)
-        return np.split(passes, np.cumsum([len(piece.stored) for piece in pieces[:-1]]))
+        return _judged_by_row(pieces, where, names)
     sequences = pa.concat_tables(piece.sequences for piece in pieces).combine_chunks()
     rowless = Piece(pieces[0].member, pieces[0].part, np.zeros(0, np.int64), sequences)
     passes = rowless.columns.passing_sequences(where, names)
     ends = np.cumsum([len(piece.sequences) for piece in pieces[:-1]])
     return [_for_each_row(piece, some) for piece, some in zip(pieces, np.split(passes, ends), strict=True)]
+
+
+def _judged_by_row(pieces: Sequence[Piece], where: str, names: Sequence[str]) -> list[Flags]:
+    """Pieces can be joined only in the order of their rows, and not if pooling by document made them overlap."""
+    if pieces[0].per:
+        return [piece.unpooled().columns.passing(where, names) for piece in pieces]
+    ordered = sorted(pieces, key=lambda piece: piece.part)
+    passes = one_piece([piece.unpooled() for piece in ordered]).columns.passing(where, names)
+    each = np.split(passes, np.cumsum([len(piece.stored) for piece in ordered[:-1]]))
+    by_part = {piece.part: some for piece, some in zip(ordered, each, strict=True)}
+    return [by_part[piece.part] for piece in pieces]
 
 
 def _reads_tokens(piece: Piece, names: Sequence[str]) -> bool:
