@@ -200,3 +200,11 @@ def test_normalized_rows_are_those_of_numpy(store, normalize):
         np.testing.assert_allclose(given, centred / lengths, atol=1e-5)
         if normalize != "unit":
             np.testing.assert_allclose(given / batches.scales[hook] + batches.means.get(hook, 0), rows, atol=1e-4)
+
+
+@pytest.mark.parametrize("pool", [None, "max"])
+def test_a_value_that_float16_cannot_hold_is_refused_and_not_made_infinite(tmp_path, pool):
+    rows = put(tmp_path, np.full((4, 2), 1e5, "float32"), lengths=[4]).select(pool=pool)
+    for read in (lambda: rows.to_numpy("float16"), lambda: list(rows.batches(2, shuffle=True, dtype="float16"))):
+        with pytest.raises(UsageError, match="too large for float16"):
+            read()

@@ -16,7 +16,7 @@ import google_crc32c
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from actstore.errors import DamagedError
+from actstore.errors import DamagedError, UsageError, flag
 from actstore.stats import Integers
 from actstore.storage import Content, Range, Request, Storage
 from actstore.store.format.layout import SCALE_BYTES, DatasetRecord, ExtractionRecord, Receipt
@@ -199,7 +199,7 @@ class HookArray:
         values *= deviation
         values += mean
         if values is not target:
-            target[...] = values
+            convert(values, target)
 
     def _decode(self, part: int, content: Content, count: int) -> tuple[Values, bytes]:
         """Consecutive chunks as a (count, chunk_rows, width) view that steps over their CRCs, and those CRCs."""
@@ -280,10 +280,21 @@ def chunk_sums(shard: Stored, chunk_rows: int) -> str:
     return base64.b64encode(sums.astype("<f4").tobytes()).decode()
 
 
+@contextlib.contextmanager
+def refusing_overflow() -> Iterator[None]:
+    """Around a cast, which would turn a value that float16 cannot hold into infinity."""
+    try:
+        with np.errstate(over="raise"):
+            yield
+    except FloatingPointError:
+        raise UsageError(f"A value is too large for float16. Read with {flag('dtype', 'float32')}.") from None
+
+
 def convert(source: Values, target: Values) -> None:
     """Copy finite values into `target`, exactly. From float16 this is three times as fast as NumPy's cast."""
     if source.dtype != np.float16 or target.dtype == np.float16:
-        target[...] = source
+        with refusing_overflow():
+            target[...] = source
         return
     # Put the sign, exponent and fraction where a float32 has them; the product then corrects the exponent's bias.
     bits = target.view(np.int32) if target.dtype == np.float32 else np.empty(source.shape, np.int32)

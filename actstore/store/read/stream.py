@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from actstore.hooks import stored_hook
 from actstore.stats import Integers
-from actstore.store.format.arrays import Read, Values, read_all
+from actstore.store.format.arrays import Read, Values, read_all, refusing_overflow
 from actstore.store.read.heads import by_head, columns_at
 from actstore.store.read.pieces import Block, Piece, joined
 from actstore.store.read.unions import Union
@@ -206,7 +206,10 @@ class Stream:
         """Blocks of stored values, after every step."""
         for step in self.value_steps:
             blocks = step.change(blocks)
-        return (dataclasses.replace(block, rows=block.rows.astype(dtype, copy=False)) for block in blocks)
+        for block in blocks:
+            with refusing_overflow():
+                rows = block.rows.astype(dtype, copy=False)
+            yield dataclasses.replace(block, rows=rows)
 
     def _stored_blocks(self, hooks: Sequence[str], pieces: Iterable[Piece], dtype: DTypeLike) -> Iterator[Block]:
         """A layer is read once for all its heads."""
