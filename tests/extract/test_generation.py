@@ -16,9 +16,13 @@ from actstore.extract.plan.messages import reply_stretches
 from actstore.models.steering.generation import Generator
 from tests import oracles
 from tests.conftest import save_tiny_model
+from tests.models import checkpoints
+from tests.pretend_gpu import pretend_gpu
 
 HOOK = "blocks.1.hook_resid_post"
 END = 256
+ENDS = [END, *range(0, 256, 10)]
+SAMPLED = {"seed": 3, "temperature": 1.2, "top_p": 0.7}
 TEXTS = ["An elf", "A goal in the rain", "é"]
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"
@@ -31,7 +35,7 @@ def talker(tmp_path_factory):
     """A tiny chat model whose replies end at different lengths, since a tenth of its tokens end one."""
     folder = save_tiny_model(tmp_path_factory.mktemp("talker"), n_positions=160)
     Path(folder, "chat_template.jinja").write_text(TEMPLATE)
-    Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": [END, *range(0, 256, 10)]}))
+    Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": ENDS}))
     return folder
 
 
@@ -84,20 +88,39 @@ def test_greedy_replies_are_hugging_faces_and_so_are_their_values(extract, talke
     assert not ax.verify(made.union.storage.location).failed
 
 
-def test_a_sampled_reply_is_what_one_text_alone_gives_with_its_own_random_numbers(extract, talker):
-    """The oracle has no batch and no cache, so it also shows that sharing prompts and dropping rows change nothing."""
-    made = extract(TEXTS, generate=70, samples=6, seed=3, temperature=1.2, top_p=0.7)
-    model, ends = loaded(talker)[0], {END, *range(0, 256, 10)}
+def check_sampled(made, folder, count, samples):
+    """Against each text alone without a cache, so sharing prompts and dropping rows must change nothing."""
+    model = AutoModelForCausalLM.from_pretrained(folder)
     got = prompts_and_replies(made)
-    assert len({len(reply) for _, reply in got}) > 4
+    assert len({len(reply) for _, reply in got}) > 2
     for number, (prompt, reply) in enumerate(got):
-        random, expected = np.random.default_rng((3, number % 6, *prompt)), []
-        while len(expected) < 70 and not ends.intersection(expected):
+        random, expected = np.random.default_rng((3, number % samples, *prompt)), []
+        while len(expected) < count and not set(ENDS).intersection(expected):
             with torch.no_grad():
-                chances = (model(torch.tensor([prompt + expected])).logits[0, -1].double() / 1.2).softmax(0).numpy()
-            likelier = np.array([chances[chances > chance].sum() for chance in chances])
+                logits = model(torch.tensor([prompt + expected]), use_cache=False).logits[0, -1]
+            chances = (logits.double() / 1.2).softmax(0).numpy()
+            likelier = (chances > chances[:, None]) @ chances
             expected.append(int(np.argmax(chances * (likelier < 0.7) / random.standard_exponential(257, np.float32))))
         assert reply == expected
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "lfm2", "mamba"])
+def test_families_with_other_caches_sample_alike(extract, tmp_path, kind):
+    checkpoints.save(tmp_path / kind, kind, vocab_size=257, bos_token_id=END, eos_token_id=END)
+    (tmp_path / kind / "generation_config.json").write_text(json.dumps({"eos_token_id": ENDS}))
+    prompts = [list(range(1, 20)), [5, 6]]
+    check_sampled(extract(prompts, model=tmp_path / kind, generate=12, samples=4, **SAMPLED), tmp_path / kind, 12, 4)
+
+
+def test_a_gpu_samples_alike(extract, talker):
+    with pretend_gpu():
+        made = extract(TEXTS, generate=12, samples=3, precision="exact", **SAMPLED)
+    check_sampled(made, talker, 12, 3)
+
+
+def test_a_sampled_reply_is_what_one_text_alone_gives_with_its_own_random_numbers(extract, talker):
+    made = extract(TEXTS, generate=70, samples=6, **SAMPLED)
+    check_sampled(made, talker, 70, 6)
     table = made.select(pool="last", per="document").rows
     assert list(zip(table.document, table["sample"], strict=True)) == [(d, s) for d in range(3) for s in range(6)]
 
@@ -117,7 +140,7 @@ def test_a_reply_is_the_assistants_next_turn(extract, talker):
         prompt = loaded(talker)[1].apply_chat_template(chats[document], add_generation_prompt=True, return_dict=False)
         assert list(one.token_id[~one.message_generated]) == prompt
         reply = one[one.message_generated]
-        has_ended = reply.token_id.iloc[-1] in (END, *range(0, 256, 10))
+        has_ended = reply.token_id.iloc[-1] in ENDS
         said = reply.iloc[: len(reply) - has_ended]
         assert set(zip(said.role, said.turn, said.message_part, strict=True)) <= {
             ("assistant", 2 + document, "content")
