@@ -6,7 +6,7 @@ from actstore.analyze.scan import Block, Measure, scan
 from actstore.notes import note
 from actstore.runtime import Executor
 from actstore.stats import Sum
-from actstore.store import Selection
+from actstore.store import Selection, before_readout
 
 _FEWEST_ROWS = 4096
 _MOST_PRODUCTS = 1 << 36  # decoding costs as much as encoding, so a large SAE is judged on a sample
@@ -20,7 +20,7 @@ def autoencoder_fit(selection: Selection, executor: Executor) -> dict[str, dict[
     from actstore.readouts import Autoencoder
 
     assert isinstance(autoencoder, Autoencoder)
-    tokens = selection.before_readout()
+    tokens = before_readout(selection)
     hook = selection.hooks[0]
     most = max(_MOST_PRODUCTS // (tokens.width(hook) * selection.width(hook)), _FEWEST_ROWS)
 

@@ -11,7 +11,7 @@ from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks, head_of, layer_of, stored_hook
 from actstore.runtime import Executor
 from actstore.stats import Collected, Floats, Integers
-from actstore.store import Filter, RowStep, Selection
+from actstore.store import Filter, RowStep, Selection, at_coordinate
 from actstore.vectors import Vector
 
 Directions = Mapping[str, Floats]  # by hook
@@ -75,7 +75,7 @@ def at_neuron(selection: Selection, neuron: int, cosine: bool = False) -> Select
     if cosine:
         axes = {hook: np.eye(1, selection.width(hook), neuron)[0] for hook in selection.hooks}
         return selection.scored(dot_products(axes, cosine))
-    narrow = selection.at_coordinate(neuron)
+    narrow = at_coordinate(selection, neuron)
     return selection.scored(lambda hook, rows: rows[:, neuron]) if narrow is None else narrow
 
 

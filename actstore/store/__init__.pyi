@@ -58,6 +58,7 @@ from .read.pieces import Block as Block, Piece as Piece
 from .read.row_columns import RowColumns as RowColumns
 from .read.steps import Filter as Filter
 from .read.stream import RowStep as RowStep, Stream as Stream
+from .read.through import at_coordinate as at_coordinate, before_readout as before_readout
 from .selection import Selection as Selection, Selections as Selections, as_list as as_list
 from .store import (
     Store as Store,

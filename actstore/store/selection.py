@@ -31,7 +31,6 @@ from actstore.store.format.summaries import massive_count
 from actstore.store.read import steps
 from actstore.store.read.frames import free_memory, to_frame
 from actstore.store.read.left_out import DropFirst, DropMassive, keeps_massive, note_left_out, subtrahend_of
-from actstore.store.read.minus import Minus
 from actstore.store.read.pieces import Piece
 from actstore.store.read.pooling import Pooling
 from actstore.store.read.stream import Stream
@@ -309,19 +308,6 @@ class Selection(Stream):
         """The tokens that it would pool and sample from, as analyses see them."""
         ends = next((place for place, step in enumerate(self.steps) if step.order >= Pooling.order), len(self.steps))
         return self.with_steps(self.steps[:ends]).as_analysed()
-
-    def before_readout(self) -> Selection:
-        """The rows that its last readout is given. If it pools, those are all the tokens that pass its filters."""
-        tokens = self.unpooled() if self.view.pool else self
-        last = [step for step in tokens.steps if isinstance(step, Through)][-1]
-        return tokens.with_steps(step for step in tokens.steps if step is not last and not isinstance(step, Minus))
-
-    def at_coordinate(self, coordinate: int) -> Selection | None:
-        """With just one coordinate of its readout, if that can be had without computing the others."""
-        last = [step for step in self.value_steps if not isinstance(step, Pooling)][-1:]
-        if not last or not isinstance(last[0], Through) or (narrow := last[0].through.only(coordinate)) is None:
-            return None
-        return self.with_steps(Through(narrow) if step is last[0] else step for step in self.steps)
 
     def scored(self, score: Callable[[str, Floats], Floats]) -> Selection:
         """With a width of 1: `score(hook, rows)` of its rows or, under `pool="max"`, the largest over their tokens."""

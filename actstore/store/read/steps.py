@@ -14,7 +14,7 @@ import numpy as np
 
 from actstore.errors import UsageError, flag, message_of
 from actstore.options import ANY_STORE, PATH, Count, Layers, Names, Seed, checked, short_repr
-from actstore.readouts import Readout, readout_of
+from actstore.readouts import readout_of
 from actstore.stats import Flags, Floats, Integers
 from actstore.store.format import index
 from actstore.store.read import judging
@@ -25,7 +25,7 @@ from actstore.store.read.minus import Minus
 from actstore.store.read.pieces import Block, Piece
 from actstore.store.read.pooling import Pooling
 from actstore.store.read.stream import UNKNOWN, RowStep, Step, Stream, ValueStep
-from actstore.store.read.through import Through, readable_hooks
+from actstore.store.read.through import read_through
 from actstore.vectors import Pool
 
 if TYPE_CHECKING:
@@ -101,20 +101,8 @@ def select(
         if readout.hooks and len(readout.hooks) == 1 and hooks is None:
             with contextlib.suppress(UsageError):  # it may be a head, or go by the next block's number
                 selection = selection.alone(*menu.pick(readout.hooks, layers))
-        selection = _read_through(selection, readout)
+        selection = read_through(selection, readout)
     return selection if minus is None else selection.then(Minus.of(selection, _as_selection(minus)))
-
-
-def _read_through(selection: Selection, readout: Readout) -> Selection:
-    step = Through(readout)
-    given = selection.with_steps(earlier for earlier in selection.value_steps if earlier.order <= step.order)
-    if any(isinstance(later, Minus) for later in selection.steps):
-        raise UsageError(f"{flag('through')} comes before {flag('minus')}. Give it to both selections first.")
-    hooks = readable_hooks(readout, given, selection.hooks, were_chosen=not selection.has_all_hooks)
-    read = selection.alone(*hooks).then(step)
-    for hook in hooks:
-        read.width(hook)  # so that a function that does not fit fails now
-    return read
 
 
 def _as_selection(minus: Any) -> Selection:

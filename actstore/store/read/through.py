@@ -5,15 +5,20 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks, layer_of
 from actstore.readouts import Readout
+from actstore.store.read.minus import Minus
 from actstore.store.read.pieces import Block
+from actstore.store.read.pooling import Pooling
 from actstore.store.read.stream import Step, Stream, ValueStep
+
+if TYPE_CHECKING:
+    from actstore.store.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,19 @@ class Through(ValueStep):
             yield dataclasses.replace(block, rows=self.through(block.hook, block.rows.astype(np.float32, copy=False)))
 
 
-def readable_hooks(readout: Readout, stream: Stream, hooks: Sequence[str], were_chosen: bool) -> list[str]:
+def read_through(selection: Selection, readout: Readout) -> Selection:
+    step = Through(readout)
+    given = selection.with_steps(earlier for earlier in selection.value_steps if earlier.order <= step.order)
+    if any(isinstance(later, Minus) for later in selection.steps):
+        raise UsageError(f"{flag('through')} comes before {flag('minus')}. Give it to both selections first.")
+    hooks = _readable_hooks(readout, given, selection.hooks, were_chosen=not selection.has_all_hooks)
+    read = selection.alone(*hooks).then(step)
+    for hook in hooks:
+        read.width(hook)  # so that a function that does not fit fails now
+    return read
+
+
+def _readable_hooks(readout: Readout, stream: Stream, hooks: Sequence[str], were_chosen: bool) -> list[str]:
     """Those of the hooks that a readout takes. If they were chosen, it must take one in each of their layers."""
     own = None if readout.hooks is None else set(map(canonical, readout.hooks))
     placed = [hook for hook in hooks if own is None or canonical(hook) in own]
@@ -67,3 +84,18 @@ def readable_hooks(readout: Readout, stream: Stream, hooks: Sequence[str], were_
         f"{readout.name} reads {describe_hooks(readout.hooks or ())}, and not {describe_hooks(unmet or hooks)}. "
         f"Select that hook, or store it with {flag('hooks', (readout.hooks or [''])[0])} of extract."
     )
+
+
+def before_readout(selection: Selection) -> Selection:
+    """The rows that the last readout is given. If it pools, those are all the tokens that pass its filters."""
+    tokens = selection.unpooled() if selection.view.pool else selection
+    last = [step for step in tokens.steps if isinstance(step, Through)][-1]
+    return tokens.with_steps(step for step in tokens.steps if step is not last and not isinstance(step, Minus))
+
+
+def at_coordinate(selection: Selection, coordinate: int) -> Selection | None:
+    """The selection with just one coordinate of its readout, if that spares computing the others."""
+    last = [step for step in selection.value_steps if not isinstance(step, Pooling)][-1:]
+    if not last or not isinstance(last[0], Through) or (narrow := last[0].through.only(coordinate)) is None:
+        return None
+    return selection.with_steps(Through(narrow) if step is last[0] else step for step in selection.steps)
