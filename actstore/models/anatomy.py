@@ -5,6 +5,7 @@ tokens in its place, and the second is its MLP.
 """
 
 import copy
+import itertools
 import math
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.utils import _pytree as trees
 from transformers.pytorch_utils import Conv1D
 
 from actstore.hooks import HEAD_OUTPUTS, HIDDEN_UNITS, OWN_INPUT, hook_name
@@ -112,7 +114,18 @@ def _fault(trace: ModuleCall, calls: list[ModuleCall], width: int) -> str | None
             )
         if {call.input.origin, call.result.origin} in sums:
             return "it adds to its residual stream outside any block"
+    if any(_streams_between(*pair, width) > 1 for pair in itertools.pairwise(calls)):
+        return "its blocks pass on several streams"
     return None
+
+
+def _streams_between(before: ModuleCall, block: ModuleCall, width: int) -> int:
+    """Return how many tensors with a vector for each token a block takes from the one before. Reformer's take two."""
+    given = {id(leaf) for leaf in trees.tree_leaves((block.args, block.kwargs))}
+    streams = (
+        leaf for leaf in trees.tree_leaves(before.output) if getattr(leaf, "shape", ()) == (*_TRIAL_SHAPE, width)
+    )
+    return len(given.intersection(map(id, streams)))
 
 
 def _follows(block: ModuleCall | None, before: ModuleCall | None) -> bool:

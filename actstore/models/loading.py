@@ -79,7 +79,8 @@ def _load(model: Model, depth: int, with_head: bool, dtype: torch.dtype) -> tupl
         nonlocal blocks
         original.__init__(self, *args, **kwargs)
         blocks = blocks_of(self) or blocks
-        if not model.adapter:  # which may have weights for any block
+        blocks_share_weights = any(re.search(r"\.\d+\.", name) for name in self.all_tied_weights_keys)
+        if not model.adapter and not blocks_share_weights:  # an adapter may have weights for any block
             cut_blocks(blocks, depth)
 
     with loading(model):
@@ -100,7 +101,7 @@ def _load(model: Model, depth: int, with_head: bool, dtype: torch.dtype) -> tupl
         require_used(model, in_layers(report["unexpected_keys"], module, [*blocks, *ends]))
         if model.adapter:
             module = _merged(model, module)
-            cut_blocks(blocks, depth)
+        cut_blocks(blocks, depth)
     return module.eval().requires_grad_(False), blocks
 
 

@@ -49,8 +49,14 @@ def first_tensor(*values):
     return next((leaf for leaf in torch.utils._pytree.tree_leaves(values) if torch.is_tensor(leaf)), None)
 
 
-def _are_rows(arrays):
-    return list(map(len, arrays)) == list(map(len, SEQUENCES)) and len({array.shape[1] for array in arrays}) == 1
+def _of_first_calls(seen):
+    """For each module that has a row for each token, those of its first call in each pass."""
+    firsts = {part: some[:: max(len(some) // len(SEQUENCES), 1)] for part, some in seen.items()}
+    return {
+        part: np.vstack(some)
+        for part, some in firsts.items()
+        if list(map(len, some)) == list(map(len, SEQUENCES)) and len({rows.shape[1] for rows in some}) == 1
+    }
 
 
 class Oracle:
@@ -77,9 +83,7 @@ class Oracle:
                 losses += [0, *-logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].numpy()]
                 all_logits.append(logits.numpy())
         self.losses, self.logits = np.array(losses), np.vstack(all_logits)
-        self.inputs, self.outputs = (
-            {part: np.vstack(some) for part, some in found.items() if _are_rows(some)} for found in (inputs, outputs)
-        )
+        self.inputs, self.outputs = _of_first_calls(inputs), _of_first_calls(outputs)
         lists = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) > 1]
         self.blocks = next(some for some in lists if some[0] in self.outputs)
 
@@ -115,7 +119,8 @@ class Oracle:
             "attn.z": lambda rows: leads_to(rows, "attn_out"),
             "mlp.post": lambda rows: leads_to(rows, "mlp_out"),
         }
-        assert [site for site, rows in ours.items() if not truths[site](rows)] == [], f"in block {layer}"
+        wrong = [site for site, rows in ours.items() if not truths[site](rows)]
+        assert not wrong, f"{wrong} in block {layer}"
 
     @contextlib.contextmanager
     def adding(self, direction):

@@ -120,7 +120,7 @@ def shrunk_model(kind, group):
         torch.manual_seed(0)
         model = loader.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
         for parameter in model.parameters():
-            if parameter.ndim == 1:  # biases of 0 and gains of 1 would hide their misuse
+            if parameter.ndim == 1 or not parameter.any():  # zeros, and gains of 1, would hide their misuse
                 parameter += 0.1 * torch.randn_like(parameter)
         if copy.deepcopy(model)(input_ids=torch.arange(3, 40)[None], use_cache=False).logits.isfinite().all():
             return model
