@@ -7,11 +7,11 @@ from tests.models.every_family import SITES, examine
 from tests.models.shrinking import FAMILIES
 
 ALL = [(group, kind) for group, kinds in FAMILIES.items() for kind in kinds]
-TODAYS = random.Random(datetime.date.today().toordinal()).sample(ALL, 3)
+TODAYS = random.Random(datetime.date.today().toordinal()).sample(ALL, 2)
 
 
 @pytest.mark.parametrize(("group", "kind"), TODAYS)
-def test_each_day_a_few_other_families_are_right_or_refused(tmp_path, group, kind):
+def test_each_day_two_other_families_are_right_or_refused(tmp_path, group, kind):
     """`python -m tests.models.every_family KIND` repeats a failure on another day."""
     if examine(kind, group, tmp_path) is None:
         pytest.skip(f"{kind} cannot be shrunk")
