@@ -68,7 +68,7 @@ class Killer:
     """Lets some writes and deletions of single files happen, and then none from the threads of that command."""
 
     def __init__(self):
-        self._left, self._dead, self._lock = None, set(), threading.RLock()
+        self._left, self._counted, self._dead, self._lock = None, "", set(), threading.RLock()
 
     def patches(self):
         def guarded(original):
@@ -76,9 +76,10 @@ class Killer:
                 with self._lock:
                     for below in storage.keys(key) if key.endswith("/") else ():
                         storage.delete(key + below)
-                    if self._left == 0 or threading.current_thread() in self._dead:
+                    if self._left is not None and self._counted in key:
+                        self._left -= 1
+                    if (self._left or 0) < 0 or threading.current_thread() in self._dead:
                         raise Killed
-                    self._left = self._left and self._left - 1
                     return original(storage, key, *rest)
 
             return method
@@ -87,9 +88,9 @@ class Killer:
             mock.patch.object(Folder, name, guarded(getattr(Folder, name))) for name in ("write", "create", "delete")
         ]
 
-    def run(self, command, writes):
-        """Whether the command ran to its end."""
-        before, self._left = set(threading.enumerate()), writes
+    def run(self, command, writes, counted):
+        """Whether the command ran to its end. Only the keys that hold `counted` count as writes."""
+        before, self._left, self._counted = set(threading.enumerate()), writes, counted
         try:
             command()
         except Killed:
@@ -154,10 +155,12 @@ class Histories(RuleBasedStateMachine):
 
     # Choices
 
-    def run(self, random, command, most):
-        writes = random.randrange(most) if random.random() < 0.4 else None
-        ended = self.killer.run(command, writes)
-        note(f"    {'ended' if ended else f'killed after {writes} writes'}")
+    def run(self, random, command, most, aims=()):
+        """Some kills fall anywhere, and some where a command commits its work."""
+        aim = random.choice(["", *aims])
+        writes = random.randrange(most if not aim else 2) if random.random() < 0.5 else None
+        ended = self.killer.run(command, writes, aim)
+        note(f"    {'ended' if ended else f'killed after {writes} writes of {aim!r}'}")
         event("ended" if ended else "killed")
         self.has_killed |= not ended
         return ended
@@ -208,7 +211,7 @@ class Histories(RuleBasedStateMachine):
     def make(self, random):
         place = store, name = self.free_place(random)
         is_imported, count = random.random() < 0.8, random.randint(2, 5)
-        kinds = {"id": "long", "rating": random.choice(list(CELLS)), "row": "whole", "Dataset": "text"}
+        kinds = {"id": "long", "rating": random.choice([*CELLS, "empty"]), "row": "whole", "Dataset": "text"}
         columns = {
             column: random.choices([*CELLS[kind], None], k=count)
             for column, kind in kinds.items()
@@ -285,7 +288,7 @@ class Histories(RuleBasedStateMachine):
 
     def create(self, random, place, command, made, all_at_once=False):
         self.unfinished[place] = made
-        if self.run(random, command, 40):
+        if self.run(random, command, 40, [".complete"]):
             self.held[place] = self.unfinished.pop(place)
             self.check(place)
         elif self.exists(place):
@@ -356,7 +359,7 @@ class Histories(RuleBasedStateMachine):
             with pytest.raises(UsageError, match="replaces only some"):
                 command()
             return
-        self.change(random, command, changed)
+        self.change(random, command, changed, column)
 
     @rule(random=st.randoms(use_true_random=True))
     def drop(self, random):
@@ -371,13 +374,15 @@ class Histories(RuleBasedStateMachine):
                 rows = rows.assign(**{column: held.first[column]}) if column in held.first else rows
                 changed[store, name] = replace(held, rows=rows, labelled=held.labelled - {column})
             self.change(
-                random, functools.partial(ax.annotate, self.root / store, "+".join(names), drop=column), changed
+                random, functools.partial(ax.annotate, self.root / store, "+".join(names), drop=column), changed, column
             )
 
-    def change(self, random, command, changed):
+    def change(self, random, command, changed, column):
         """Its last write commits it, so one that is killed changes nothing."""
-        if self.run(random, command, 4 * len(changed)):
+        self.check_mean(list(changed), column)
+        if self.run(random, command, 4 * len(changed), [".annotation", "outcomes/"]):
             self.held |= changed
+        self.check_mean(list(changed), column)
         for place in changed:
             self.check(place)
 
@@ -407,6 +412,8 @@ class Histories(RuleBasedStateMachine):
         store, names = self.some_datasets(random)
         note(f"read {store} {names}")
         selection, whole = self.open(store, names)
+        if "rating" in whole and len(plain.kinds(whole.rating)) < 2:
+            assert cells(selection.frame(["rating"]), "rating") == cells(whole, "rating")
         hook, rows, view = random.choice(HOOKS), whole, {}
         per = random.choice([None, None, "document", *(name for name in ("tag", "pooled") if name in whole)])
         per = per if len(plain.kinds(whole.get(per, []))) < 2 else None
@@ -469,6 +476,15 @@ class Histories(RuleBasedStateMachine):
         assert {name: cells(rows, name) for name in names} == {name: cells(expected, name) for name in names}
         for hook in HOOKS:
             np.testing.assert_allclose(selection.select(hooks=hook).to_numpy(), np.stack(expected[hook]), atol=1e-4)
+
+    def check_mean(self, places, column):
+        """Under a filter that stays the same while the labels change, so that a stale cache would show."""
+        selection, rows = self.open(places[0][0], [name for _, name in places])
+        if column in rows and len(plain.kinds(rows[column])) < 2:
+            assert cells(selection.frame([column]), column) == cells(rows, column)
+            if expected := plain.selected(rows[rows[column].notna()], HOOKS[0], analysed=True):
+                vector = analyze.feature_vector(selection.select(hooks=HOOKS[0], where=f"{column} IS NOT NULL"))
+                np.testing.assert_allclose(vector[HOOKS[0]], np.mean([*expected.values()], axis=0), atol=1e-4)
 
     def check_vector(self, name):
         """It keeps its values, and finds the rows that it was made from or, once a dataset has gone, perhaps none."""
