@@ -145,6 +145,8 @@ class Store(Mapping[str, Selection]):
             lines.append(dataset_line(loaded))
             if not loaded.complete:
                 notes.append(f"{name} is incomplete. {loaded.resume_advice}")
+        if any("intervention" in line for line in lines):
+            lines = [{**line, "intervention": line.get("intervention")} for line in lines]
         return Result(lines, notes=notes)
 
     def _dataset_or_damage(self, name: str) -> Dataset | DamagedError:
