@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _HUGE = 1e30  # a larger temperature or penalty changes no choice, but could overflow
+_ROWS_IN_A_DRAW = 4  # that a thread takes at once
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ def _least_in_nucleus(weights: Tensor, top_p: float) -> Tensor:
     return ascending.gather(1, left_out.clamp(max=weights.shape[1] - 1))
 
 
+def _fill(rows: Sequence[tuple[np.random.Generator, Any]]) -> None:
+    for random, row in rows:
+        random.standard_exponential(dtype=np.float32, out=row)
+
+
 class Clocks:
     """Random numbers for a batch: an exponential clock for each token of each row, from that row's own seed.
 
@@ -77,10 +83,9 @@ class Clocks:
 
     def _begin(self, logits: Tensor) -> tuple[Tensor, list[Future[Any]]]:
         clocks = torch.empty(logits.shape, pin_memory=logits.is_cuda)
-        pairs = zip(self._randoms, clocks.numpy(), strict=True)
-        return clocks, [
-            self._pool.submit(random.standard_exponential, None, np.float32, out=row) for random, row in pairs
-        ]
+        pairs = list(zip(self._randoms, clocks.numpy(), strict=True))
+        starts = range(0, len(pairs), _ROWS_IN_A_DRAW)
+        return clocks, [self._pool.submit(_fill, pairs[start : start + _ROWS_IN_A_DRAW]) for start in starts]
 
     def keep(self, rows: Sequence[int]) -> None:
         """Go on with these rows alone."""
