@@ -15,6 +15,7 @@ _CELLS = 96  # along each side of the map
 _BLURS = (7, 3.5, 1.5)  # in cells: for the whole map, and for ever closer views
 _MOST_POINTS = 4000
 _MOST_CHARACTERS = 600  # that are read of each text
+_FEWEST_MEMBERS = 8
 _FEWEST_USES = 3
 _LEAST_EVIDENCE = 10.8  # the G statistic that chance passes once in a thousand
 _WORDS = 3
@@ -22,7 +23,9 @@ _WORD = re.compile(r"[\u3400-\u9fff]|[^\W\d_\u3400-\u9fff]{3,}")  # Chinese has 
 
 
 def words_in(text: str) -> set[str]:
-    return set(_WORD.findall(text[:_MOST_CHARACTERS].lower()))
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # scikit-learn is slow to import
+
+    return {word for word in _WORD.findall(text[:_MOST_CHARACTERS].lower()) if word not in ENGLISH_STOP_WORDS}
 
 
 def sample_of(count: int) -> Integers:
@@ -63,10 +66,12 @@ def _peaks(cells: Integers, blur: float) -> Integers:
 def _telling(members: Sequence[set[str]], everywhere: Counter[str], total: int) -> list[str]:
     """The words that are at least twice as common in a cluster as outside it, by the strength of the evidence."""
     size = len(members)
+    if not _FEWEST_MEMBERS <= size < total:
+        return []
     evidence = {}
     for word, inside in Counter(word for some in members for word in some).items():
         outside = everywhere[word] - inside
-        if inside >= max(_FEWEST_USES, size / 20) and size < total and inside / size >= 2 * outside / (total - size):
+        if inside >= max(_FEWEST_USES, size / 20) and inside / size >= 2 * outside / (total - size):
             apart = _log_likelihood(inside, size) + _log_likelihood(outside, total - size)
             evidence[word] = 2 * (apart - _log_likelihood(inside + outside, total))
     ranked = sorted(evidence, key=lambda word: (-evidence[word], word))

@@ -9,7 +9,8 @@ import pandas as pd
 from actstore.plots.cluster_words import cluster_words, sample_of, words_in
 from actstore.printing import visible_token
 
-_WIDENED = r"[^][]*[^\x00-\x7f][^][]*"  # a token that has only part of a character is widened to the whole
+_WIDENED = re.compile(r"\[\[[^][]*[^\x00-\x7f][^][]*\]\]")  # around a token that has only part of a character
+_ANY_PAIR = re.compile(r"\[\[.+?\]\]", re.DOTALL)
 
 
 def plane(rows: pd.DataFrame, layer: str) -> dict[str, Any]:
@@ -36,10 +37,11 @@ def passage_of(text: object, is_token: bool, token: object = None) -> dict[str, 
     """A row's text. That of a token is cut at the token, which results give in double brackets."""
     whole = text if isinstance(text, str) else ""
     # A text may have double brackets of its own, so the likeliest pair is taken.
-    patterns = (re.escape(str(token)), _WIDENED, ".+?") if is_token else ()
-    for pattern in patterns:
-        if marked := re.search(rf"\[\[({pattern})\]\]", whole, re.DOTALL):
-            return {"before": whole[: marked.start()], "token": marked[1], "after": whole[marked.end() :]}
+    pairs = [f"[[{token}]]", *_WIDENED.findall(whole), *_ANY_PAIR.findall(whole)] if is_token else []
+    for pair in pairs:
+        before, found, after = whole.partition(pair)
+        if found:
+            return {"before": before, "token": pair[2:-2], "after": after}
     return {"before": "", "token": "", "after": whole}
 
 

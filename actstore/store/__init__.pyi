@@ -38,7 +38,7 @@ from .format.layout import (
     vector_key as vector_key,
 )
 from .format.summaries import RowKind as RowKind, Summaries as Summaries, stored_summary as stored_summary
-from .format.vocabulary import Vocabulary as Vocabulary, write_vocabulary as write_vocabulary
+from .format.vocabulary import Vocabulary as Vocabulary, vocabulary as vocabulary, write_vocabulary as write_vocabulary
 from .read.cache import load_statistic as load_statistic, save_statistic as save_statistic
 from .read.exports import (
     EXPORT_SUFFIXES as EXPORT_SUFFIXES,

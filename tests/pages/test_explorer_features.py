@@ -35,6 +35,7 @@ def test_a_token_shows_the_logit_lens_at_each_layer_and_its_strongest_features(p
     assert page.locator(".lens dt").all_inner_texts() == ["resid_post 0", "resid_post 1"]
     logits = [head(token.select(hooks=hook).to_torch())[0].topk(3).values for hook in (SAE_HOOK, HOOK)]
     assert titles(page.locator(".lens .token")) == pytest.approx(torch.cat(logits).tolist(), rel=1e-3)
+    assert "\ufffd" not in page.locator(".lens").inner_text()
     strongest = sae[1].encode(token.select(hooks=SAE_HOOK).to_torch())[0].topk(10).indices
     assert page.locator(".strongest a").all_inner_texts() == [f"#{feature}" for feature in strongest]
     page.locator(".strongest a").first.click()

@@ -155,7 +155,7 @@ def test_on_a_phone_a_pinch_zooms_and_what_a_tap_or_a_lasso_gives_is_in_view(pho
 def test_a_cluster_is_named_by_the_words_that_set_it_apart():
     random = np.random.default_rng(0)
     places = np.concatenate([random.normal(centre, 1, (60, 2)) for centre in (0, 20, 40)])
-    texts = ["The dragon was there"] * 60 + ["The coach was there"] * 60 + ["There was the 龍"] * 60
+    texts = ["A dragon story"] * 60 + ["This coach story"] * 60 + ["Story: 龍"] * 60
     labels = [label for label in cluster_words(places, list(map(words_in, texts))) if label["level"] == 0]
     assert {(round(label["x"], -1), *label["words"]) for label in labels} == {(0, "dragon"), (20, "coach"), (40, "龍")}
     unrelated = [{f"word{n}" for n in random.integers(0, 10, 3)} for _ in places]

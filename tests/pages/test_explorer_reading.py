@@ -55,6 +55,7 @@ def test_a_text_is_drawn_as_it_was_written(page, url, acts):
     page.get_by_text("漢", exact=True).click()
     page.keyboard.press("ArrowRight")
     expect(page.locator("aside nav h3")).to_have_text(r"\xbc")
+    expect(page.locator("aside dd").first).to_have_text("漢")
 
     visit(page, url, "read", dataset="written", sequence=1)
     widths = page.locator(".shaded p").evaluate(

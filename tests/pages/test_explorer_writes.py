@@ -119,6 +119,18 @@ def test_replacing_values_is_counted_confirmed_and_can_be_undone(page, url, acts
 
 
 @browsing
+def test_a_label_keeps_its_colour_when_another_is_added(page, url, notes):
+    drawn = visit(page, url, "map", dataset="notes", search="23 ")
+    save(page, "late")
+    said(page, "late for 1 text")
+    before = drawn.color_at(23)[:3]
+    select(page, "elf")
+    save(page, "early")
+    said(page, "is early")
+    assert drawn.color_at(23)[:3] == before != drawn.color_at(notes("cluster").index("early"))[:3]
+
+
+@browsing
 def test_cancel_is_offered_only_while_nothing_has_been_written(page, url, acts, notes):
     held = []
     page.route("**/views/label*", lambda route: held.append(route))

@@ -1,6 +1,8 @@
 """The report and the t-SNE page, in a real browser."""
 
+import base64
 import json
+import re
 
 import numpy as np
 import pytest
@@ -190,6 +192,14 @@ def test_what_a_store_cannot_answer_is_left_out_with_the_reason(tiny, tmp_path):
     text = (tmp_path / "report.html").read_text()
     assert "Left out. t-SNE needs 5 rows" in text
     assert text.count("<picture") == 2
+
+
+def test_the_spectra_of_datasets_with_other_layers_are_in_the_order_of_the_layers(tiny, stories, tmp_path):
+    for name, layer in (("a", 1), ("b", 0)):
+        ax.extract_activations(tmp_path / "acts", stories[:4], name=name, model=tiny, layers=layer, hooks="resid_post")
+    ax.report(ax.open_store(tmp_path / "acts"), output=tmp_path / "report.html")
+    spectra = re.findall(r'<img src="data:image/svg\+xml;base64,([^"]+)', (tmp_path / "report.html").read_text())[1]
+    assert re.findall(r">resid_post (\d)<", base64.b64decode(spectra).decode()) == ["0", "1"]
 
 
 def test_a_dataset_without_the_layers_is_left_out(store, tmp_path):

@@ -12,7 +12,7 @@ from actstore.pages.explorer.reading import Index, as_options, row_filter
 from actstore.pages.explorer.transcript import GivenSae, Transcript
 from actstore.plots import passage_of
 from actstore.printing import visible_token
-from actstore.store import Store
+from actstore.store import Store, vocabulary
 
 _PREDICTIONS = 3  # at each layer
 _STRONGEST = 10
@@ -47,12 +47,13 @@ def token_lens(
     """At each hook, the tokens that the logit lens predicts after this one."""
     rows = {"dataset": dataset, "where": row_filter(sequence, position), **as_options(split_names(hooks))}
     table = transcript.run("query", **rows, through="logits", strongest=_PREDICTIONS).table
-    return {
-        "layers": {
-            hook: list(zip(map(visible_token, lines["label"]), lines["value"].tolist(), strict=True))
-            for hook, lines in table.groupby("hook", sort=False)
-        }
-    }
+    stored = transcript.store[dataset].union.first
+    partial = None if stored.record.is_imported else vocabulary(stored.storage, stored.model).partial
+    layers: dict[str, list[tuple[str, float]]] = {}
+    for hook, token, label, logit in table[["hook", "feature", "label", "value"]].itertuples(index=False):
+        exact = partial[token].as_py() if partial is not None and token < len(partial) else None
+        layers.setdefault(hook, []).append((visible_token(exact or label), logit))  # a label cannot hold a lone byte
+    return {"layers": layers}
 
 
 @checked

@@ -52,10 +52,10 @@ def map_points(
     where: str | None = None,
 ) -> dict[str, Any]:
     rows = _rows(unit, hooks=hook, where=where, sample=sample)
-    transcript.some_rows(dataset, **_rows(unit, hooks=hook, where=where))
+    total = len(transcript.some_rows(dataset, **_rows(unit, hooks=hook, where=where)))
     table = transcript.run(f"analyze {method}", **_command(dataset, rows)).table
-    if len(table) == sample:
-        transcript.notes.append(f"These are {sample:,} random points. To see more, raise the number of points.")
+    if total > sample:
+        transcript.notes.append(f"These are {sample:,} random points of {total:,}. To see more, raise “Points”.")
     members, names = pd.factorize(table["dataset"])
     return {
         **plane(table, hook),

@@ -42,17 +42,19 @@ function stateInUrl({ view, region, pin, search, only }) {
 function withColorsKept(coloring) {
   if (!coloring.classes) return coloring;
   const seen = colorsSeen.get(coloring.name) ?? new Map();
-  const taken = new Set(seen.values());
-  const spare = coloring.colors.filter((color) => !taken.has(color));
-  coloring.classes.forEach((value, i) => {
-    if (seen.has(value)) return;
-    const isFree = !taken.has(coloring.colors[i]);
-    const color = isFree ? coloring.colors[i] : spare.find((one) => !taken.has(one)) ?? coloring.colors[i];
-    seen.set(value, color);
-    taken.add(color);
-  });
+  const free = new Set(coloring.colors);
+  const used = new Set();
+  const take = (color) => {
+    if (!color || used.has(color)) return null;
+    used.add(color);
+    free.delete(color);
+    return color;
+  };
+  const kept = coloring.classes.map((value) => take(seen.get(value)));
+  const colors = kept.map((color, i) => color ?? take(coloring.colors[i]) ?? take(free.values().next().value) ?? coloring.colors[i]);
+  coloring.classes.forEach((value, i) => seen.set(value, colors[i]));
   colorsSeen.set(coloring.name, seen);
-  return { ...coloring, colors: coloring.classes.map((value) => seen.get(value)) };
+  return { ...coloring, colors };
 }
 
 async function mapView({ store, values, controls, body }) {

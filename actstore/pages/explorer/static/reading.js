@@ -35,7 +35,8 @@ async function readView({ store, values, controls, body }) {
     if (!read.rows[row]) return;
     const element = shaded.mark(row);
     const neighbours = link("top", { dataset, hook, by: "like", like: `${dataset}/${sequence}/${position ?? ""}`, cosine: true, shading: new URLSearchParams(given(shading)) });
-    tokenDetails(details, { store, dataset, sequence, hook, read, row, neighbours });
+    const { text, rows } = shaded.pieceOf(row);
+    tokenDetails(details, { store, dataset, sequence, hook, read, row, neighbours, shared: rows.length > 1 ? text : null });
     if (scrolls) reveal(element);
   };
   const shaded = new ShadedText(read, (row, layer) => choose(row, layer, !layer && document.activeElement === shaded.text));
@@ -93,9 +94,9 @@ function readoutsOf(store, dataset, sequence, position) {
   return readouts.element;
 }
 
-function tokenDetails(element, { store, dataset, sequence, hook, read, row, neighbours }) {
+function tokenDetails(element, { store, dataset, sequence, hook, read, row, neighbours, shared }) {
   const { token, position, columns } = read.rows[row];
   fill(element,
     h("nav", null, h("h3", null, tokenChip(token)), h("a", { href: neighbours }, "Find its nearest neighbours"), closeButton(element, TOKEN_HINT)),
-    facts({ position, score: read.layers[hook]?.scores[row]?.toPrecision(4), ...columns }), readoutsOf(store, dataset, sequence, position));
+    facts({ "part of": shared, position, score: read.layers[hook]?.scores[row]?.toPrecision(4), ...columns }), readoutsOf(store, dataset, sequence, position));
 }

@@ -88,11 +88,15 @@ class ShadedText {
     if (this.grid) this.grid.style.setProperty("--layer", this.hooks.indexOf(hook));
   }
 
+  pieceOf(index) {
+    return this.pieces.find((piece) => piece.rows.includes(index));
+  }
+
   // It gives the token's element in the text.
   mark(index) {
     for (const element of this.marked ?? []) element.ariaCurrent = null;
     this.chosen = index;
-    this.marked = [this.pieces.find((piece) => piece.rows.includes(index)).element, this.columns[index]].filter(Boolean);
+    this.marked = [this.pieceOf(index).element, this.columns[index]].filter(Boolean);
     for (const element of this.marked) element.ariaCurrent = "true";
     const { grid } = this, left = this.columns[index]?.offsetLeft - grid.scrollLeft;
     if (left < 120 || left > grid.clientWidth - 30) grid.scrollLeft += left - grid.clientWidth / 2;
