@@ -74,7 +74,7 @@ def list_features(
     """Those that are ever active, each with its top example. The filter applies to the first dataset alone."""
     transcript.some_rows(dataset, where=where)
     rows = dataset if where is None else f"{dataset}[{where}]"
-    options = {"against": against, "through": transcript.sae.name, "sample": sample, "top": 1}
+    options: dict[str, Any] = {"against": against, "through": transcript.sae.name, "sample": sample, "top": 1}
     table = transcript.run("analyze features", dataset=rows, **options).table
     transcript.notes.clear()  # of what a terminal prints
     active = table[table["frequency"] > 0]
@@ -92,7 +92,7 @@ def one_feature(
     from actstore.readouts import feature_vector_of
 
     store, sae = transcript.store, transcript.sae
-    ranking = {"through": sae.name, "neuron": feature, "sample": sample, "top": _EXAMPLES}
+    ranking: dict[str, Any] = {"through": sae.name, "neuron": feature, "sample": sample, "top": _EXAMPLES}
     table = transcript.run("query", dataset=dataset, where=where, **ranking).table
     examples = scored_passages(store[dataset].select(where=where), table[table["score"] > 0])
     if not store.model.weights or store.model.is_encoder:

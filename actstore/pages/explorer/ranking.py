@@ -40,7 +40,11 @@ def top_rows(
     ranking: dict[str, Any] = {"cosine": cosine, "lowest": lowest, "top": top}
     source = None
     if like is None:
-        scoring = {"along": vector, "neuron": neuron, "through": transcript.sae.name if is_feature else None}
+        scoring: dict[str, Any] = {
+            "along": vector,
+            "neuron": neuron,
+            "through": transcript.sae.name if is_feature else None,
+        }
         table = transcript.run("query", dataset=dataset, **scoring, **rows, **ranking).table
     else:
         table = _most_like(transcript, like, dataset, rows, ranking)
