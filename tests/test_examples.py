@@ -107,10 +107,10 @@ def test_the_comparison_of_vectors(script, tiny, stories):
 def test_a_setting_is_chosen_and_then_measured_on_held_out_prompts(script, tiny, stories):
     for index, name in enumerate(["fantasy", "scifi", "sports", "web"]):
         ax.extract_activations("acts", stories[index::4], name=name, model=tiny)
-    said = script(
-        "findings/fantasy.py", "acts", "--layers", "0,1", "--coefficients=-1,0,1", "--samples", 8, "--ratios", 1e6
-    )
-    assert re.findall(r"(?m)^ *(True|False) ", said.partition("held-out prompts")[2]) == ["False"] * 2 + ["True"] * 2
+    grid = ["--grid", "0=0,-0.2,0.2", "0-1=0,0.1"]
+    said = script("findings/fantasy.py", "acts", "acts", *grid, "--samples", 4, "--limit", 1e6)
+    directions = re.findall(r"(?m)^ *(<NA>|0|1) +-?0\.", said.partition("held-out prompts")[2])
+    assert directions == ["<NA>", "<NA>", "0", "0", "1", "1"]
 
 
 @pytest.mark.model
