@@ -12,7 +12,7 @@ from pydantic import Field
 
 from actstore.analyze.autoencoder_fit import autoencoder_fit
 from actstore.analyze.scan import Block, Measure, scan
-from actstore.analyze.subjects import PLACE, at_hooks_of, frame, place, single_selection
+from actstore.analyze.subjects import PLACE, at_hooks_of, frame, place, single_selection, taken_like
 from actstore.errors import UsageError, flag
 from actstore.options import Address, Workers, checked
 from actstore.results import Result
@@ -118,7 +118,7 @@ def features(
         actstore analyze features acts "stories[genre = 'fantasy']" --against web --layers 6 --plot features.png
     """
     selection = single_selection(dataset)
-    others = at_hooks_of(selection, [] if against is None else [single_selection(against)])
+    others = at_hooks_of(selection, [] if against is None else [taken_like(selection, single_selection(against))])
     if top * sum(map(selection.width, selection.hooks)) > _MOST_EXAMPLES:
         raise UsageError(f"That is over {_MOST_EXAMPLES:,} examples. Lower {flag('top')}, or pick fewer hooks.")
     executor = Executor(workers, address)

@@ -10,7 +10,7 @@ from pydantic import Field
 from actstore.analyze.eigen import principal_axes
 from actstore.analyze.provenance import selection_of
 from actstore.analyze.scan import MOMENTS, SUM, UNIT_SUM, Measure, scan
-from actstore.analyze.subjects import analysed, at_hooks_of, single_selection
+from actstore.analyze.subjects import analysed, at_hooks_of, single_selection, through_like
 from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks
 from actstore.models import Model, find_model
@@ -69,7 +69,7 @@ def feature_vector(
     """
     feature = single_selection(dataset)
     baselines = [] if baseline in (None, [], ()) else as_list(baseline)
-    alike = [_taken_like(feature, one) for one in baselines]
+    alike = [_taken_like(feature, through_like(feature, one)) for one in baselines]
     selections = [feature, *at_hooks_of(feature, analysed(alike) if alike else [])]
     if component and method != "pca":
         raise UsageError(
@@ -89,6 +89,9 @@ def feature_vector(
     differences = {hook: np.dot(_weights(some), [total.mean for total in some]) for hook, some in totals.items()}
     means = {hook: functools.reduce(Sum.merge, some).mean for hook, some in totals.items()}
     lengths = [{hook: units.lengths / total.count for hook, (total, units) in by_hook.items()} for by_hook in sums]
+    if feature.view.minus:  # those are of differences, so the model's own rows are measured when they are needed
+        means = {}
+        lengths = [{} for _ in sums]
     first = totals[feature.hooks[0]]
     terms = tuple(map(term_of, selections, _weights(first), [total.count for total in first], lengths))
     model = feature.model

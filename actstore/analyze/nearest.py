@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from actstore.analyze.feature_vectors import MovedModel, model_of
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, describe_hooks
+from actstore.hooks import describe_hooks
 from actstore.models import Model, exact_vocabulary
 from actstore.options import Count, Layers, Location, Names, checked
 from actstore.printing import shown_token
@@ -57,12 +57,13 @@ def nearest_tokens(
     picked = vector._menu().pick(hooks, layers)
     checkpoint = model_of(vector, model)
     lens = None if through is None else _lens(through, checkpoint)
-    mapped = set(map(canonical, picked if lens is None or lens.hooks is None else lens.hooks))
-    fitting = [hook for hook in picked if len(vector[hook]) == checkpoint.width and canonical(hook) in mapped]
+    fitting = [hook for hook in picked if len(vector[hook]) == checkpoint.width and (lens is None or lens.reads(hook))]
     usable = [hook for hook in fitting if vector[hook].any()]
     why = f"zero or does not have the width of the embeddings ({checkpoint.width})"
-    if lens is not None and lens.hooks is not None:
-        why = f"zero or has no matrix in the lens, which reads {describe_hooks(lens.hooks)}"
+    if lens is not None:
+        why = (
+            f"zero or not in what the lens reads: {describe_hooks(lens.hooks) if lens.hooks else 'the residual stream'}"
+        )
     if not usable:
         raise UsageError(f"At {describe_hooks(picked)}, the vector is {why}. Choose other hooks.")
     directions = {hook: vector[hook].astype(np.float32) for hook in usable}

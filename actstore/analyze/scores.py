@@ -44,7 +44,7 @@ def along(selection: Selection, vector: Vector) -> tuple[Selection, list[str]]:
     vector._require_model(selection.model)
     theirs = set(map(canonical, vector.hooks))
     shared = [hook for hook in selection.hooks if canonical(hook) in theirs]
-    layers = {canonical(hook) for hook in selection.hooks if head_of(hook) is None}
+    layers = {canonical(hook) for hook in selection.hooks if head_of(hook) is None and not selection.readout}
     shared += [hook for hook in vector.hooks if head_of(hook) is not None and stored_hook(hook) in layers]
     # Of all that is stored, whatever both have will do. A layer that was asked for must be among it.
     asked = [] if selection.has_all_hooks else selection.hooks

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast, get_args
 
 import pandas as pd
@@ -42,6 +42,36 @@ def pooled(selections: Sequence[Selection], default: Pool) -> list[Selection]:
     own = (selection.pooling for selection in selections)
     pool = next((cast(Pool, how) for how in own if how in get_args(Pool)), default)
     return [s.select(pool=pool) if s.per_token else s for s in selections]
+
+
+def through_like(leader: Selection, other: Selection) -> Selection:
+    """The other selection through the leader's readout, unless it has one of its own."""
+    if leader.readout is None or other.readout is not None:
+        return other
+    return other.select(hooks=leader.hooks, through=leader.readout)
+
+
+def taken_like(leader: Selection, other: Selection) -> Selection:
+    """The other selection with its rows made as the leader's are. Otherwise they would differ whatever the texts."""
+    other = through_like(leader, other)
+    if other.per_token and leader.pooling in get_args(Pool):
+        other = other.select(pool=cast(Pool, leader.pooling), per=leader.view.per)
+    if leader.view.center_rows:
+        other = other.select(center_rows=True)
+    ways: dict[str, Callable[[Selection], object]] = {
+        "pool": lambda one: one.pooling,
+        "per": lambda one: one.view.per,
+        "center_rows": lambda one: one.view.center_rows,
+        "through": lambda one: one.view.through,
+        "minus": lambda one: bool(one.view.minus),
+    }
+    for option, way in ways.items():
+        if way(leader) != way(other):
+            raise UsageError(
+                f"The rows of {leader.name} and {other.name} are made in different ways, so they would differ whatever "
+                f"their texts. Select both with the same {flag(option)}."
+            )
+    return other
 
 
 def unlike_rows(selections: Sequence[Selection]) -> list[str]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
 from actstore.analyze import Component, Method, feature_vector
-from actstore.errors import UsageError
+from actstore.errors import UsageError, flag
 from actstore.hooks import SITES, canonical, describe_hooks, site_of
 from actstore.interventions import Relative, prepared
 from actstore.options import Address, Layers, Location, Names, Number, Workers, checked
@@ -83,6 +84,8 @@ def import_vector(
         actstore vector import acts fantasy-copy fantasy.npy --hook blocks.6.hook_resid_post
     """
     check_name(name, "vector")
+    if neuron is None and Path(file).is_dir():
+        raise UsageError(f"{file} is a folder. For a sparse autoencoder, name a feature with {flag('neuron')}.")
     if neuron is None:
         vector = Vector.load(file, model=store.model, hook=hook, layers=layers)
     else:

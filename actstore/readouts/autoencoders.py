@@ -36,6 +36,8 @@ class _Source:
 
 @dataclass(eq=False)
 class Autoencoder(Readout):
+    needs_tokens = True
+
     name: str
     source: Any  # a `_Source`, or SAELens's object
     model: ModelRecord | None = None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, hook_name
+from actstore.hooks import SITES, canonical, hook_name, is_residual, site_of
 from actstore.models import Head, Model, load_head, recorded_model
 from actstore.readouts.readout import Readout, Rows
 from actstore.readouts.running import LOCK, device, run
@@ -24,6 +24,8 @@ _Maps = dict[str, tuple[Tensor, Tensor]]  # by hook, the matrix and the bias of 
 
 @dataclass(eq=False)
 class Lens(Readout):
+    needs_tokens = True
+
     name: str
     model: ModelRecord
     file: Path | None = None  # of the maps; without one, it is the logit lens
@@ -52,6 +54,9 @@ class Lens(Readout):
     @property
     def hooks(self) -> Sequence[str] | None:
         return None if self._maps is None else list(self._maps)
+
+    def reads(self, hook: str) -> bool:
+        return (is_residual(hook) or site_of(hook) in SITES) and super().reads(hook)
 
     def input_width(self, hook: str) -> int:
         return self._checkpoint.width

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from actstore.hooks import canonical
 
 Rows = NDArray[np.float32]
 
@@ -16,6 +18,7 @@ class Readout(ABC):
     """A function from a hook's (rows, width) values to others. It is sent to workers without its weights."""
 
     name: str  # as a result records it
+    needs_tokens: ClassVar[bool] = False  # whether it would misread a mean of rows
 
     @property
     def digest(self) -> str | None:
@@ -26,6 +29,10 @@ class Readout(ABC):
     def hooks(self) -> Sequence[str] | None:
         """The hooks that it was made for, if it says."""
         return None
+
+    def reads(self, hook: str) -> bool:
+        """Whether a hook's rows lie in the space that it takes."""
+        return self.hooks is None or canonical(hook) in map(canonical, self.hooks)
 
     def input_width(self, hook: str) -> int | None:
         """The width of the rows that it takes, if it says."""

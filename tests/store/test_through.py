@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import actstore as ax
 from actstore import analyze
+from actstore.analyze.feature_vectors import with_means
 from actstore.errors import UsageError
 from actstore.readouts import autoencoders
 from tests.store.made_up import counting_reads, put, random_rows
@@ -278,3 +279,55 @@ def test_a_features_decoder_row_becomes_a_vector(acts, tmp_path):
     sae = make_sae(tmp_path)
     run(f"vector import {acts}/acts feature {tmp_path} --neuron 7")
     np.testing.assert_array_equal(ax.open_store(acts / "acts").vectors["feature"][HOOK], sae.W_dec[7])
+
+
+@pytest.fixture(scope="module")
+def with_heads(tmp_path_factory, tiny, other_tiny, stories):
+    folder = tmp_path_factory.mktemp("heads")
+    for name, model in (("a", tiny), ("b", other_tiny)):
+        ax.extract_activations(folder / name, stories[:4], name="s", model=model, hooks="resid_post,attn.z", layers=1)
+    return [ax.open_store(folder / name)["s"] for name in "ab"]
+
+
+def test_the_lens_reads_only_hooks_in_the_streams_basis(with_heads):
+    ours, _ = with_heads
+    assert ours.select(through="logits").hooks == (LAST,)
+    with pytest.raises(UsageError, match=r"and not attn\.z 1"):
+        ours.select(hooks="resid_post,attn.z", through="logits")
+
+
+def test_a_head_can_be_picked_after_a_subtraction_but_not_after_a_readout(with_heads):
+    ours, theirs = (one.select(hooks="attn.z") for one in with_heads)
+    head = ours.select(minus=theirs).select(hooks="attn.z:1")
+    np.testing.assert_allclose(head.to_numpy(), (ours.to_numpy() - theirs.to_numpy())[:, 8:16], atol=1e-6)
+    with pytest.raises(UsageError, match="has no heads"):
+        ours.select(through=torch.relu).select(hooks="attn.z:1")
+
+
+def test_both_sides_of_a_subtraction_are_centred(dataset):
+    rows = dataset.select(hooks=LAST)
+    assert not rows.select(minus=rows, center_rows=True).to_numpy().any()
+    assert not rows.select(minus=rows).select(center_rows=True).to_numpy().any()
+
+
+def test_a_vector_of_differences_levels_to_the_models_own_mean(with_heads):
+    ours, theirs = (one.select(hooks=LAST) for one in with_heads)
+    vector = with_means(analyze.feature_vector(ours.select(minus=theirs)), [LAST])
+    np.testing.assert_allclose(vector.means[LAST], tokens(ours, LAST).double().mean(dim=0))
+
+
+def test_another_dataset_is_read_like_the_first_or_refused(dataset):
+    rows = dataset.select(hooks=LAST)
+    changed = rows.select(through=lambda x: 10 * x + 3, pool="max")
+    table = analyze.features(changed, against=rows).table
+    assert list(table["frequency"]) == list(table["against_frequency"])
+    scores = [analyze.query(one, unlike=rows).table["score"] for one in (changed, rows.select(pool="max"))]
+    np.testing.assert_allclose(*scores, rtol=1e-4)
+    with pytest.raises(UsageError, match="the same `pool`"):
+        analyze.features(rows, against=rows.select(pool="mean"))
+
+
+def test_minus_refuses_imported_rows_of_other_sequences(tmp_path):
+    ours = put(tmp_path, random_rows(8), lengths=[3, 5])
+    with pytest.raises(UsageError, match="differ in length"):
+        ours.select(minus=put(tmp_path, random_rows(8), "other", lengths=[2, 2, 4]))

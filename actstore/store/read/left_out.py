@@ -104,6 +104,8 @@ class Subtrahend(Protocol):
     def twin(self, member: Member, hook: str) -> tuple[Dataset, str]:
         """Where the rows lie that are subtracted from a dataset's at a hook."""
 
+    def facts(self) -> object: ...
+
 
 def subtrahend_of(steps: Sequence[Step]) -> Subtrahend | None:
     return next((cast(Subtrahend, step) for step in steps if hasattr(step, "twin")), None)
@@ -208,7 +210,10 @@ class DropMassive(RowStep):
         return {"drop_massive": True}
 
     def facts(self) -> object:
-        return sorted(canonical(hook) for hook in self.hooks if is_residual(hook))
+        hooks = sorted(canonical(hook) for hook in self.hooks if is_residual(hook))
+        if self.subtrahend is None:
+            return hooks
+        return (theirs := self.subtrahend.facts()) and (hooks, theirs)
 
     @functools.cached_property
     def massive(self) -> MassiveRows:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, describe_hooks, stored_hook
+from actstore.hooks import canonical, describe_hooks, head_of, stored_hook
 from actstore.store.format.dataset import Dataset
 from actstore.store.read.left_out import DropFirst, DropMassive
 from actstore.store.read.members import Member
@@ -82,9 +82,15 @@ class Minus(ValueStep):
 
     @functools.cached_property
     def _values(self) -> Stream:
-        """The other's values, up to this step."""
+        """The other's values, up to this step. They are centred if ours are."""
         steps = [step for step in self.minus.value_steps if step.order < self.order]
-        return Stream(self.minus.union, ()).with_steps(steps)
+        centring = [step for step in self.before.steps if "center_rows" in step.options()]
+        return Stream(self.minus.union, ()).then(*steps, *centring)
+
+    def _paired(self, hook: str) -> str:
+        """A head may have been picked since."""
+        pairs = dict(self.hooks)
+        return pairs.get(canonical(hook)) or f"{pairs[stored_hook(hook)]}:{head_of(hook)}"
 
     def _twin(self, member: Member) -> Member:
         names = [dataset.name for dataset in self.before.union.datasets]
@@ -92,13 +98,13 @@ class Minus(ValueStep):
 
     def twin(self, member: Member, hook: str) -> tuple[Dataset, str]:
         """Where the rows lie that are subtracted from a dataset's at a hook."""
-        return self._twin(member).dataset, dict(self.hooks)[canonical(hook)]
+        return self._twin(member).dataset, self._paired(hook)
 
     def change(self, blocks: Iterator[Block]) -> Iterator[Block]:
         for block in blocks:
             member = self._twin(block.piece.member)
             piece = Piece(member, member.first_part, block.piece.stored)
-            theirs = self._values.values(dict(self.hooks)[canonical(block.hook)], [piece], block.rows.dtype)
+            theirs = self._values.values(self._paired(block.hook), [piece], block.rows.dtype)
             yield dataclasses.replace(block, rows=np.subtract(block.rows, theirs, out=theirs))
 
 

@@ -83,8 +83,20 @@ def require_same_tokens(selections: Sequence[Selection]) -> None:
         return
     if (ours.rows, ours.tokens) != (theirs.rows, theirs.tokens):
         raise mismatch(selections, f"they have {ours.tokens:,} and {theirs.tokens:,} tokens")
-    for chunk in zip(*(_chunks(one, range(ours.rows), _COMPARED_ROWS, ["token"]) for one in selections), strict=True):
+    columns = ["token", "text"]
+    for chunk in zip(*(_chunks(one, range(ours.rows), _COMPARED_ROWS, columns) for one in selections), strict=True):
+        if ours.is_imported or theirs.is_imported:
+            _require_same_places(selections, *chunk)
         _require_same_contexts(selections, *chunk)
+
+
+def _require_same_places(selections: Sequence[Selection], ours: Sequence[Piece], theirs: Sequence[Piece]) -> None:
+    """Imported rows have no tokens, but they have positions, and may have texts."""
+    one, other = (np.concatenate([piece.positions for piece in some]) for some in (ours, theirs))
+    if not np.array_equal(one, other):
+        raise mismatch(selections, "their sequences differ in length or in their first position")
+    if texts := text_difference(*([piece.once_each() for piece in some] for some in (ours, theirs))):
+        raise mismatch(selections, f"one has {texts[0]!r:.60} where the other has {texts[1]!r:.60}")
 
 
 def mismatch(selections: Sequence[Selection], how: str, step: str = "") -> UsageError:
@@ -93,8 +105,8 @@ def mismatch(selections: Sequence[Selection], how: str, step: str = "") -> Usage
         return UsageError(f"This needs the same texts in {names}, but {how}. Extract the same texts in the same order.")
     step = step or f"Extract the same texts in the same order, and with the same {flag('bos')}."
     return UsageError(
-        f"This needs the same tokens in {names}, but {how}. {step} If the tokenizers differ, compare texts with "
-        f"{flag('pool', 'mean')}."
+        f"This needs the same tokens in {names}, but {how}. {step} If the tokenizers differ, only `analyze similarity` "
+        f"with {flag('pool', 'mean')} can compare them."
     )
 
 

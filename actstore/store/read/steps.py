@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import numpy as np
 
 from actstore.errors import UsageError, flag, message_of
+from actstore.hooks import head_of
 from actstore.options import ANY_STORE, PATH, Count, Layers, Names, Seed, checked, short_repr
 from actstore.readouts import readout_of
 from actstore.stats import Flags, Floats, Integers
@@ -94,6 +95,8 @@ def select(
         steps.append(Sample(sample, seed))
     menu = dataclasses.replace(self.union.menu(self.hooks), heads=functools.partial(head_count, self.union.first))
     picked = menu.pick(hooks, layers)
+    if self.readout and any(head_of(hook) is not None and hook not in self.hooks for hook in picked):
+        raise UsageError(f"What a readout gives has no heads. Pick the head before {flag('through')}.")
     named = name or (self.name if where is None else f"{self.name}[{where}]")
     selection = dataclasses.replace(self.then(*steps).alone(*picked), name=named)
     if through is not None:
@@ -101,7 +104,7 @@ def select(
         if readout.hooks and len(readout.hooks) == 1 and hooks is None:
             with contextlib.suppress(UsageError):  # it may be a head, or go by the next block's number
                 selection = selection.alone(*menu.pick(readout.hooks, layers))
-        selection = read_through(selection, readout)
+        selection = read_through(selection, readout, were_named=hooks is not None)
     return selection if minus is None else selection.then(Minus.of(selection, _as_selection(minus)))
 
 

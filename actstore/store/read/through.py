@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, describe_hooks, layer_of
+from actstore.hooks import describe_hooks, layer_of
 from actstore.readouts import Readout
 from actstore.store.read.minus import Minus
 from actstore.store.read.pieces import Block
@@ -40,7 +40,7 @@ class Through(ValueStep):
     def check(self) -> None:
         self.before.union.require_rows()
         for dataset in self.before.union.datasets:
-            if dataset.record.pooling == "mean" and self.through.digest is not None:
+            if dataset.record.pooling == "mean" and self.through.needs_tokens:
                 raise UsageError(
                     f"{dataset.name!r} holds means, and {self.through.name} reads single tokens. Extract it under "
                     f"another name with {flag('keep', 'all')}, and pool when you read it."
@@ -54,24 +54,30 @@ class Through(ValueStep):
             yield dataclasses.replace(block, rows=self.through(block.hook, block.rows.astype(np.float32, copy=False)))
 
 
-def read_through(selection: Selection, readout: Readout) -> Selection:
+def read_through(selection: Selection, readout: Readout, were_named: bool) -> Selection:
+    """`were_named` says whether the hooks were asked for by name, and not only by layer."""
     step = Through(readout)
     given = selection.with_steps(earlier for earlier in selection.value_steps if earlier.order <= step.order)
     if any(isinstance(later, Minus) for later in selection.steps):
         raise UsageError(f"{flag('through')} comes before {flag('minus')}. Give it to both selections first.")
-    hooks = _readable_hooks(readout, given, selection.hooks, were_chosen=not selection.has_all_hooks)
+    hooks = _readable_hooks(
+        readout, given, selection.hooks, were_chosen=not selection.has_all_hooks, were_named=were_named
+    )
     read = selection.alone(*hooks).then(step)
     for hook in hooks:
         read.width(hook)  # so that a function that does not fit fails now
     return read
 
 
-def _readable_hooks(readout: Readout, stream: Stream, hooks: Sequence[str], were_chosen: bool) -> list[str]:
+def _readable_hooks(
+    readout: Readout, stream: Stream, hooks: Sequence[str], were_chosen: bool, were_named: bool
+) -> list[str]:
     """Those of the hooks that a readout takes. If they were chosen, it must take one in each of their layers."""
-    own = None if readout.hooks is None else set(map(canonical, readout.hooks))
-    placed = [hook for hook in hooks if own is None or canonical(hook) in own]
+    placed = list(filter(readout.reads, hooks))
     usable = [hook for hook in placed if readout.input_width(hook) in (None, stream.width(hook))]
     unmet = [hook for hook in hooks if were_chosen and layer_of(hook) not in set(map(layer_of, usable))]
+    if were_named and readout.hooks is None:
+        unmet = [hook for hook in hooks if hook not in usable]
     if usable and not unmet:
         return usable
     wrong = (unmet or hooks)[0] if not placed or unmet else placed[0]
@@ -80,9 +86,14 @@ def _readable_hooks(readout: Readout, stream: Stream, hooks: Sequence[str], were
             f"{readout.name} takes rows of width {readout.input_width(wrong):,}, and {wrong} is "
             f"{stream.width(wrong):,} wide. Use one that was made for this model and hook."
         )
+    if readout.hooks is None:
+        raise UsageError(
+            f"{readout.name} reads the residual stream and what is added to it, and not "
+            f"{describe_hooks(unmet or hooks)}. Pick such hooks, as in {flag('hooks', 'resid_post')}."
+        )
     raise UsageError(
-        f"{readout.name} reads {describe_hooks(readout.hooks or ())}, and not {describe_hooks(unmet or hooks)}. "
-        f"Select that hook, or store it with {flag('hooks', (readout.hooks or [''])[0])} of extract."
+        f"{readout.name} reads {describe_hooks(readout.hooks)}, and not {describe_hooks(unmet or hooks)}. "
+        f"Select that hook, or store it with {flag('hooks', readout.hooks[0])} of extract."
     )
 
 
