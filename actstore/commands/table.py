@@ -126,10 +126,8 @@ class Command:
         self._refuse_unused(checked)
         if "figure" in checked and "output" not in self._parameters and checked.get("plot") is None:
             raise UsageError(f"{flag('figure')} only chooses what {flag('plot')} draws. Add {flag('plot', 'FILE')}.")
-        if checked.get("values") and not str(checked.get("output")).lower().endswith((".parquet", *VALUE_SUFFIXES)):
-            raise UsageError(
-                f"{flag('values', True)} adds the rows' values to a saved table. Add {flag('output', 'FILE.parquet')}."
-            )
+        if self.name == "query":
+            _check_saved_values(checked)
         return checked
 
     def _refuse_unused(self, values: Mapping[str, Any]) -> None:
@@ -227,6 +225,22 @@ class Command:
             selections = [selection.select(**chosen, name=selection.name) for selection in named]
             return selections if parameter.repeats else selections[0]
         return value
+
+
+def _check_saved_values(query: Mapping[str, Any]) -> None:
+    """A plain list of rows shows no values, so the options about them need a file that holds some."""
+    suffix = Path(query.get("output") or "").suffix.lower()
+    if query.get("values") and suffix not in (".parquet", *VALUE_SUFFIXES):
+        raise UsageError(
+            f"{flag('values', True)} adds the rows' values to a saved table. Add {flag('output', 'FILE.parquet')}."
+        )
+    is_scored = any(query.get(name) is not None for name in ("along", "neuron", "like", "unlike", "strongest"))
+    uses_values = is_scored or query.get("values") or suffix in VALUE_SUFFIXES
+    if not uses_values and (changing := [name for name in ("through", "minus") if query.get(name)]):
+        raise UsageError(
+            f"{flag(changing[0])} changes the rows' values, and a list of rows shows none. Add {flag('strongest', 'K')} "
+            f"or a score such as {flag('neuron', 'N')}, or save the values with {flag('output', 'FILE.npy')}."
+        )
 
 
 _GEOMETRY_FIGURES = ("spiral", "gram", "spectrum", "dct", "measures")
