@@ -238,8 +238,9 @@ def _check_saved_values(query: Mapping[str, Any]) -> None:
     uses_values = is_scored or query.get("values") or suffix in VALUE_SUFFIXES
     if not uses_values and (changing := [name for name in ("through", "minus") if query.get(name)]):
         raise UsageError(
-            f"{flag(changing[0])} changes the rows' values, and a list of rows shows none. Add {flag('strongest', 'K')} "
-            f"or a score such as {flag('neuron', 'N')}, or save the values with {flag('output', 'FILE.npy')}."
+            f"{flag(changing[0])} changes the rows' values, and a list of rows shows none. Add "
+            f"{flag('strongest', 'K')} or a score such as {flag('neuron', 'N')}, or save the values with "
+            f"{flag('output', 'FILE.npy')}."
         )
 
 
