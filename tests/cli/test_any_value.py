@@ -16,14 +16,14 @@ import pytest
 from actstore.cli.main import main
 from actstore.commands.table import COMMANDS, Command
 from actstore.options import LARGEST_COUNT
-from tests.cli.modes import is_drawn
+from tests.cli.modes import TEMPLATE, is_drawn
 from tests.clusters import contents
 from tests.typed import run
 
 GENERATING = "--layers 0 --max-new-tokens 2 --samples 2"
 WORKING = {
     "extract": "acts stories.csv --name new --limit 3",
-    "import": "acts rows.npy --name new --hook blocks.0.hook_resid_post",
+    "import": "acts rows.npy --name new --hook blocks.0.hook_resid_post --model tiny",
     "annotate": "acts stories stars.csv --on document --overwrite",
     "copy": "acts stories other --layers 1",
     "query": "acts stories --layers 1 --along fantasy --top 2",
@@ -67,13 +67,14 @@ TEXTS = [
     "x" * 5000,
 ]
 # These start processes or name other machines and models. Their own tests give them bad values.
-LEFT_OUT = ("workers", "address", "model", "other")
+LEFT_OUT = ("workers", "address", "model", "other", "minus", "through", "decompose")
 
 CASES = [
     (name, option.name, value)
     for name in WORKING
     for option in COMMANDS[name].options.values()
     if not option.positional and bool not in option.types and option.name not in LEFT_OUT
+    if (name, option.name) != ("vector import", "neuron")  # it makes the file an SAE
     for value in (NUMBERS if option.bounds else TEXTS)
 ]
 
@@ -81,11 +82,11 @@ CASES = [
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, tiny, stories):
     with chdir(tmp_path_factory.mktemp("values")):
-        Path("tiny").symlink_to(tiny)
+        (shutil.copytree(tiny, Path("tiny")) / "chat_template.jinja").write_text(TEMPLATE)
         stories.to_csv("stories.csv", index=False)
         np.save("rows.npy", np.ones((2, 32), "float32"))
         Path("stars.csv").write_text("document,stars\n0,5\n")
-        run(f"extract acts stories.csv --name stories --model {tiny}")
+        run("extract acts stories.csv --name stories --model tiny")
         run("extract acts stories.csv --name windows --window 8")
         run("vector make acts fantasy --dataset \"stories[genre = 'fantasy']\" --baseline stories")
         return Path.cwd()
@@ -110,6 +111,12 @@ def ending(folder, name, *more):
             shutil.rmtree("acts")
             Path("kept").rename("acts")
     return (results or [None])[0], errors.getvalue().rstrip("\n").rpartition("\n")[2]
+
+
+@pytest.mark.parametrize("name", list(WORKING))
+def test_the_line_that_is_varied_works(folder, name):
+    result, message = ending(folder, name)
+    assert result is not None, message
 
 
 def as_documented(option, text):

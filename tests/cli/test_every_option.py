@@ -104,6 +104,8 @@ def in_python(command, values):
     parameters = options_of(function)
     picking = {name: value for name, value in values.items() if name in options_of(ax.Selection.select)}
     picking = {name: value for name, value in picking.items() if name not in parameters and name != "name"}
+    if "sample" in picking and "seed" in values:  # on the command line, one seed serves both
+        picking["seed"] = values["seed"]
     for name in picking:
         if tuple in COMMANDS[command].options[name].origins:
             picking[name] = ax.open_store(picking[name][0])[picking[name][1]]
