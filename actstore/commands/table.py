@@ -145,7 +145,10 @@ class Command:
 
     @speaking_to("terminal")
     def check_value(self, name: str, value: Any) -> Any:
-        value = self.options[name].check(value)
+        option = self.options[name]
+        value = option.check(value)
+        if option.is_path and "" in (value if isinstance(value, list | tuple) else [value]):  # it would be "."
+            raise UsageError(f"{option.mention} is empty. Give a path.")
         if value is not None and name == "layers":
             parse_layers(value)
         elif value is not None and name in ("output", "plot"):

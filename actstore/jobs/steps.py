@@ -174,8 +174,6 @@ def _check(text: JobText, entry: Entry, command: Command, key: str, value: Value
         text.count_ranges(entry, value, within)
     try:
         command.check_value(key, value)
-        if option.is_path and "" in ([value] if isinstance(value, str) else value):
-            raise UsageError(f"{option.mention} is empty. Give a path.")
         if tuple in command.options[key].origins and "\0" in "".join(
             value
         ):  # it may name a file, and is not checked as a path

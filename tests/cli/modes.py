@@ -45,7 +45,7 @@ MODES = {
         "statistics": {**_NEW, "inputs": ["stories.csv"], "keep": "stats"},
         "steered": {**_NEW, "inputs": ["stories.csv"], "steer": "fantasy", "steer_layers": "0"},
         "generated": {**_NEW, "inputs": ["stories.csv"], "generate": 6},
-        "more hooks": {"name": "windows", "hooks": "mlp_out"},
+        "more hooks": {"name": "windows", "hooks": "attn_out"},
     },
     "import": {
         "rows": {"array": "rows.npy", "name": "new", "hook": HOOK, "model": "tiny"},
@@ -275,7 +275,7 @@ def make_files(tiny, other_tiny, stories):
     hooks = ["resid", "mlp_out"]
     for store, model in (("acts", "tiny"), ("theirs", "other")):
         ax.extract_activations(store, Path("stories.csv"), name="stories", model=model, hooks=hooks)
-        ax.extract_activations(store, stories, name="windows", window=8, hooks=["resid", "attn_out"])
+        ax.extract_activations(store, stories, name="windows", window=8, hooks=hooks)
     ax.extract_activations("acts", stories["text"][:6].tolist(), name="few", hooks=hooks)
     ax.extract_activations("acts", stories.assign(text=stories["text"] + "."), name="rated", hooks=hooks)
     ax.annotate("acts", "rated", pd.DataFrame({"document": [0], "stars": [1], "mood": ["glad"]}), on="document")

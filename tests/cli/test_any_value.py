@@ -156,7 +156,8 @@ def is_about(message, option, text):
     word = option.name.split("_")[0].removesuffix("s")
     quoted = [repr(text)[:20], *([text.strip()[:20]] if text.strip() else [])]
     flags = [option.flag, *re.findall(r"--[a-z-]+", option.help)]
-    return word in message.lower() or any(form in message for form in (*flags, *quoted))
+    is_too_long = len(text) > 64 and "fit in the context" in message
+    return is_too_long or word in message.lower() or any(form in message for form in (*flags, *quoted))
 
 
 @pytest.mark.parametrize("name", [name for name in WORKING if "seed" in COMMANDS[name].options])

@@ -7,6 +7,7 @@ ACTSTORE_THOROUGH=1.
 import functools
 import hashlib
 import io
+import itertools
 import json
 import os
 import shutil
@@ -23,9 +24,10 @@ from tests.cli.modes import MODES, PARTNERS, THOROUGH, is_drawn, make_files, val
 
 # These say where work runs, and a job gives them to all its steps. They have to reach Ray in one mode.
 PLACES = {"workers": [2], "address": ["127.0.0.1:1"]}
-# Without a GPU, and with a store that has one model, these may be refused in every mode.
-MAY_NEVER_WORK = {"device", "model", "store"}
-ALWAYS_TRUE = {("analyze norms", "keep_massive")}  # it is the analysis that reports them
+_OF_WINDOWS = ("analyze geometry", "analyze contexts")
+# These may be refused in every mode: there is no GPU, a store has one model, and a window needs all its rows.
+MAY_NEVER_WORK = {"device", "model", "store", *itertools.product(_OF_WINDOWS, ("pool", "per", "sample", "seed"))}
+ALWAYS_TRUE = {(command, "keep_massive") for command in ("analyze norms", *_OF_WINDOWS)}  # they never drop them
 # What these ask for may hold already. They have to work in one mode.
 MAY_IDLE = {
     "overwrite",  # there is nothing to replace
