@@ -31,7 +31,7 @@ _NEW = {"name": "new", "layers": "1", "limit": 4}
 _STORIES = {"datasets": ["stories"], "layers": "1"}
 _GENERATING = {"vector": "fantasy", "layers": "0", "max_new_tokens": 4}
 _SWEEP = {**_GENERATING, "coefficients": [0, 4], "samples": 4, "prompts": ["An elf"]}
-_PROBE = {**_STORIES, "label": "genre", "folds": 2}
+_PROBE = {**_STORIES, "label": "coin", "folds": 2}
 _CLASSIFY = {"vector": "fantasy", "layers": "1"}
 
 # By command and mode. Each is given `store: acts` if it takes a store.
@@ -106,7 +106,7 @@ MODES = {
         "ablating": {**_GENERATING, "prompts": ["An elf"], "mode": "ablate", "max_new_tokens": 12},
     },
     "sweep": {
-        "texts": _SWEEP,
+        "texts": {**_SWEEP, "layers": "0-1"},
         "choices": {
             "vector": "fantasy",
             "layers": "0-1",
@@ -118,12 +118,12 @@ MODES = {
     "classify": {
         "scores": {**_CLASSIFY, "datasets": ["stories"]},
         "auc": {**_CLASSIFY, "datasets": ["rated"], "positive": "genre = 'fantasy'"},
-        "texts": {**_CLASSIFY, "text": ["an elf", "a goal"]},
+        "texts": {**_CLASSIFY, "text": [f"an elf {number}" for number in range(12)]},
         "files": {**_CLASSIFY, "inputs": ["stories.csv"]},
     },
     "probe": {
         "folds": _PROBE,
-        "tests": {"datasets": ["stories[split = 'train']"], "layers": "1", "label": "genre", "test": TEST},
+        "tests": {"datasets": ["stories[split = 'train']"], "layers": "1", "label": "coin", "test": TEST},
         "regression": {**_PROBE, "label": "size", "regress": True},
         "replacing": {**_PROBE, "save": "sports", "overwrite": True},
     },
@@ -132,7 +132,7 @@ MODES = {
 
 # By option, or by command and option. One of the values has to take effect.
 SAMPLES = {
-    "against": ["rated"],
+    "against": ["rated", "rated[genre = 'fantasy']"],
     "along": ["sports"],
     "array": ["tokens.npy", "other_tokens.npy"],
     "baseline": [[SPORTS]],
@@ -153,7 +153,7 @@ SAMPLES = {
     "file": ["other.npy"],
     "fit": [SPORTS],
     "group": ["split"],
-    "header": ["text,b,c,d"],
+    "header": ["text,b,c,d,e"],
     "heads": ["1.2"],
     "hook": ["blocks.0.hook_resid_post", "mlp_out"],
     "hooks": ["mlp_out", "resid_pre", "blocks.1.hook_resid_post"],
@@ -244,17 +244,18 @@ def make_files(tiny, other_tiny, stories):
         weights = load_file(f"{source}/model.safetensors")
         weights["transformer.wpe.weight"][5] *= 100  # so that there are massive rows
         save_file(weights, f"{name}/model.safetensors", {"format": "pt"})
-    make_sae(Path("sae"), hook=HOOK)
+    make_sae(Path("sae"), features=32, hook=HOOK)
     Path("other.jinja").write_text(TEMPLATE.replace(";", "|"))
-    stories = stories.assign(text=" é" + stories["text"].str[:30])
-    stories.assign(size=range(24)).to_csv("stories.csv", index=False)
+    random = np.random.default_rng(0)
+    noise = {"size": random.permutation(24), "coin": random.permutation(24) % 2}  # on which no probe is perfect
+    stories = stories.assign(text=" é" + stories["text"].str[:30], **noise)
+    stories.to_csv("stories.csv", index=False)
     chats = [{"text": f" Whé {i}?", "reply": f"Elf {i}."} for i in range(4)]
     spans = [{"text": f"an elf é{i} ", "spans": [{"start": 3, "end": 6, "label": "who"}]} for i in range(6)]
     for name, records in (("chats", chats), ("spans", spans)):
         Path(f"{name}.jsonl").write_text(
             "\n".join(json.dumps(one, ensure_ascii=False) for one in records), encoding="utf-8"
         )
-    random = np.random.default_rng(0)
     arrays = {"rows": (6, 32), "tokens": (2, 3, 32), "other_tokens": (2, 3, 32), "one": (32,), "other": (32,)}
     for name, shape in arrays.items():
         np.save(f"{name}.npy", random.normal(size=shape).astype("float32"))

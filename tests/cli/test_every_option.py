@@ -27,7 +27,12 @@ PLACES = {"workers": [2], "address": ["127.0.0.1:1"]}
 _OF_WINDOWS = ("analyze geometry", "analyze contexts")
 # These may be refused in every mode: there is no GPU, a store has one model, and a window needs all its rows.
 MAY_NEVER_WORK = {"device", "model", "store", *itertools.product(_OF_WINDOWS, ("pool", "per", "sample", "seed"))}
-ALWAYS_TRUE = {(command, "keep_massive") for command in ("analyze norms", *_OF_WINDOWS)}  # they never drop them
+# These cannot show here.
+UNSEEN = {
+    *((command, "keep_massive") for command in ("analyze norms", *_OF_WINDOWS)),  # they never drop those rows
+    ("steer", "precision"),  # rounding seldom changes a token
+    ("sweep", "max_perplexity_ratio"),  # on a random model, no setting is recommended
+}
 # What these ask for may hold already. They have to work in one mode.
 MAY_IDLE = {
     "overwrite",  # there is nothing to replace
@@ -278,12 +283,10 @@ def test_an_option_changes_the_outcome_or_is_refused_and_all_three_ways_agree(fo
     effects = {mode: effect(folder, command, mode, name) for mode in MODES[command] if has_values(command, mode, name)}
     ignoring = [mode for mode, (what, _, _) in effects.items() if what == "ignored"]
     ignoring = [
-        mode
-        for mode in ignoring
-        if not {name, (command, name), (command, mode, name)} & {*MAY_IDLE, *ALWAYS_TRUE, *PLACES}
+        mode for mode in ignoring if not {name, (command, name), (command, mode, name)} & {*MAY_IDLE, *UNSEEN, *PLACES}
     ]
     assert not ignoring, f"It is ignored in {[effects[mode][1] for mode in ignoring]}"
-    if not {name, (command, name)} & {*MAY_NEVER_WORK, *ALWAYS_TRUE}:
+    if not {name, (command, name)} & {*MAY_NEVER_WORK, *UNSEEN}:
         refusals = {str(after) for what, _, after in effects.values() if what == "refused"}
         assert "changes" in [what for what, _, _ in effects.values()], f"It works in no mode: {refusals}"
     if name in PLACES:
