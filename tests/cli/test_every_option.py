@@ -40,6 +40,7 @@ MAY_IDLE = {
     ("extract", "chats", "no_bos"),  # this template writes none
     ("extract", "statistics", "columns"),  # statistics have no columns, and are always float64
     ("extract", "statistics", "dtype"),
+    ("extract", "more hooks", "text_column"),  # a column that was found by itself is not on record to compare with
     ("query", "keep_first"),  # a listing has position 0, and the best rows may not
     ("query", "keep_massive"),
     *(("query", "listing", name) for name in ("hooks", "layers", "center_rows")),  # of the values that -o can save
