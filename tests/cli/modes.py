@@ -80,7 +80,7 @@ MODES = {
     "analyze pca": {"texts": {**_STORIES, "pool": "mean"}, "tokens": {**_STORIES, "tokens": True, "max_points": 50}},
     "analyze tsne": {"texts": {**_STORIES, "pool": "mean", "max_points": 9}},
     "analyze geometry": {"windows": {"dataset": "windows", "layers": "1"}},
-    "analyze contexts": {"windows": {"dataset": "windows", "layers": "1", "by": "document", "reference": "rated"}},
+    "analyze contexts": {"windows": {"dataset": "windows", "layers": "1", "by": "document", "reference": "windows"}},
     "analyze heads": {"random": {"model": "tiny", "samples": 1, "length": 6}},
     "analyze attention": {
         "weights": {"text": "an elf", "heads": "0.1", "model": "tiny"},
