@@ -131,7 +131,7 @@ def test_levelling_leaves_every_row_the_mean_component(store, erase, tiny, stori
         "transformer.h.1",
     )
     assert row_error(store["erased"].select(hooks=LATER).to_numpy(), theirs) < 1e-4
-    assert store.info().table.set_index("dataset")["intervention"]["erased"] == "level 1 × genre at resid_post 0"
+    assert [line["intervention"] for line in store.info().records()] == ["level 1 × genre at resid_post 0", None]
     assert "level 1 × genre at resid_post 0" in store.info("erased").notes[0]
 
 
