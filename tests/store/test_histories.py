@@ -158,7 +158,7 @@ class Histories(RuleBasedStateMachine):
     def run(self, random, command, most, aims=()):
         """Some kills fall anywhere, and some where a command commits its work."""
         aim = random.choice(["", *aims])
-        writes = random.randrange(most if not aim else 2) if random.random() < 0.5 else None
+        writes = (random.choice([0, 0, 1]) if aim else random.randrange(most)) if random.random() < 0.5 else None
         ended = self.killer.run(command, writes, aim)
         note(f"    {'ended' if ended else f'killed after {writes} writes of {aim!r}'}")
         event("ended" if ended else "killed")

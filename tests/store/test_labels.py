@@ -165,6 +165,8 @@ def test_an_empty_column_has_no_type(tmp_path):
     ax.annotate(tmp_path, "b", pd.DataFrame({"sequence": [1], "rating": [10]}), on="sequence", overwrite=True)
     ax.annotate(tmp_path, "a", pd.DataFrame({"sequence": [1], "rating": [None]}), on="sequence", overwrite=True)
     assert column(tmp_path, "a+b[rating > 9]", "rating") == [10, 10]
+    ax.annotate(tmp_path, "b", pd.DataFrame({"sequence": [1], "rating": [None]}), on="sequence", overwrite=True)
+    assert len(ax.open_store(tmp_path)["b[rating != 'x']"]) == 0
 
 
 @pytest.mark.parametrize(

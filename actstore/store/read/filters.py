@@ -75,10 +75,10 @@ def evaluate(predicate: str, table: pa.Table) -> NDArray[np.bool_]:
 
 
 def _answers(predicate: str, table: pa.Table) -> pa.Table:
-    """An empty column is stored as text, but has no type. So a filter that cannot take it as text gets plain NULLs."""
+    """An empty column has no type. So a filter that cannot take it in its stored type gets plain NULLs."""
     try:
         return _run(lambda sql: sql.from_arrow(table).select(duckdb.SQLExpression(predicate)).to_arrow_table())
-    except duckdb.BinderException:
+    except (duckdb.BinderException, duckdb.ConversionException):
         empty = [name for name in table.column_names if len(table) == table[name].null_count]
         if not len(table) or all(table[name].type == pa.null() for name in empty):
             raise
