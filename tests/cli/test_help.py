@@ -32,7 +32,7 @@ def test_the_help_ends_with_examples_of_its_command(name):
 def test_a_commands_examples_run(name, readers_folder, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(shutil.copytree(readers_folder, tmp_path / "here", symlinks=True))
     np.save("rows.npy", np.random.default_rng(0).normal(size=(24, 48)))  # one for each row of stories.csv
-    Path("ratings.csv").write_text("document,rating\n0,5\n1,3\n")
+    Path("ratings.csv").write_text("input_row,rating\n0,5\n1,3\n")
     for example in examples_of(COMMANDS[name].function):
         program, *words = shlex.split(example, comments=True)
         assert program == "actstore"
