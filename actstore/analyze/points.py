@@ -41,6 +41,11 @@ class Points:
         cls, datasets: Selections, color: str | None, tokens: bool, most: int, seed: int, *, method: str, fewest: int
     ) -> Self:
         whole = analysed(datasets)
+        if tokens and not all(selection.per_token for selection in whole):
+            raise UsageError(
+                f"{flag('tokens', True)} needs a row for each token, and these rows are pooled. Leave it out, or use "
+                f"a dataset of tokens without {flag('pool')}."
+            )
         is_default = not tokens and all(selection.per_token for selection in whole)
         whole = shown = at_hooks_of(whole[0], whole if tokens else pooled(whole, "last"))
         for selection in whole:
