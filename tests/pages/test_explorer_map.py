@@ -144,7 +144,9 @@ def test_on_a_phone_a_pinch_zooms_and_what_a_tap_or_a_lasso_gives_is_in_view(pho
     assert np.ptp(drawn.get("plane.range")[:2]) == pytest.approx(before / 2, rel=0.01)
     phone.get_by_label("Reset the view").tap()
     phone.get_by_role("button", name="Select", exact=True).tap()
-    touch([(20, 150), (370, 150), (370, 450), (20, 450)])
+    box = phone.locator(".frame").bounding_box()
+    top, bottom = box["y"] + 5, box["y"] + box["height"] - 5
+    touch([(20, top), (370, top), (370, bottom), (20, bottom)])
     expect(phone.locator(".passages li").first).to_be_attached()
     drawn.painted()
     assert all(
