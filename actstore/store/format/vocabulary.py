@@ -32,18 +32,25 @@ class Vocabulary:
             return [token.encode() for token in tokens]
         return bytes_from_text(self.tokens.take(ids[: stop + 3]).to_pylist(), text.as_py())[start:stop]
 
-    def in_context(self, ids: pa.Array, text: pa.Scalar | None, position: int) -> str:
-        """A token among its neighbours: 'the old [[wizard]] smiled'. The brackets hold whole characters."""
-        start = max(position - _BEFORE, 0)
-        tokens = self.spell(ids, text, start, position + _AFTER + 1)
-        whole, first = b"".join(tokens), len(b"".join(tokens[: position - start]))
-        last = first + len(tokens[position - start])
-        while 0 < first < len(whole) and _continues(whole[first]):
-            first -= 1
-        while last < len(whole) and _continues(whole[last]):
-            last += 1
-        before, after = whole[:first].decode(errors="ignore"), whole[last:].decode(errors="ignore")
-        return f"{before}[[{whole[first:last].decode(errors='backslashreplace')}]]{after}"
+    def in_context(self, ids: pa.Array, text: pa.Scalar | None, positions: Sequence[int]) -> list[str]:
+        """Each of a sequence's tokens at these positions among its neighbours: 'the old [[wizard]] smiled'."""
+        first = max(min(positions) - _BEFORE, 0)
+        tokens = self.spell(ids, text, first, max(positions) + _AFTER + 1)
+        return [_among_neighbours(tokens, position - first) for position in positions]
+
+
+def _among_neighbours(tokens: Sequence[bytes], index: int) -> str:
+    """The brackets hold whole characters."""
+    leading = b"".join(tokens[max(index - _BEFORE, 0) : index])
+    whole = leading + b"".join(tokens[index : index + _AFTER + 1])
+    first = len(leading)
+    last = first + len(tokens[index])
+    while 0 < first < len(whole) and _continues(whole[first]):
+        first -= 1
+    while last < len(whole) and _continues(whole[last]):
+        last += 1
+    before, after = whole[:first].decode(errors="ignore"), whole[last:].decode(errors="ignore")
+    return f"{before}[[{whole[first:last].decode(errors='backslashreplace')}]]{after}"
 
 
 def _continues(byte: int) -> bool:

@@ -64,13 +64,19 @@ class RowColumns:
         if self.vocabulary is None:
             return [None] * len(self.owners)
         words = self.vocabulary()
-        return [words.in_context(ids, text, position) for ids, text, position in self._tokens()]
+        return [
+            context
+            for ids, text, positions in self._by_sequence()
+            for context in words.in_context(ids, text, positions)
+        ]
 
     def token_bytes(self) -> list[bytes]:
         """Each row's token exactly, even if it is only part of a character. It needs `token` and `text`."""
         assert self.vocabulary is not None
         words = self.vocabulary()
-        return [words.spell(ids, text, position, position + 1)[0] for ids, text, position in self._tokens()]
+        return [
+            words.spell(ids, text, at, at + 1)[0] for ids, text, positions in self._by_sequence() for at in positions
+        ]
 
     @functools.cached_property
     def spans(self) -> list[pa.Array]:
@@ -83,10 +89,13 @@ class RowColumns:
         tokens = (np.cumsum(counts) - counts)[owners] + self.positions
         return [ends.take(tokens) for ends in character_spans(self.vocabulary(), sequences)]
 
-    def _tokens(self) -> Iterator[tuple[pa.Array, pa.Scalar | None, int]]:
-        for owner, position in zip(self.owners.tolist(), self.positions.tolist(), strict=True):
-            text = self.sequences["text"][owner] if "text" in self.sequences.column_names else None
-            yield self.sequences["token_ids"][owner].values, text, position
+    def _by_sequence(self) -> Iterator[tuple[pa.Array, pa.Scalar | None, list[int]]]:
+        """The ids and the text of each run of rows of one sequence, and their positions."""
+        ids = self.sequences["token_ids"]
+        texts = self.sequences["text"] if "text" in self.sequences.column_names else None
+        starts = np.flatnonzero(np.diff(self.owners, prepend=-1))
+        for owner, positions in zip(self.owners[starts].tolist(), np.split(self.positions, starts[1:]), strict=False):
+            yield ids[owner].values, None if texts is None else texts[owner], positions.tolist()
 
     def _shared(self, name: str) -> pa.Array:
         if self.names.is_of_tokens(name):  # as it may be in another dataset of a union
