@@ -44,29 +44,30 @@ def _of_any(model: Model, device: torch.device) -> Head:
         block = twin_blocks[0]
         blocks.append(block)
         for extra in (None, 0, 1, 2):  # a block returns its output alone, or first in a tuple
-            head = _through_block(module, block, extra, model.vocabulary_size)
-            if _works(head, model, device):
-                return head
+            heads = [_through_block(module, block, extra, model.vocabulary_size, token) for token in (0, 1)]
+            if _works(heads, model, device):
+                return heads[0]
     raise UsageError(f"The head of {model.name} cannot be run without its blocks. Leave out {flag('through')}.")
 
 
-def _through_block(module: Any, block: Any, extra: int | None, vocabulary: int) -> Head:
+def _through_block(module: Any, block: Any, extra: int | None, vocabulary: int, token: int) -> Head:
     def head(rows: Tensor) -> Tensor:
         output = rows[:, None]
         block.forward = lambda *args, **kwargs: output if extra is None else (output, *[None] * extra)
-        ids = torch.zeros((len(rows), 1), dtype=torch.long, device=rows.device)
+        ids = torch.full((len(rows), 1), token, dtype=torch.long, device=rows.device)
         logits: Tensor = module(input_ids=ids, use_cache=False).logits
         return logits.view(len(rows), logits.shape[-1])[:, :vocabulary]
 
     return head
 
 
-def _works(head: Head, model: Model, device: torch.device) -> bool:
-    """It must give each row logits of its own. A model that skips the block would give equal ones."""
+def _works(heads: list[Head], model: Model, device: torch.device) -> bool:
+    """The logits must depend on the row, and on it alone. Some models also read the states of earlier blocks."""
     rows = torch.randn(_TRIAL_ROWS, model.width, generator=torch.Generator().manual_seed(0)).to(device)
     try:
         with full_float32():
-            logits = head(rows)
+            logits, after_another_token = (head(rows) for head in heads)
     except Exception:  # a model's own code can raise anything
         return False
-    return logits.shape == (_TRIAL_ROWS, model.vocabulary_size) and len(logits.unique(dim=0)) == _TRIAL_ROWS
+    is_whole = logits.shape == (_TRIAL_ROWS, model.vocabulary_size)
+    return is_whole and len(logits.unique(dim=0)) == _TRIAL_ROWS and torch.equal(logits, after_another_token)
