@@ -13,12 +13,39 @@ import actstore
 from actstore import analyze
 from actstore.cli.parsing import program
 from actstore.commands.table import COMMANDS
-from actstore.options import examples_of, options_of
+from actstore.options import description_of, options_of
 from actstore.store.saved_vectors import Vectors
 from actstore.store.selection import Selection
 
-_SHARED = [*(name for name in options_of(Selection.select) if name != "name"), "workers", "address", "device"]
-_SHARED += ["output", "plot", "json"]
+# Options that several commands share: the group's name, a command that has them, and their flags.
+_GROUPS = {
+    "output": ("info", "--output --json"),
+    "selection": (
+        "analyze cosine",
+        " ".join(o.flag for o in options_of(Selection.select).values() if o.name != "name"),
+    ),
+    "Ray": ("analyze cosine", "--workers --address"),
+    "map": ("analyze pca", "--color --tokens --max-points --seed"),
+    "steering": (
+        "steer",
+        "--hooks --at --mode --relative --temperature --top-p --frequency-penalty --seed --no-bos --chat --system",
+    ),
+    "job file": ("job run", "--store --set"),
+    "dashboard": ("job list", "--address"),
+}
+# Shared options that belong to no group, each with a command that has it.
+_SINGLES = {
+    "--plot": "sweep",
+    "--device": "sweep",
+    "--precision": "sweep",
+    "--model": "sweep",
+    "--overwrite": "probe",
+}
+# Of these classes, users call only these members. The others serve actstore's own analyses.
+_FOR_USERS = {
+    "actstore.Selection": "select columns rows to_numpy to_torch to_dask to_xarray save batches",
+    "actstore.Store": "info",
+}
 
 
 def click_command(name: str) -> click.Command:
@@ -34,21 +61,56 @@ def _plain(text: str) -> str:
     return "".join(part if part.startswith("`") else re.sub(r"([*<|])", r"\\\1", part) for part in parts)
 
 
-def _line(option: click.Option) -> str:
-    flag = ", ".join(sorted(option.opts, key=len))
-    choices = "\\|".join(option.type.choices) if isinstance(option.type, click.Choice) else option.metavar
-    return f"| `{flag}{'' if option.is_flag else f' {choices}'}` | {_plain(option.help or '')} |"
+@functools.cache
+def _lines(command: str) -> dict[str, str]:
+    """Return a list item for each option of a command, by its long flag."""
+    lines = {}
+    for option in click_command(command).params:
+        if isinstance(option, click.Option):
+            flags = sorted(option.opts, key=len)
+            value = "|".join(option.type.choices) if isinstance(option.type, click.Choice) else option.metavar
+            usage = ", ".join(flags) if option.is_flag else f"{', '.join(flags)} {value}"
+            lines[flags[-1]] = f"- `{usage}`: {_plain((option.help or '').partition(' Range: ')[0])}"
+    return lines
+
+
+def _group_lines(group: str) -> dict[str, str]:
+    command, flags = _GROUPS[group]
+    return {flag: _lines(command)[flag] for flag in flags.split()}
+
+
+def _takes(command: str, group: str) -> bool:
+    """Whether a command has all the flags of a group, and explains at least a third of them in the same words."""
+    own, shared = _lines(command), _group_lines(group)
+    alike = own.items() & shared.items()
+    return shared.keys() <= own.keys() and 3 * len(alike) >= len(shared)
+
+
+def _options(command: str) -> Iterator[str]:
+    """Yield the list of a command's own options, and a sentence that names the shared ones."""
+    lines = _lines(command)
+    groups = [group for group in _GROUPS if _takes(command, group)]
+    singles = [flag for flag, other in _SINGLES.items() if lines.get(flag) == _lines(other)[flag]]
+    shared = {line for group in groups for line in _group_lines(group).values()}
+    if own := [line for flag, line in lines.items() if line not in shared and flag not in singles]:
+        yield "\n".join(own)
+    names = [f"[{group}](#{_anchor(group)}-options)" for group in groups if group != "output"]
+    names += [f"[`{flag}`](#other-shared-options)" for flag in singles]
+    if names:
+        yield f"Shared options: {', '.join(names)}."
+
+
+def _anchor(heading: str) -> str:
+    return heading.lower().replace(" ", "-")
 
 
 def commands_page() -> Iterator[str]:
-    options = {name: [p for p in click_command(name).params if isinstance(p, click.Option)] for name in COMMANDS}
-    models = {option.name: option for name in ("steer", "analyze cosine") for option in options[name]}
-    shared = [_line(models[name]) for name in _SHARED]
     yield "# Commands"
     yield (
-        "`actstore COMMAND --help` shows the same. A DATASET is a name, or a name with a [filter](reading.md#filters). "
-        "Tables go to stdout\nand progress to stderr. The exit status is 0, or 1 for a failure, 2 for a mistyped "
-        "command and 130 after Ctrl-C."
+        "`actstore COMMAND --help` shows the same, with examples and the range of each number. A STORE is a folder,\n"
+        "s3://BUCKET/PREFIX or gs://BUCKET/PREFIX. A DATASET is a name, or a name with a\n"
+        "[filter](reading.md#filters). Tables go to stdout and progress to stderr. The exit status is 0, or 1 for a\n"
+        "failure, 2 for a mistyped command and 130 after Ctrl-C."
     )
     yield "For completion, put the line for your shell in its start-up file:"
     yield (
@@ -56,20 +118,26 @@ def commands_page() -> Iterator[str]:
         'eval "$(_ACTSTORE_COMPLETE=zsh_source actstore)"\n_ACTSTORE_COMPLETE=fish_source actstore | source\n```'
     )
     yield "## Shared options"
-    yield "\n".join(["| option | |", "|---|---|", *shared])
+    without_output = ", ".join(f"`{name}`" for name in COMMANDS if not _takes(name, "output"))
+    yield (
+        f"Every command but {without_output} takes the output options. Each command names the other groups that it\n"
+        "takes. If it also lists one of their options, its own line applies."
+    )
+    for group in _GROUPS:
+        yield f"### {group[0].upper()}{group[1:]} options"
+        yield "\n".join(_group_lines(group).values())
+    yield "### Other shared options"
+    yield "\n".join(_lines(command)[flag] for flag, command in _SINGLES.items())
     for name, command in COMMANDS.items():
         positional = [o for o in command.options.values() if o.positional]
         arguments = [("{}" if o.required else "[{}]").format(o.flag + ".." * o.repeats) for o in positional]
         needed = [f"{o.flag} {o.name.upper()}" for o in command.options.values() if o.required and not o.positional]
         yield f"## {name}"
         yield f"`{' '.join(['actstore', name, *arguments, *needed])}`"
-        yield _plain(click_command(name).help or "")
-        if own := [_line(option) for option in options[name] if _line(option) not in shared]:
-            yield "\n".join(["| option | |", "|---|---|", *own])
-        if flags := [f"`{option.opts[0]}`" for option in options[name] if _line(option) in shared]:
-            yield f"Shared: {', '.join(flags)}."
-        if examples := examples_of(command.function):
-            yield "\n".join(["```text", *examples, "```"])
+        for paragraph in (click_command(name).help or "").split("\n\n"):
+            if not re.fullmatch(r"STORE: .* gs://BUCKET/PREFIX\.|DATASETS: One or more datasets\.", paragraph):
+                yield _plain(paragraph)
+        yield from _options(name)
 
 
 def public_objects() -> dict[str, Any]:
@@ -97,28 +165,52 @@ def signature(item: Any) -> inspect.Signature | None:
     return inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
 
 
+def _described(item: Any) -> str:
+    """Return a docstring as Markdown. The arguments of `select` that commands share are left to their page."""
+    about = inspect.getdoc(item) or ""
+    if item is Selection.select:
+        shared = "Its arguments are the [selection options](commands.md#selection-options) of the commands, and:"
+        return f"{_plain(description_of(item))}\n\n{shared}\n- `name`: {_plain(options_of(item)['name'].help)}"
+    return re.sub(r"(?m)^    (\w+):", r"- `\1`:", _plain(about))
+
+
+def _is_for_users(name: str) -> bool:
+    owner, _, member = name.rpartition(".")
+    return owner not in _FOR_USERS or member in _FOR_USERS[owner].split()
+
+
 def api_page() -> Iterator[str]:
-    yield "# Python"
-    yield (
-        "These names are public, and later releases keep them working; everything else may change. A function that is "
-        "also a\ncommand has its arguments explained under [Commands](commands.md). Where a command takes `--layers`, "
-        "`--where` and\nsimilar options, the function takes a selection that `select` has narrowed."
-    )
     commands = {command.function: name for name, command in COMMANDS.items()}
+    calls, sections, helpers = [], [], []
     for name, item in public_objects().items():
         is_property = isinstance(item, property | functools.cached_property)
-        about = inspect.getdoc(item) if callable(item) or is_property else None
-        if not about:  # a field, which its class describes
+        if not (callable(item) or is_property) or not inspect.getdoc(item):  # a field, which its class describes
             continue
-        is_member = name.rpartition(".")[0] not in ("actstore", "actstore.analyze", "store")
-        yield f"{'###' if is_member else '##'} {'.'.join(name.split('.')[-2:]).removeprefix('actstore.')}"
-        if (found := signature(item)) is not None:
-            yield f"`{name.rpartition('.')[2]}{found}`"
+        title = ".".join(name.split(".")[-2:]).removeprefix("actstore.")
         if inspect.isfunction(item) and item in commands:
-            link = f"[{commands[item]}](commands.md#{commands[item].replace(' ', '-')})"
-            yield f"{_plain(about.partition(chr(10))[0])} See {link}."
+            calls.append(f"- [{commands[item]}](commands.md#{_anchor(commands[item])}): `{title}{signature(item)}`")
+        elif not _is_for_users(name):
+            helpers.append(f"`{title}`")
         else:
-            yield re.sub(r"(?m)^    (\w+):", r"- `\1`:", _plain(about))
+            is_member = name.rpartition(".")[0] not in ("actstore", "actstore.analyze", "store")
+            sections.append(f"{'###' if is_member else '##'} {title}")
+            if (found := signature(item)) is not None:
+                sections.append(f"`{name.rpartition('.')[2]}{found}`")
+            sections.append(_described(item))
+    yield "# Python"
+    yield "These names are public, and later releases keep them working. Everything else may change."
+    yield "## Functions that are also commands"
+    yield (
+        "Each link explains the function and its arguments. Where a command takes `--layers`, `--where` and similar\n"
+        "options, the function takes a selection that `select` has narrowed."
+    )
+    yield "\n".join(calls)
+    yield from sections
+    yield "## For writing an analysis"
+    yield (
+        "These members serve those who [add an analysis](extending.md#add-an-analysis), and their docstrings describe "
+        f"them.\nUnlike the names above, they may change: {', '.join(helpers)}."
+    )
 
 
 def pages() -> dict[str, str]:
