@@ -17,6 +17,7 @@ import actstore as ax
 from actstore import analyze
 from benchmarks import measuring
 from benchmarks.synthetic import NAME, make_store
+from benchmarks.texts import read_pages
 
 LAYER = 6
 HOOK = f"blocks.{LAYER}.hook_resid_post"
@@ -35,8 +36,8 @@ def make_sae(folder: Path, rows: torch.Tensor, features: int, hook: str) -> Any:
 
 
 def speeds(texts: Path, scratch: Path, windows: int, rounds: int) -> None:
-    options = {"model": "gpt2", "hooks": HOOK, "window": 128, "limit": windows // 8, "windows_per_text": 8}
-    ax.extract_activations(scratch / "acts", texts, name="web", **options)
+    options = {"model": "gpt2", "hooks": HOOK, "window": 128, "windows_per_text": windows}
+    ax.extract_activations(scratch / "acts", ["\n".join(read_pages(texts))], name="web", **options)
     dataset = ax.open_store(scratch / "acts")["web"]
     rows = dataset.select(where="position > 0").to_torch()
     ids = torch.tensor(dataset.rows["token_id"].to_numpy()).view(-1, 128).long()
@@ -97,8 +98,8 @@ def memory(scratch: Path, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", type=Path, help="a folder of real .txt files")
-    parser.add_argument("--windows", type=int, default=256)
-    parser.add_argument("--rows", type=int, default=20_000, help="of the larger runs that show memory")
+    parser.add_argument("--windows", type=int, default=128)
+    parser.add_argument("--rows", type=int, default=10_000, help="of the larger runs that show memory")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -92,7 +92,9 @@ def test_the_addition_model_goes_through_actstore(script, tiny, corpus):
 
 def test_the_comparison_of_classifiers(script, tiny, stories):
     labelled = stories.assign(label=(stories["genre"] == "fantasy").astype(int))
-    ax.extract_activations("acts", pd.concat([labelled] * 3), name="texts", model=tiny)
+    ax.extract_activations(
+        "acts", pd.concat(labelled.assign(text=labelled["text"] + end) for end in ".!?"), name="texts", model=tiny
+    )
     said = script("findings/classification.py", "acts", "texts[split = 'train']", "texts[split = 'test']")
     assert [line.split()[0] for line in said.splitlines()[2:]] == ["AtDotLLM", "probe"] * 2 + ["TF-IDF"]
 

@@ -110,7 +110,7 @@ def test_a_store_is_analysed_without_its_model(tmp_path, tiny, stories):
     shutil.rmtree(tmp_path / "model")
     moved = ax.open_store((tmp_path / "acts").rename(tmp_path / "moved"))["stories"]
     vector = analyze.feature_vector(moved.select(where="genre = 'sports'"), baseline=moved)
-    assert ax.classify(vector, moved, positive="genre = 'sports'").table["auc"].min() > 0.9
+    assert ax.classify(vector, moved, positive="genre = 'sports'").table["training_auc"].min() > 0.9
     assert "[[" in analyze.query(moved, along=vector, top=1).table["context"][0]
 
 

@@ -78,7 +78,10 @@ MODES = {
         "models": {"dataset": "stories", "other": ["theirs", "stories"]},
     },
     "analyze pca": {"texts": {**_STORIES, "pool": "mean"}, "tokens": {**_STORIES, "tokens": True, "max_points": 50}},
-    "analyze tsne": {"texts": {**_STORIES, "pool": "mean", "max_points": 9}},
+    "analyze tsne": {
+        "texts": {**_STORIES, "pool": "mean", "max_points": 9},
+        "tokens": {**_STORIES, "tokens": True, "max_points": 9},
+    },
     "analyze geometry": {"windows": {"dataset": "windows", "layers": "1"}},
     "analyze contexts": {"windows": {"dataset": "windows", "layers": "1", "by": "document", "reference": "windows"}},
     "analyze heads": {"random": {"model": "tiny", "samples": 1, "length": 6}},

@@ -155,7 +155,7 @@ def is_about(message, option, text):
     """Whether a message names the option or one that its help names, or quotes the value."""
     word = option.name.split("_")[0].removesuffix("s")
     quoted = [repr(text)[:20], *([text.strip()[:20]] if text.strip() else [])]
-    flags = [option.flag, *re.findall(r"--[a-z-]+", option.help)]
+    flags = ["-o " if option.name == "output" else option.flag, *re.findall(r"--[a-z-]+", option.help)]
     is_too_long = len(text) > 64 and "fit in the context" in message
     return is_too_long or word in message.lower() or any(form in message for form in (*flags, *quoted))
 

@@ -196,7 +196,7 @@ def test_users_text_acts_on_no_terminal_and_no_spreadsheet():
         ("vector make acts v --dataset stories --dataset windows", 2, "--dataset takes one value"),
         ("probe acts stories --label position", 1, "--tokens"),
         ("steer acts fantasy elf --layers 1 --model /moved/away", 1, "no folder with a config.json"),
-        ("analyze cosine acts stories --pool max", 2, "'last', 'mean'"),
+        ("analyze cosine acts stories --pool median", 2, "'last', 'mean'"),
         ("extract acts stories.csv", 2, "--name"),
         ("analyze cosine acts storeis", 1, "Did you mean 'stories'?"),
         ("analyze cosine acts stories --layers 9", 1, "--layers 9"),

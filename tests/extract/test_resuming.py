@@ -101,10 +101,13 @@ def test_a_removal_cut_short_leaves_nothing_to_trust_and_can_be_finished_or_undo
         store = shutil.copytree(tmp_path / "whole", tmp_path / f"removed{first}")
         with failing_from(first), pytest.raises(StorageError, match="injected"):
             ax.remove(store, "made")
-        with pytest.raises((IncompleteError, NotFoundError)):
-            ax.open_store(store)["made"].as_analysed()
-        runs[kind](remade := shutil.copytree(store, tmp_path / f"remade{first}"))
-        assert files(remade) == files(tmp_path / "whole")
+        if first == 1:  # it has only said that it will remove the dataset, which is still whole
+            assert files(store) == files(tmp_path / "whole") | {"removals/made": b"removing\n"}
+        else:
+            with pytest.raises((IncompleteError, NotFoundError)):
+                ax.open_store(store)["made"].as_analysed()
+            runs[kind](remade := shutil.copytree(store, tmp_path / f"remade{first}"))
+            assert files(remade) == files(tmp_path / "whole")
         ax.remove(store, "made")
         assert sorted(files(store)) == ["actstore.json", "vocabulary.parquet"]
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from actstore.extract.run.computing import too_large_for_the_gpu
 from actstore.extract.run.quantising import Calibration
 from actstore.hooks import LOSS
-from actstore.models import Engine, full_float32, lengths_of, positions_in, upload
+from actstore.models import Engine, full_float32, is_out_of_memory, lengths_of, positions_in, upload
 from actstore.stats import Integers
 from actstore.store import Standard
 
@@ -22,13 +23,27 @@ class Usual:
 
 
 def calibrate(engine: Engine, hooks: Sequence[str], sequences: Sequence[Integers]) -> dict[str, Usual]:
-    calibrations = {hook: Calibration() for hook in hooks if hook != LOSS}
-    lengths: dict[str, list[Tensor]] = {hook: [] for hook in calibrations}
+    """If the GPU runs out of memory, the sequences are run again one at a time."""
     longer = [ids for ids in sequences if len(ids) > 1]
     sequences = longer or sequences
-    for batch in engine.batches(sequences):
-        some = [sequences[index] for index in batch]
-        ordinary = upload((positions_in(lengths_of(some)) >= bool(longer)).nonzero()[0], engine.device)
+    batches = [[sequences[index] for index in batch] for batch in engine.batches(sequences)]
+    for attempt in (batches, [[ids] for ids in sequences]):
+        try:
+            return _measured(engine, hooks, attempt, first_position=int(bool(longer)))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        torch.cuda.empty_cache()
+    raise too_large_for_the_gpu()
+
+
+def _measured(
+    engine: Engine, hooks: Sequence[str], batches: Sequence[list[Integers]], first_position: int
+) -> dict[str, Usual]:
+    calibrations = {hook: Calibration() for hook in hooks if hook != LOSS}
+    lengths: dict[str, list[Tensor]] = {hook: [] for hook in calibrations}
+    for some in batches:
+        ordinary = upload((positions_in(lengths_of(some)) >= first_position).nonzero()[0], engine.device)
 
         def take(hook: str, values: Tensor, wanted: Tensor | None, ordinary: Tensor = ordinary) -> None:
             if hook in calibrations:

@@ -61,10 +61,7 @@ def compute_parts(
             if not is_out_of_memory(error):
                 raise
             if engine.budget == 1 and span == 1:
-                raise UsageError(
-                    f"The GPU ran out of memory with one sequence at a time. Use a shorter {flag('max_tokens')}, fewer "
-                    f"hooks, a smaller {flag('shard_rows')}, or {flag('device', 'cpu')}."
-                ) from None
+                raise too_large_for_the_gpu() from None
         half = min(engine.budget, computation.batch_tokens or engine.budget) // 2
         engine.budget = half if half >= _SMALLEST_BUDGET else 1
         span = max(span // 2, 1)
@@ -74,6 +71,13 @@ def compute_parts(
             f"The GPU ran out of memory. Going on with batches of {engine.budget} tokens, or one sequence.",
             at_once=True,
         )
+
+
+def too_large_for_the_gpu() -> UsageError:
+    return UsageError(
+        f"The GPU ran out of memory with one sequence at a time. Use a shorter {flag('max_tokens')}, fewer hooks, a "
+        f"smaller {flag('shard_rows')}, or {flag('device', 'cpu')}."
+    )
 
 
 class _Computation:
