@@ -8,8 +8,8 @@ from actstore.runtime import Executor
 from actstore.stats import Sum
 from actstore.store import Selection, before_readout
 
-_FEWEST_ROWS = 4096
-_MOST_PRODUCTS = 1 << 36  # decoding costs as much as encoding, so a large SAE is judged on a sample
+_FEWEST_ROWS = 2048
+_MOST_PRODUCTS = 1 << 35  # the rows are encoded again, so a large SAE is judged on a sample
 
 
 def autoencoder_fit(selection: Selection, executor: Executor) -> dict[str, dict[str, float]]:

@@ -25,6 +25,7 @@ from actstore.records import ModelRecord
 from actstore.vectors import Vector
 
 _INDEPENDENT = ("standard", "jumprelu", "gated")  # a feature of these does not depend on the others
+_SPARSE = 0.02  # the share of active features below which decoding only those is faster
 _FEATURE_AXES = {"W_enc": 1, "b_dec": None}  # every other weight of those has its features first
 
 
@@ -128,8 +129,11 @@ class Autoencoder(Readout):
 
         def measured(values: Tensor) -> Tensor:
             features = self._sae.encode(values)
+            active = features.count_nonzero(dim=1)
+            if self._sae.cfg.architecture() in (*_INDEPENDENT, "topk") and active.sum() < _SPARSE * features.numel():
+                features = features.to_sparse()
             errors = (self._sae.decode(features).float() - values).square().sum(dim=1)
-            return torch.stack([errors, (features != 0).sum(dim=1).float()], dim=1)
+            return torch.stack([errors, active.float()], dim=1)
 
         return run(measured, self.prepared(rows), self._device())
 

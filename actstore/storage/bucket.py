@@ -55,13 +55,14 @@ class Bucket(Storage):
     at_once = 8
 
     def read(self, key: str) -> bytes | None:
-        return next(self.read_many([Request(key)]))
+        content = next(self.read_many([Request(key)]))
+        return None if content is None else bytes(content)
 
-    def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[bytes]:
+    def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[Content]:
         return (content or b"" for content in self.read_many(Request(key, span) for span in ranges))
 
-    def read_many(self, requests: Iterable[Request]) -> Iterator[bytes | None]:
-        sent: collections.deque[tuple[Request, int, Future[bytes | None]]] = collections.deque()
+    def read_many(self, requests: Iterable[Request]) -> Iterator[Content | None]:
+        sent: collections.deque[tuple[Request, int, Future[Content | None]]] = collections.deque()
         waiting = iter(requests)
         awaited_bytes = 0
         whole_bytes = _WHOLE_OBJECT_BYTES
@@ -80,7 +81,7 @@ class Bucket(Storage):
                 whole_bytes = len(content)
             yield content
 
-    def _get(self, request: Request, connection: _Connection) -> bytes | None:
+    def _get(self, request: Request, connection: _Connection) -> Content | None:
         options: dict[str, Any] = {}
         if request.range:
             start, size = request.range
@@ -91,7 +92,7 @@ class Bucket(Storage):
             if not _is_missing(error) and _status(error) != 416:  # that range starts past the object's end
                 raise
             return b"" if request.range else None
-        return bytes(content)
+        return memoryview(content)
 
     def size(self, key: str) -> int | None:
         head = self.head(key)

@@ -34,7 +34,7 @@ class Folder(Storage):
         except OSError as error:
             raise self._failure("read", key, error) from error
 
-    def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[bytes]:
+    def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[Content]:
         try:
             with open(self.url(key), "rb", buffering=0) as file:  # noqa: PTH123
                 end = os.fstat(file.fileno()).st_size
@@ -46,7 +46,7 @@ class Folder(Storage):
         except OSError as error:
             raise self._failure("read", key, error) from error
 
-    def read_many(self, requests: Iterable[Request]) -> Iterator[bytes | None]:
+    def read_many(self, requests: Iterable[Request]) -> Iterator[Content | None]:
         for (key, whole), alike in itertools.groupby(requests, lambda request: (request.key, request.range is None)):
             if whole:
                 yield from (self.read(key) for _ in alike)

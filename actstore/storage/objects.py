@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 from actstore.background import map_ahead
 
 Range = tuple[int, int]  # start and size in bytes; a negative start counts from the end
-Content = bytes | memoryview  # of an object that is being written
+Content = bytes | memoryview  # a view spares copying what is large
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -37,11 +37,11 @@ class Storage(ABC):
         """An object, or None if there is none."""
 
     @abstractmethod
-    def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[bytes]:
+    def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[Content]:
         """Contents of an object. A piece comes back short if the object is missing or ends before it does."""
 
     @abstractmethod
-    def read_many(self, requests: Iterable[Request]) -> Iterator[bytes | None]:
+    def read_many(self, requests: Iterable[Request]) -> Iterator[Content | None]:
         """The answers of `read` or `read_ranges`, in order. Later requests are taken early, to overlap the waits."""
 
     @abstractmethod

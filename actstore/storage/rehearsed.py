@@ -18,10 +18,10 @@ class _Rehearsed(Storage):
             raise WorkBegins
         return key
 
-    def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[bytes]:
+    def read_ranges(self, key: str, ranges: Sequence[Range]) -> Iterator[Content]:
         return super().read_ranges(self._readable(key), ranges)  # type: ignore[safe-super]
 
-    def read_many(self, requests: Iterable[Request]) -> Iterator[bytes | None]:
+    def read_many(self, requests: Iterable[Request]) -> Iterator[Content | None]:
         return super().read_many(one._replace(key=self._readable(one.key)) for one in requests)  # type: ignore[safe-super]
 
     def _write(self, key: str, pieces: Iterable[Content]) -> None:

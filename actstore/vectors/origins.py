@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from actstore.errors import UsageError
 
@@ -38,7 +38,7 @@ class Origin(_Open):
     selection: str
     dataset: str = ""
     fingerprint: str = ""
-    view: View = View()
+    view: View = Field(default_factory=View)
     annotations: list[int] = []  # how many each dataset had
     labels: list[dict[str, str]] = []  # for each dataset, a digest of each annotated field that the steps read
     sources: list[dict[str, str]] = []  # for each dataset, a digest of each imported hook's values

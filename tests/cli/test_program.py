@@ -29,7 +29,7 @@ def test_reading_loads_neither_torch_nor_ray(arguments, store):
     log = actstore(*arguments.format(store.location).split(), PYTHONPROFILEIMPORTTIME="1").stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "actstore" in loaded
-    assert not loaded & {"torch", "ray"}
+    assert not loaded & {"torch", "ray", "pandas"}
 
 
 @pytest.mark.parametrize(("words", "offered"), [("analyze sp", "spectrum"), ("extract --dry", "--dry-run")])

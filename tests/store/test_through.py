@@ -331,3 +331,16 @@ def test_minus_refuses_imported_rows_of_other_sequences(tmp_path):
     ours = put(tmp_path, random_rows(8), lengths=[3, 5])
     with pytest.raises(UsageError, match="differ in length"):
         ours.select(minus=put(tmp_path, random_rows(8), "other", lengths=[2, 2, 4]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_fit_of_a_sparse_sae_is_that_of_its_dense_decoder(dataset, tmp_path, kind):
+    sae = make_sae(tmp_path, kind, features=600)
+    rows = tokens(dataset)
+    if kind != "topk":
+        (sae.b_gate if kind == "gated" else sae.b_enc).sub_((rows @ sae.W_enc).quantile(0.995))
+    features = sae.encode(rows)
+    assert 0 < features.count_nonzero() < 0.02 * features.numel()
+    errors = (sae.decode(features) - rows).square().sum() / (rows - rows.mean(dim=0)).square().sum()
+    fit = analyze.features(dataset.select(through=sae), top=0).table["explained_variance"][0]
+    assert fit == pytest.approx(1 - errors.item(), rel=1e-4)

@@ -168,7 +168,7 @@ class HookArray:
             for span in run.ranges:
                 yield Request(key, span)
 
-    def _open(self, part: int, receipt: bytes | None, index: bytes | None) -> None:
+    def _open(self, part: int, receipt: Content | None, index: Content | None) -> None:
         crcs, slots = self._recorded(part, receipt, "crcs", _CRC_BYTES), self.dataset.shard_rows // self.chunk_rows
         if not index:
             raise self._damaged(part, "missing or empty")
@@ -227,9 +227,11 @@ class HookArray:
     def _receipt(self, part: int) -> bytes | None:
         return self.storage.read(self.extraction.receipt_key(part))
 
-    def _recorded(self, part: int, receipt: bytes | None, field: str, bytes_a_chunk: int) -> bytes:
+    def _recorded(self, part: int, receipt: Content | None, field: str, bytes_a_chunk: int) -> bytes:
         key, advice = self.extraction.receipt_key(part), self.dataset.repair_advice
-        recorded = getattr(Receipt.of_part(self.storage, key, receipt, part, advice), field)
+        recorded = getattr(
+            Receipt.of_part(self.storage, key, None if receipt is None else bytes(receipt), part, advice), field
+        )
         with contextlib.suppress(KeyError, ValueError):
             content = base64.b64decode(recorded[self.hook])
             if len(content) == -(-len(self.dataset.rows_of(part)) // self.chunk_rows) * bytes_a_chunk:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from actstore.errors import ClusterError, DamagedError, IncompleteError, flag
 from actstore.hooks import LOSS, canonical, depth_of, in_order, layer_of, site_of, stored_hook
 from actstore.records import ModelRecord
-from actstore.storage import Request, Storage
+from actstore.storage import Content, Request, Storage
 from actstore.store.format.arrays import HookArray
 from actstore.store.format.columns import Columns
 from actstore.store.format.layout import (
@@ -239,7 +239,7 @@ class Dataset:
         return decode_values(self.storage, key, "text", advice=_REWRITE_TABLES, check=check)
 
     def decode_annotation(
-        self, annotation: AnnotationRecord, part: int, content: bytes | None, fields: list[str]
+        self, annotation: AnnotationRecord, part: int, content: Content | None, fields: list[str]
     ) -> pa.Table:
         """Every annotation was written with a seal, so a table without one is damaged."""
         key = annotation.table_key(part)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from actstore.errors import DamagedError
-from actstore.storage import Storage
+from actstore.storage import Content, Storage
 
 _KEY = b"actstore.key"
 _SEAL = "actstore.seal"
@@ -57,7 +57,7 @@ def read_table(
 def decode_table(
     storage: Storage,
     key: str,
-    content: bytes | None,
+    content: Content | None,
     columns: Sequence[str] | None = None,
     *,
     advice: str = "",
@@ -70,6 +70,7 @@ def decode_table(
 
     if content is None:
         raise damaged("missing")
+    content = bytes(content)
     sealed = _is_sealed(content)
     if sealed is False:
         raise damaged("damaged")

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 _SHUFFLED_BYTES = 128 << 20  # of a buffer whose runs are the shortest
 _ORDERED_BYTES = 16 << 20
-_ORDERED_READERS = 2
+_LOCAL_READERS = 2  # of buffers at once, in order
+_REMOTE_READERS = 5
 _SHORTEST_RUN = 32  # rows, as in a chunk
 _LONGEST_RUN = 256
 _RUN_BYTES = 384 << 10  # beyond this, a request to a bucket costs little more than its bytes
@@ -160,8 +161,9 @@ class Batches(IterableDataset[Any]):
         if epoch.shuffle or self._held:
             gathered = _drawn(one_ahead(self._loaded(runs, None, load) for load in loads), sizes, dtype)
         else:
+            readers = _REMOTE_READERS if self._selection.union.storage.is_remote else _LOCAL_READERS
             read = functools.partial(self._loaded, runs, dtype)
-            gathered = _sliced(map_ahead(read, loads, _ORDERED_READERS), sizes)
+            gathered = _sliced(map_ahead(read, loads, readers), sizes)
         cuts = {hook: columns_at(self._selection.union.first, hook) for hook in self._selection.hooks}
         for values, rows in gathered:
             if not self._held:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from actstore.stats import Integers
@@ -34,12 +34,9 @@ def token_difference(ours: Sequence[Piece], theirs: Sequence[Piece]) -> tuple[in
 
 def text_difference(ours: Sequence[Piece], theirs: Sequence[Piece]) -> tuple[str, str] | None:
     """The first pair of texts that differ. The pieces need `text`."""
-    one, other = (
-        pd.concat([piece.columns.table(["text"])["text"].to_pandas() for piece in pieces], ignore_index=True)
-        for pieces in (ours, theirs)
-    )
-    differs = one.notna() & other.notna() & (one != other)
-    return (one[differs.idxmax()], other[differs.idxmax()]) if differs.any() else None
+    one, other = (pa.concat_tables(piece.columns.table(["text"]) for piece in some)["text"] for some in (ours, theirs))
+    first = pc.index(pc.not_equal(one, other), True).as_py()  # a missing text differs from none
+    return None if first < 0 else (one[first].as_py(), other[first].as_py())
 
 
 def _is_known(piece: Piece) -> NDArray[np.bool_]:
@@ -52,15 +49,17 @@ def _tokens(piece: Piece, ids: pa.Array) -> pa.Array:
 
 def _digests(piece: Piece) -> NDArray[np.uint64]:
     """For each row, a number made of its token and all those before it. Tokenizers may differ in their ids."""
+    from pandas.util import hash_array  # pandas is slow to import
+
     if piece.dataset.record.is_imported:
         return np.zeros(len(piece), np.uint64)
     used = piece.sequences.slice(piece.owners[0], piece.owners[-1] - piece.owners[0] + 1)
     distinct, inverse = np.unique(np.asarray(used["token_ids"].combine_chunks().flatten()), return_inverse=True)
-    hashes = pd.util.hash_array(_tokens(piece, pa.array(distinct)).to_numpy(zero_copy_only=False))[inverse]
+    hashes = hash_array(_tokens(piece, pa.array(distinct)).to_numpy(zero_copy_only=False))[inverse]
     counts = numbers(used, "token_count")
     starts = np.cumsum(counts) - counts
     positions = (np.arange(len(hashes)) - np.repeat(starts, counts)).astype(np.uint64)
-    sums = np.append(np.uint64(0), np.cumsum(pd.util.hash_array(hashes + positions * _MIX)))
+    sums = np.append(np.uint64(0), np.cumsum(hash_array(hashes + positions * _MIX)))
     firsts = starts[piece.owners - piece.owners[0]]
     return np.asarray(sums[firsts + _ends(piece)] - sums[firsts])
 
