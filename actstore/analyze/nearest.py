@@ -103,15 +103,16 @@ def _by_lens(directions: Mapping[str, _Values], lens: Readout, checkpoint: Model
 def _by_embeddings(directions: Mapping[str, _Values], checkpoint: Model, cosine: bool) -> _Values:
     from actstore.models import input_embeddings
 
-    embeddings = input_embeddings(checkpoint).float().numpy()
+    embeddings = input_embeddings(checkpoint).float()
     if embeddings.shape[1] != checkpoint.width:
         raise UsageError(
             f"The embeddings of {checkpoint.name} are narrower than its rows. Use {flag('through', 'logits')}."
         )
     stacked = np.stack(list(directions.values()))
-    scores: _Values = (stacked - stacked.mean(axis=1, keepdims=True)) @ embeddings.T  # the same as centring those
+    centred = stacked - stacked.mean(axis=1, keepdims=True)  # the same as centring the embeddings
+    scores: _Values = (embeddings.new_tensor(centred) @ embeddings.T).numpy()  # NumPy would copy a mapped file
     if cosine:
-        embeddings = embeddings - embeddings.mean(axis=1, keepdims=True)
-        lengths = np.outer(np.linalg.norm(stacked, axis=1), np.linalg.norm(embeddings, axis=1))
+        embeddings = embeddings - embeddings.mean(dim=1, keepdim=True)
+        lengths = np.outer(np.linalg.norm(stacked, axis=1), embeddings.norm(dim=1).numpy())
         scores = np.divide(scores, lengths, out=np.zeros_like(scores), where=lengths > 0)
     return scores

@@ -29,7 +29,8 @@ def test_reading_loads_neither_torch_nor_ray(arguments, store):
     log = actstore(*arguments.format(store.location).split(), PYTHONPROFILEIMPORTTIME="1").stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "actstore" in loaded
-    assert not loaded & {"torch", "ray", "pandas"}
+    assert not loaded & {"torch", "ray"}
+    assert ("pandas" in loaded) == arguments.startswith("query")  # it takes a third of the time of `info`
 
 
 @pytest.mark.parametrize(("words", "offered"), [("analyze sp", "spectrum"), ("extract --dry", "--dry-run")])
