@@ -14,7 +14,7 @@ from actstore import analyze
 from actstore.analyze import BY_POSITION, BY_SEQUENCE, cosine_result, pooled, spectrum_result
 from actstore.analyze.scan import MOMENTS, UNIT_SUM, Measure, is_cached, scan
 from actstore.drafts import replacing
-from actstore.errors import UsageError
+from actstore.errors import UsageError, speaking_to
 from actstore.hooks import canonical, layer_of, parse_layers
 from actstore.models import find_model
 from actstore.options import Address, Layers, Location, Names, Workers, checked, split_names
@@ -105,7 +105,7 @@ def report(
     whole = _at_layers([store[name] for name in names if store[name].union.is_complete], layers)
     executor = Executor(workers, address)
     sections = _Sections(store, whole, layers, executor)
-    with executor.session():
+    with executor.session(), speaking_to("page"):
         blocks = {title: _or_why_not(make) for title, make in sections.all(names).items()}
     page = render(
         "report.html",
