@@ -344,3 +344,11 @@ def test_the_fit_of_a_sparse_sae_is_that_of_its_dense_decoder(dataset, tmp_path,
     errors = (sae.decode(features) - rows).square().sum() / (rows - rows.mean(dim=0)).square().sum()
     fit = analyze.features(dataset.select(through=sae), top=0).table["explained_variance"][0]
     assert fit == pytest.approx(1 - errors.item(), rel=1e-4)
+
+
+@pytest.mark.ray
+def test_workers_read_through_a_lens_and_subtract_as_threads_do(acts, dataset):
+    other = ax.open_store(acts / "other")["stories"].select(hooks=LAST, through="logits")
+    selection = dataset.select(hooks=LAST, where="position > 4", through="logits", minus=other)
+    table = analyze.features(selection, workers=1).table
+    np.testing.assert_allclose(table["largest"], selection.to_numpy().max(axis=0), atol=1e-4)
