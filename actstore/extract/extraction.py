@@ -172,8 +172,8 @@ def extract_activations(
         limit: Read only this many texts from the start of the input.
         dtype: The type in which values are stored. auto is float16, or float32 if the values are too large for that.
             int8 takes one byte a value, and changes a row of the residual stream by about 0.6%.
-        shard_rows: The number of rows in a shard, which is also the unit of work. At most 2^28. Default:
-            chosen from the model's width.
+        shard_rows: The number of rows in a shard, which is also the unit of work. At most 2^28 for a multiple of 32.
+            Default: chosen from the model's width.
         dry_run: Show how the input is read, the first texts as tokens and the space needed, and write nothing.
 
     Examples:

@@ -79,7 +79,8 @@ def import_activations(
         encoding: The text encoding of the metadata.
         dtype: The type in which values are stored. Default: float16 for a float16 array, and otherwise float32.
             int8 takes one byte a value, and changes a row of the residual stream by about 0.6%.
-        shard_rows: The number of rows in a shard. At most 2^28. Default: chosen from the array's width.
+        shard_rows: The number of rows in a shard. At most 2^28 for a multiple of 32. Default: chosen from the array's
+            width.
 
     Examples:
         actstore import other rows.npy --name stories --hook blocks.3.hook_resid_post --model my-model
