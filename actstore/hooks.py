@@ -72,11 +72,6 @@ def is_residual(hook: str) -> bool:
     return site_of(hook) in (*STREAM_SITES, "resid_mid")
 
 
-def are_of_stream(hooks: Iterable[str]) -> bool:
-    """Whether all these hooks lie between blocks."""
-    return all(site_of(hook) in STREAM_SITES for hook in hooks)
-
-
 def depth_of(hook: str, layers: int) -> float:
     """The share of the model's `layers` blocks that has run at this hook, from 0 to 1."""
     layer, site = layer_of(hook), site_of(hook)

@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -180,12 +180,11 @@ def _width(pairing: Pairing, key: _Key) -> int:
 
 
 def _values(pairing: Pairing, keys: Sequence[_Key], chunk: Sequence[list[Piece]]) -> dict[_Key, Floats]:
-    blocks: dict[_Key, list[Floats]] = {key: [] for key in keys}
+    values: dict[_Key, Any] = {}
     for side, (selection, pieces) in enumerate(zip(pairing.selections, chunk, strict=True)):
         hooks = [hook for owner, hook in keys if owner == side]
-        for block in selection.blocks(hooks, pieces) if hooks else ():
-            blocks[side, block.hook].append(block.rows)
-    return {key: np.concatenate(blocks.pop(key)) for key in keys}
+        values |= {(side, hook): rows for hook, rows in selection.values_by_hook(hooks, pieces, np.float64).items()}
+    return values
 
 
 def _products(pairing: Pairing, pairs: list[_Pair], rows: range) -> _Products:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from actstore.analyze.eigen import is_worth_iterating, leading, leading_of_rows, principal_axes as principal_axes
+from actstore.analyze.eigen import is_worth_iterating, leading, leading_of_rows
 from actstore.analyze.points import Color, MaxPoints, Points, Tokens
 from actstore.analyze.scan import MOMENTS, Measure, scan
 from actstore.options import Address, Seed, Workers, checked

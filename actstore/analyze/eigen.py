@@ -17,9 +17,9 @@ def singular_values(moments: Moments, subtract_mean: bool) -> Floats:
     return np.asarray(np.sqrt(squares[: moments.count].clip(0)))
 
 
-def principal_axes(moments: Moments, subtract_mean: bool, most: int | None = None) -> Floats:
+def principal_axes(moments: Moments, subtract_mean: bool, most: int) -> Floats:
     """The first right singular vectors as rows, up to the rank, each with its largest coordinate positive."""
-    return leading(moments, subtract_mean, most or len(moments.mean))[1]
+    return leading(moments, subtract_mean, most)[1]
 
 
 def leading(moments: Moments, subtract_mean: bool, most: int) -> tuple[Floats, Floats]:

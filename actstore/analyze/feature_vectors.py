@@ -13,7 +13,7 @@ from actstore.analyze.scan import MOMENTS, SUM, UNIT_SUM, Measure, scan
 from actstore.analyze.subjects import analysed, at_hooks_of, single_selection, through_like
 from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks
-from actstore.models import Model, find_model
+from actstore.models import Model, recorded_model
 from actstore.notes import note
 from actstore.options import Address, Location, Workers, checked
 from actstore.records import ModelRecord
@@ -252,6 +252,6 @@ def model_of(vector: Vector, model: object = None) -> Model:
             f"The vector's file does not say where its model, {vector.model.name}, lies. Name the model's folder "
             f"with {flag('model')}."
         )
-    checkpoint = find_model(str(model)) if model else find_model(vector.model.name, commit=vector.model.commit)
+    checkpoint = recorded_model(vector.model, model)
     vector._require_model(ModelRecord(**checkpoint.identity))
     return checkpoint

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 
 import actstore as ax
+from actstore.errors import StorageError
 from actstore.storage.opening import Bucket, Folder, open_storage
 
 HOOK = "blocks.0.hook_resid_post"
@@ -74,6 +75,23 @@ def before_each_write(watch):
         for kind, name in itertools.product((Folder, Bucket), ("write", "create", "delete")):
             patches.enter_context(mock.patch.object(kind, name, watched(kind, name)))
         yield
+
+
+def stopped_at_each_write(command):
+    """Run a command again and again, stopping it one write later each time. Yields after each stop."""
+    for allowed in itertools.count():
+        writes = itertools.count()
+
+        def stop(key, writes=writes, allowed=allowed):
+            if next(writes) >= allowed:
+                raise StorageError("stopped")
+
+        try:
+            with before_each_write(stop):
+                command()
+            return
+        except StorageError:
+            yield allowed
 
 
 @contextmanager

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,8 +5,18 @@ from hypothesis import given, settings, strategies as st
 
 import actstore as ax
 from actstore import analyze
-from actstore.errors import DamagedError, StorageError, UsageError
-from tests.store.made_up import HOOK, before_each_write, counting_reads, damage, files, find, put, random_rows
+from actstore.errors import DamagedError, UsageError
+from tests.store.made_up import (
+    HOOK,
+    before_each_write,
+    counting_reads,
+    damage,
+    files,
+    find,
+    put,
+    random_rows,
+    stopped_at_each_write,
+)
 
 LENGTHS = [3, 40, 2, 5, 1, 9]
 IDS = ["007", "7", "b", "c", "d", "e"]
@@ -106,20 +114,11 @@ def test_names_and_values_are_never_sql(acts):
 
 def test_a_stop_before_any_write_leaves_the_old_columns_whole(acts):
     table = pd.DataFrame({"id": IDS, "genre": list("abcdef"), "new": range(6)})
-    for allowed in itertools.count():
-        writes = itertools.count()
-
-        def stop(key, writes=writes, allowed=allowed):
-            if next(writes) >= allowed:
-                raise StorageError("stopped")
-
-        try:
-            with before_each_write(stop):
-                ax.annotate(acts, "made", table, on="id", overwrite=True)
-            break
-        except StorageError:
-            assert (column(acts, "genre"), "new" in ax.open_store(acts)["made"].columns) == (["x", "y"] * 3, False)
-    assert allowed > 4
+    stops = 0
+    for _ in stopped_at_each_write(lambda: ax.annotate(acts, "made", table, on="id", overwrite=True)):
+        assert (column(acts, "genre"), "new" in ax.open_store(acts)["made"].columns) == (["x", "y"] * 3, False)
+        stops += 1
+    assert stops > 4
     assert (column(acts, "genre"), column(acts, "new"), ax.verify(acts).failed) == (
         list("abcdef"),
         list(range(6)),

@@ -1,6 +1,5 @@
 """Where `annotate` meets unions, types, copies, removals and vectors."""
 
-import itertools
 import json
 
 import numpy as np
@@ -11,11 +10,11 @@ import pytest
 
 import actstore as ax
 from actstore import analyze
-from actstore.errors import StorageError, UsageError
+from actstore.errors import UsageError
 from actstore.storage import open_storage
 from actstore.store.format.tables import write_table
 from actstore.vectors import Origin
-from tests.store.made_up import HOOK, before_each_write, damage, files, find, put, random_rows
+from tests.store.made_up import HOOK, before_each_write, damage, files, find, put, random_rows, stopped_at_each_write
 
 LONG = [1234567890123456789 + n for n in range(4)]
 
@@ -27,23 +26,6 @@ def make(acts, name="a", seed=0, **columns):
 
 def column(acts, dataset, name):
     return [None if pd.isna(value) else value for value in ax.open_store(acts)[dataset].rows[name]]
-
-
-def stopped_at_each_write(command):
-    """Run a command again and again, stopping it one write later each time. Yields after each stop."""
-    for allowed in itertools.count():
-        writes = itertools.count()
-
-        def stop(key, writes=writes, allowed=allowed):
-            if next(writes) >= allowed:
-                raise StorageError("stopped")
-
-        try:
-            with before_each_write(stop):
-                command()
-            return
-        except StorageError:
-            yield allowed
 
 
 def test_a_row_about_another_dataset_labels_nothing(tmp_path):

@@ -157,8 +157,4 @@ def table_of(piece: Piece, columns: Sequence[str]) -> pa.Table:
 
 
 def values_of(selection: Selection, piece: Piece, dtype: np.dtype[Any]) -> dict[str, Values]:
-    """At each hook. A layer is read once for all its heads."""
-    blocks: dict[str, list[Values]] = {hook: [] for hook in selection.hooks}
-    for block in selection.blocks(selection.hooks, [piece], dtype):
-        blocks[block.hook].append(block.rows)
-    return {hook: np.concatenate(rows) for hook, rows in blocks.items()}
+    return selection.values_by_hook(selection.hooks, [piece], dtype)

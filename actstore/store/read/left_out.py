@@ -118,6 +118,11 @@ class MassiveRows:
     stream: Stream
     subtrahend: Subtrahend | None = None  # a token is also massive if its row there is
     _known: dict[tuple[str, str, str], _Massive] = field(default_factory=dict)  # by store, dataset and hook
+    _samples: dict[str, Integers] = field(default_factory=dict)  # by dataset, the rows that every hook's median is of
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker is sent the cutoffs, so it needs no samples."""
+        return {**vars(self), "_samples": {}}
 
     def prepare(self, hooks: Sequence[str]) -> None:
         """Find the cutoffs at these hooks, so that each worker need not."""
@@ -163,7 +168,9 @@ class MassiveRows:
             by_hook = long_rows(dataset, missing)
             medians = {hook: long.median for hook, long in by_hook.items()}
             if any(isinstance(step, RowStep) and step != DropFirst() for step in self.stream.steps):
-                sample = row_lengths(dataset, missing, self._sample(member))
+                if member.dataset.name not in self._samples:
+                    self._samples[member.dataset.name] = self._sample(member)
+                sample = row_lengths(dataset, missing, self._samples[member.dataset.name])
                 medians = {hook: median_of(lengths) for hook, lengths in sample.items()}
             for hook, median in medians.items():
                 cutoff = MASSIVE_RATIO * median or np.inf  # if most rows are zero, there is no usual length

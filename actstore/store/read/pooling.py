@@ -111,7 +111,7 @@ class Pooling(RowStep, ValueStep):
                 if bounds[f"{'low' if step > 0 else 'high'}.{DOCUMENT}"][part].as_py() != document:
                     return
                 table = dataset.sequences(part, piece.sequences.column_names).select(piece.sequences.column_names)
-                other = self.before.picked(Piece.whole(member, member.first_part + part, table))
+                (other,) = self.before.picked(iter([Piece.whole(member, member.first_part + part, table)]))
                 yield other.keep(_documents(other) == document)
             part += step
 

@@ -167,15 +167,14 @@ class Stream:
 
     def all_pieces(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
         """The piece of each of these parts, even if it is empty."""
-        whole = self._whole_pieces(columns, parts)
-        return functools.reduce(lambda some, step: step.pick_each(some), self._row_steps, whole)
+        return self.picked(self._whole_pieces(columns, parts))
 
     def _whole_pieces(self, columns: Sequence[str], parts: Sequence[int]) -> Iterator[Piece]:
         return self.union.pieces([*columns, *(name for step in self._row_steps for name in step.columns())], parts)
 
-    def picked(self, piece: Piece) -> Piece:
-        """What the steps leave of all the rows of a part."""
-        return functools.reduce(lambda some, step: step.pick(some), self._row_steps, piece)
+    def picked(self, whole: Iterator[Piece]) -> Iterator[Piece]:
+        """What the steps leave of each of these pieces, which have all the rows of their parts."""
+        return functools.reduce(lambda some, step: step.pick_each(some), self._row_steps, whole)
 
     def pieces(self, columns: Sequence[str] = (), parts: Sequence[int] | None = None) -> Iterator[Piece]:
         """The pieces that hold rows, in order, able to give the named columns. Their reads overlap."""
@@ -244,6 +243,13 @@ class Stream:
         reads = (Read(arrays[one.dataset.name], one.stored, next_rows(len(one)), None) for one in joined(pieces))
         for _ in read_all(self.union.storage, reads):
             pass
+
+    def values_by_hook(self, hooks: Sequence[str], pieces: Iterable[Piece], dtype: DTypeLike) -> dict[str, Values]:
+        """The values of a few pieces at several hooks. A layer is read once for all its heads."""
+        blocks: dict[str, list[Values]] = {hook: [] for hook in hooks}
+        for block in self.blocks(hooks, pieces, dtype) if hooks else ():
+            blocks[block.hook].append(block.rows)
+        return {hook: np.concatenate(blocks.pop(hook)) for hook in list(blocks)}
 
     def values(self, hook: str, pieces: Iterable[Piece], dtype: DTypeLike) -> Values:
         """The values of a few pieces, as one array."""

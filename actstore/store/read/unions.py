@@ -24,7 +24,6 @@ from actstore.store.format.dataset import Dataset
 from actstore.store.format.layout import DatasetRecord
 from actstore.store.read.members import Member
 from actstore.store.read.pieces import Piece
-from actstore.store.read.row_columns import numbers
 
 
 @dataclass(frozen=True)
@@ -188,9 +187,7 @@ class Union:
 def _with_tables(member: Member, parts: Sequence[int], columns: Sequence[str]) -> Iterator[Piece]:
     dataset = member.dataset
     for part, table in zip(parts, dataset.tables(parts, dataset.columns.fields(columns)), strict=True):
-        start = table["first_row"][0].as_py() if len(table) else 0
-        count = int(numbers(table, "token_count").sum()) if dataset.record.per_token else len(table)
-        yield Piece(member, member.first_part + part, np.arange(start, start + count), table)
+        yield Piece.whole(member, member.first_part + part, table)
 
 
 def _without_tables(member: Member, parts: Sequence[int]) -> Iterator[Piece]:
