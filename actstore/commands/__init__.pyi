@@ -1,4 +1,5 @@
 from .annotation import annotate as annotate
+from .command import Command as Command, Opener as Opener
 from .exploring import explore as explore
 from .paths import (
     Change as Change,
@@ -8,7 +9,7 @@ from .paths import (
     paths_of as paths_of,
     with_paths as with_paths,
 )
-from .table import COMMANDS as COMMANDS, GROUPS as GROUPS, STEPS as STEPS, Command as Command, Opener as Opener
+from .table import COMMANDS as COMMANDS, GROUPS as GROUPS, STEPS as STEPS
 from .tour import demo as demo
 from .upkeep import info as info, remove as remove, verify as verify
 from .vectors import (

@@ -18,30 +18,14 @@ from tokenizers import Tokenizer
 
 from actstore.errors import UsageError, flag
 from actstore.models import files
+from actstore.models.configs import read_configs, rope_switches
 from actstore.models.identity import settings_of, tokenizer_digest
 from actstore.records import ModelRecord, is_encoder
 
 DEFAULT_MODEL = "gpt2"
 GPT2_ACTIVATIONS = {"gelu_new": "tanh_gelu", "gelu_pytorch_tanh": "tanh_gelu", "gelu": "gelu"}  # to our names
 
-NO_LIMIT = 2**31 - 1  # the context of a model that names none
-
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
 _TOKEN_TABLE = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.(base_layer\.)?weight$")
-_GPT2_DEFAULTS = {
-    "n_layer": 12,
-    "n_head": 12,
-    "n_embd": 768,
-    "n_inner": None,
-    "n_positions": 1024,
-    "vocab_size": 50257,
-    "bos_token_id": 50256,
-    "eos_token_id": 50256,
-    "layer_norm_epsilon": 1e-5,
-    "activation_function": "gelu_new",
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-}
 
 
 @dataclass(frozen=True)
@@ -58,25 +42,9 @@ class Model:
 
     @functools.cached_property
     def _settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The whole configuration and that of the language model in it, with all defaults filled in."""
+        """The whole configuration, and that of the language model in it."""
         try:
-            written = json.loads((self.checkpoint / "config.json").read_bytes())
-            if written.get("model_type") == "gpt2":  # transformers takes seconds to import
-                return ({**_GPT2_DEFAULTS, **written},) * 2
-            from transformers import AutoConfig
-
-            whole = AutoConfig.from_pretrained(self.checkpoint, trust_remote_code=False)
-            config = whole.get_text_config()
-            limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-            return whole.to_dict(), config.to_dict() | {
-                "model_type": config.model_type,
-                "n_layer": config.num_hidden_layers,
-                "n_head": getattr(config, "num_attention_heads", 0),
-                "n_embd": config.hidden_size,
-                "n_inner": getattr(config, "intermediate_size", None),
-                "n_positions": next((limit for limit in limits if limit and limit > 0), NO_LIMIT),
-                "vocab_size": config.vocab_size,
-            }
+            return read_configs(self.checkpoint)
         except Exception as error:  # transformers checks a configuration with errors of many kinds
             raise self.unusable(error) from error
 
@@ -100,15 +68,7 @@ class Model:
 
     @property
     def rope_switches(self) -> list[int]:
-        """The lengths past which LongRoPE changes its frequencies, for all the tokens in a call of the model.
-
-        Dynamic RoPE does the same only past the context, which no sequence exceeds.
-        """
-        written = self.config.get("rope_parameters") or {}
-        kinds = [written] if "rope_type" in written else [kind for kind in written.values() if isinstance(kind, dict)]
-        scaled = (kind for kind in kinds if kind.get("rope_type", "default") != "default")
-        switching = (k for k in scaled if k["rope_type"] == "longrope" or self.config["model_type"] == "phimoe")
-        return sorted({kind["original_max_position_embeddings"] for kind in switching})
+        return rope_switches(self.config)
 
     @property
     def layers(self) -> int:

@@ -1,11 +1,13 @@
 """The one record of where rows came from. Vectors, thresholds and results all carry it. docs/format.md lists it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from actstore.errors import UsageError
+from actstore.vectors.preparation import pooling_of
 
 Pool = Literal["last", "mean", "max"]
 
@@ -72,3 +74,14 @@ def complete_term(term: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(
             f"A term of the vector is not valid ({where}: {problem['msg']}). Leave the terms out."
         ) from None
+
+
+def describe_term(term: Mapping[str, Any]) -> str:
+    """Return a term as part of a sum, such as '- 0.5 × web (last)'."""
+    sign = "-" if term["weight"] < 0 else "+"
+    size = abs(term["weight"])
+    factor = "" if not size or math.isclose(size, 1) else f"{size:.3g} × "
+    unnamed = "".join(f"[{where}]" for where in term["view"]["filters"] if where not in term["selection"])
+    pool = pooling_of(term)
+    pooling = f" ({pool})" if pool else ""
+    return f"{sign} {factor}{term['selection']}{unnamed}{pooling}"

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import html
 import json
-import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,8 +34,7 @@ from actstore.options import Layers, Names, split_names
 from actstore.records import ModelRecord
 from actstore.stats import Floats
 from actstore.vectors import exchange, files as vector_files, sharing
-from actstore.vectors.origins import Decision, complete_term
-from actstore.vectors.preparation import pooling_of
+from actstore.vectors.origins import Decision, complete_term, describe_term
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -215,15 +213,10 @@ class Vector(Mapping[str, Floats]):
     @property
     def origin(self) -> str:
         """A short description of the terms, such as 'fantasy - 0.5 × web'."""
-
-        def described(term: dict[str, Any]) -> str:
-            size = "" if not term["weight"] or math.isclose(abs(term["weight"]), 1) else f"{abs(term['weight']):.3g} × "
-            unnamed = "".join(f"[{where}]" for where in term["view"]["filters"] if where not in term["selection"])
-            pooling = f" ({pool})" if (pool := pooling_of(term)) else ""
-            return f"{'-' if term['weight'] < 0 else '+'} {size}{term['selection']}{unnamed}{pooling}"
-
-        terms = " ".join(map(described, self.terms)).removeprefix("+ ")
-        return terms if self.method == "mean" else f"{self.method}({terms})" if terms else self.method
+        terms = " ".join(map(describe_term, self.terms)).removeprefix("+ ")
+        if self.method == "mean":
+            return terms
+        return f"{self.method}({terms})" if terms else self.method
 
     def __repr__(self) -> str:
         return f"<Vector of {self.model.name}: {self.origin}; {describe_hooks(self.hooks)}>"

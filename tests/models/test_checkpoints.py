@@ -14,8 +14,9 @@ from tokenizers import Tokenizer
 import actstore as ax
 from actstore.errors import UsageError
 from actstore.models import files
+from actstore.models.configs import NO_LIMIT
 from actstore.models.devices import gpu_fault
-from actstore.models.model import NO_LIMIT, find_model, recorded_model
+from actstore.models.model import find_model, recorded_model
 from actstore.records import ModelRecord
 from tests.models.checkpoints import alone, save
 from tests.models.shrinking import save_shrunk

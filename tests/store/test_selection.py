@@ -146,7 +146,7 @@ def test_a_containers_limit_counts_as_the_memory_there_is(tmp_path, monkeypatch)
 
 def test_a_read_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
     made = put(tmp_path, random_rows(100))
-    for module in ("selection", "read.frames"):
+    for module in ("reading", "read.frames"):
         monkeypatch.setattr(f"actstore.store.{module}.free_memory", lambda: 100 * 6 * 4 - 1)
     for read in (made.to_numpy, made.to_torch):
         with pytest.raises(UsageError, match=r"100 rows.*batches.*to_dask"):
