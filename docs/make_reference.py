@@ -40,7 +40,13 @@ _SINGLES = {
     "--precision": "sweep",
     "--model": "sweep",
     "--overwrite": "probe",
+    "--seed": "probe",
 }
+# Arguments that the page's introduction explains, and those whose line only repeats their name.
+_SAID_ALREADY = re.compile(
+    r"STORE: .* gs://BUCKET/PREFIX\.|ID: The job's id, .*|DATASETS: One or more datasets\."
+    r"|(DATASETS?|VECTOR|TEXT): The (datasets? (to|whose)|vector to|text to|name of the) [\w ]+\."
+)
 # Of these classes, users call only these members. The others serve actstore's own analyses.
 _FOR_USERS = {
     "actstore.Selection": "select columns rows to_numpy to_torch to_dask to_xarray save batches",
@@ -86,16 +92,23 @@ def _takes(command: str, group: str) -> bool:
     return shared.keys() <= own.keys() and 3 * len(alike) >= len(shared)
 
 
+@functools.cache
+def _shared_lines() -> dict[str, str]:
+    """Return the anchor of the section that holds each shared option's line."""
+    anchors = {line: f"{_anchor(group)}-options" for group in _GROUPS for line in _group_lines(group).values()}
+    return anchors | {_lines(command)[flag]: "other-shared-options" for flag, command in _SINGLES.items()}
+
+
 def _options(command: str) -> Iterator[str]:
     """Yield the list of a command's own options, and a sentence that names the shared ones."""
-    lines = _lines(command)
     groups = [group for group in _GROUPS if _takes(command, group)]
-    singles = [flag for flag, other in _SINGLES.items() if lines.get(flag) == _lines(other)[flag]]
-    shared = {line for group in groups for line in _group_lines(group).values()}
-    if own := [line for flag, line in lines.items() if line not in shared and flag not in singles]:
+    in_groups = {line for group in groups for line in _group_lines(group).values()}
+    lines = {flag: line for flag, line in _lines(command).items() if line not in in_groups}
+    anchors = _shared_lines()
+    if own := [line for line in lines.values() if line not in anchors]:
         yield "\n".join(own)
     names = [f"[{group}](#{_anchor(group)}-options)" for group in groups if group != "output"]
-    names += [f"[`{flag}`](#other-shared-options)" for flag in singles]
+    names += [f"[`{flag}`](#{anchors[line]})" for flag, line in lines.items() if line in anchors]
     if names:
         yield f"Shared options: {', '.join(names)}."
 
@@ -109,8 +122,9 @@ def commands_page() -> Iterator[str]:
     yield (
         "`actstore COMMAND --help` shows the same, with examples and the range of each number. A STORE is a folder,\n"
         "s3://BUCKET/PREFIX or gs://BUCKET/PREFIX. A DATASET is a name, or a name with a\n"
-        "[filter](reading.md#filters). Tables go to stdout and progress to stderr. The exit status is 0, or 1 for a\n"
-        "failure, 2 for a mistyped command and 130 after Ctrl-C."
+        "[filter](reading.md#filters). A VECTOR is a saved vector's name, and an ID is what `job submit` prints.\n"
+        "Tables go to stdout and progress to stderr. The exit status is 0, or 1 for a failure, 2 for a mistyped\n"
+        "command and 130 after Ctrl-C."
     )
     yield "For completion, put the line for your shell in its start-up file:"
     yield (
@@ -135,7 +149,7 @@ def commands_page() -> Iterator[str]:
         yield f"## {name}"
         yield f"`{' '.join(['actstore', name, *arguments, *needed])}`"
         for paragraph in (click_command(name).help or "").split("\n\n"):
-            if not re.fullmatch(r"STORE: .* gs://BUCKET/PREFIX\.|DATASETS: One or more datasets\.", paragraph):
+            if not _SAID_ALREADY.fullmatch(paragraph):
                 yield _plain(paragraph)
         yield from _options(name)
 
@@ -181,7 +195,7 @@ def _is_for_users(name: str) -> bool:
 
 def api_page() -> Iterator[str]:
     commands = {command.function: name for name, command in COMMANDS.items()}
-    calls, sections, helpers = [], [], []
+    calls, sections = [], []
     for name, item in public_objects().items():
         is_property = isinstance(item, property | functools.cached_property)
         if not (callable(item) or is_property) or not inspect.getdoc(item):  # a field, which its class describes
@@ -189,9 +203,7 @@ def api_page() -> Iterator[str]:
         title = ".".join(name.split(".")[-2:]).removeprefix("actstore.")
         if inspect.isfunction(item) and item in commands:
             calls.append(f"- [{commands[item]}](commands.md#{_anchor(commands[item])}): `{title}{signature(item)}`")
-        elif not _is_for_users(name):
-            helpers.append(f"`{title}`")
-        else:
+        elif _is_for_users(name):
             is_member = name.rpartition(".")[0] not in ("actstore", "actstore.analyze", "store")
             sections.append(f"{'###' if is_member else '##'} {title}")
             if (found := signature(item)) is not None:
@@ -206,11 +218,6 @@ def api_page() -> Iterator[str]:
     )
     yield "\n".join(calls)
     yield from sections
-    yield "## For writing an analysis"
-    yield (
-        "These members serve those who [add an analysis](extending.md#add-an-analysis), and their docstrings describe "
-        f"them.\nUnlike the names above, they may change: {', '.join(helpers)}."
-    )
 
 
 def pages() -> dict[str, str]:
