@@ -65,6 +65,11 @@ def message_of(error: BaseException) -> str:
     return error._message if isinstance(error, ActstoreError) else str(error)
 
 
+def first_line(error: BaseException) -> str:
+    """Return the start of a library's error, without its full stop, for quoting it in a message."""
+    return str(error).partition("\n")[0].rstrip(".")
+
+
 def flag(name: str, value: object = None) -> str:
     """An option for a message. Its value is True for a switch, and may be a placeholder in capitals, such as 'FILE'."""
     return f"{_OPEN}{json.dumps([name, value], default=str)}{_CLOSE}"

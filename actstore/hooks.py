@@ -74,7 +74,8 @@ def is_residual(hook: str) -> bool:
 
 def depth_of(hook: str, layers: int) -> float:
     """The share of the model's `layers` blocks that has run at this hook, from 0 to 1."""
-    layer, site = layer_of(hook), site_of(hook)
+    layer = layer_of(hook)
+    site = site_of(hook)
     if layer is None:
         return 1.0 if "final" in site or "unembed" in site else 0.0
     return (layer + {OWN_INPUT: 0.0, "resid_pre": 0.0, "mlp_out": 1.0, "resid_post": 1.0}.get(site, 0.5)) / layers
@@ -91,7 +92,8 @@ def in_order(hooks: Iterable[str]) -> list[str]:
     """Hooks by layer and site, without repeats."""
 
     def key(hook: str) -> tuple[float, int, str, int]:
-        layer, site = layer_of(hook), site_of(hook)
+        layer = layer_of(hook)
+        site = site_of(hook)
         outside = float("inf") if depth_of(hook, 1) else -1
         stage = next((number for number, start in enumerate(_STAGES) if site.startswith(start)), len(_STAGES))
         head = head_of(hook)
@@ -120,8 +122,10 @@ def format_layers(layers: Iterable[int]) -> str:
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
 
 
-def _as_option(layers: str) -> str:
-    return flag("layers", int(layers) if layers.isdigit() else layers)
+def layers_option(layers: Iterable[int]) -> str:
+    """Return the option that picks these layers, for a message."""
+    written = format_layers(layers)
+    return flag("layers", int(written) if written.isdigit() else written)
 
 
 def describe_hooks(hooks: Iterable[str]) -> str:
@@ -180,12 +184,12 @@ class HookMenu:
                 picked += found  # asked for by name, and in no layer
             elif wanted is not None and found == [pattern]:
                 if layer_of(pattern) not in wanted:
-                    raise UsageError(f"{pattern} is not in {_as_option(format_layers(wanted))}. Drop one of them.")
+                    raise UsageError(f"{pattern} is not in {layers_option(wanted)}. Drop one of them.")
                 picked += found
             elif wanted is not None:
-                if absent := format_layers(set(wanted) - set(map(layer_of, found))):
+                if absent := set(wanted).difference(map(layer_of, found)):
                     of_site = "" if pattern in ("*", "resid") else f" of {pattern}"
-                    raise self._missing(f"layer {absent}{of_site}", _as_option(absent))
+                    raise self._missing(f"layer {format_layers(absent)}{of_site}", layers_option(absent))
                 picked += [hook for hook in found if layer_of(hook) in wanted]
             else:
                 picked += found

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from actstore.interventions.trials import Outcome
+from actstore.interventions.trials import Outcome, units_of
 from actstore.stats import Floats
 
 Figures = dict[str, float]
@@ -32,8 +32,8 @@ class Split:
     @staticmethod
     def half(keys: Sequence[str], seed: int) -> Mask:
         """Equal keys stay on one side. A random half is taken, since files often alternate between A and B."""
-        codes, distinct = pd.factorize(pd.Series(keys, dtype=object))
-        return np.isin(codes, np.random.default_rng([1, seed]).permutation(len(distinct))[: len(distinct) // 2])
+        count = len(set(keys))
+        return np.isin(units_of(keys), np.random.default_rng([1, seed]).permutation(count)[: count // 2])
 
     def side(self, outcome: Outcome, held_out: bool) -> Outcome:
         """Where there is nothing to hold out, everything is used for choosing."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from actstore.errors import flag
-from actstore.hooks import format_layers, layer_of, site_of
+from actstore.hooks import layer_of, layers_option, site_of
 from actstore.interventions.measures import CHANGES, Effect, Figures, change
 from actstore.interventions.settings import PLAIN, Setting
 from actstore.interventions.trials import Outcome
@@ -117,15 +117,15 @@ class Goal:
 
     def _change(self, figures: Figures) -> str:
         name = CHANGES[self.effect]
-        low, high = figures[f"{name}_low"], figures[f"{name}_high"]
+        low = figures[f"{name}_low"]
+        high = figures[f"{name}_high"]
         interval = f" ({low:+.3f} to {high:+.3f})" if np.isfinite(low) else ""
         return f"the {self._effect_words} changes by {figures[name]:+.3f}{interval}"
 
     def _flags(self, setting: Setting) -> str:
         """The options with which `steer` does the same."""
         if all(site_of(hook) == "resid_post" for hook in setting.hooks):
-            layers = format_layers(layer_of(hook) or 0 for hook in setting.hooks)
-            flags = [flag("layers", int(layers) if layers.isdigit() else layers)]
+            flags = [layers_option(layer_of(hook) or 0 for hook in setting.hooks)]
         else:
             flags = [flag("hooks", ",".join(setting.hooks))]
         flags.append(flag("coefficient", float(f"{setting.coefficient:g}")))

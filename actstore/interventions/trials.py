@@ -150,8 +150,10 @@ def _batched(kind: TrialKind, passages: Sequence[Passage]) -> Iterator[_Errand]:
         more = sum(map(len, passages[index].endings))
         if indices and (scored + more > _BATCH_SCORED or (len(indices) + 1) * passages[index].size > _BATCH_TOKENS):
             yield _Errand(kind, PLAIN, indices, [passages[number] for number in indices])
-            indices, scored = [], 0
-        indices, scored = [*indices, index], scored + more
+            indices = []
+            scored = 0
+        indices.append(index)
+        scored += more
     if indices:
         yield _Errand(kind, PLAIN, indices, [passages[number] for number in indices])
 

@@ -142,7 +142,8 @@ def _block_taps(block: ModuleCall) -> Iterator[tuple[str, Tap]]:
     """Each site's tap, by the end of the hook's name."""
     additions = _additions(block)
     if len(additions) == 1 and len(additions[0][1]) == 2:  # the branches are summed before they are added
-        (attention, mlp), middle = additions[0][1], None
+        (attention, mlp) = additions[0][1]
+        middle = None
     elif len(additions) >= 2 and len(additions[0][1]) == 1:
         middle, (attention,) = additions[0]
         mlp = additions[1][1][0] if len(additions[1][1]) == 1 else Value(())  # a sum is no module's output
@@ -157,8 +158,10 @@ def _block_taps(block: ModuleCall) -> Iterator[tuple[str, Tap]]:
         return  # a block with several attentions has no one attn_out
 
     def tap(call: ModuleCall | None, side: Literal["input", "output"], scale: float = 1.0) -> Tap | None:
-        value = None if call is None else call.input if side == "input" else call.result
-        if call is None or value is None or math.prod(value.shape[:-1]) != math.prod(_TRIAL_SHAPE):
+        if call is None:
+            return None
+        value = call.input if side == "input" else call.result
+        if value is None or math.prod(value.shape[:-1]) != math.prod(_TRIAL_SHAPE):
             return None
         if sum(other.module is call.module for other in block.walk()) > 1:
             return None
@@ -184,7 +187,8 @@ def _additions(block: ModuleCall) -> list[tuple[Value, list[Value]]]:
     """In order, each sum that is the block's stream, with the branches that it adds."""
     if block.input is None or block.result is None:
         return []
-    start, additions = block.input.origin, []
+    start = block.input.origin
+    additions = []
     stream = block.result
     while stream.origin is not start:
         if stream.operation in _ADDING and len(stream.inputs) == 2:

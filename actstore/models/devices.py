@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
-from actstore.errors import UsageError, flag
+from actstore.errors import UsageError, first_line, flag
 from actstore.models.model import Model
 from actstore.rehearsal import before_work
 
@@ -38,7 +38,7 @@ def gpu_fault() -> str | None:
         with warnings.catch_warnings(action="ignore"):  # torch's own, about the same fault
             torch.ones(1, device="cuda").add_(1).item()
     except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         if "no kernel image" not in reason:
             return (
                 f"The GPU cannot run a kernel ({reason:.200}). Check its driver and its free memory with `nvidia-smi`."

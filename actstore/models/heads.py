@@ -10,7 +10,7 @@ from torch import Tensor
 from actstore.errors import UsageError, flag
 from actstore.models.devices import fitting, full_float32
 from actstore.models.model import Model
-from actstore.models.weights import gpt2_weights
+from actstore.models.weights import gpt2_head, gpt2_weights
 
 Head = Callable[[Tensor], Tensor]  # from (rows, width) to (rows, vocabulary)
 
@@ -26,8 +26,8 @@ def load_head(model: Model, device: torch.device) -> Head:
 def _of_gpt2(model: Model, device: torch.device) -> Head:
     """Without transformers, which takes seconds to import."""
     weights = gpt2_weights(model)
-    table = "wte.weight" if model.config.get("tie_word_embeddings", True) else "lm_head.weight"
-    gain, bias, matrix = (weights[name].to(device, torch.float32) for name in ("ln_f.weight", "ln_f.bias", table))
+    stored = (weights["ln_f.weight"], weights["ln_f.bias"], gpt2_head(weights, model.config))
+    gain, bias, matrix = (weight.to(device, torch.float32) for weight in stored)
     epsilon = model.config["layer_norm_epsilon"]
     return lambda rows: torch.nn.functional.layer_norm(rows, gain.shape, gain, bias, epsilon) @ matrix.T
 

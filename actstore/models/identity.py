@@ -53,8 +53,9 @@ def _flat(config: Mapping[str, Any], prefix: str) -> dict[str, str]:
 
 
 def _json(value: object) -> str:
-    whole = isinstance(value, float) and value.is_integer()  # 10000.0 is 10000
-    return json.dumps(int(value) if whole and isinstance(value, float) else value, sort_keys=True, default=str)
+    if isinstance(value, float) and value.is_integer():  # 10000.0 is 10000
+        value = int(value)
+    return json.dumps(value, sort_keys=True, default=str)
 
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:

@@ -18,7 +18,7 @@ from actstore.models.losses import padded_losses
 from actstore.models.model import Model
 from actstore.models.reference import Reference
 from actstore.models.sites import served_hooks
-from actstore.models.tapping import TappedModel
+from actstore.models.tapping import AllTaken, TappedModel
 from actstore.stats import Floats
 
 
@@ -91,10 +91,6 @@ def hooked(bridge: Any, functions: Mapping[str, Callable[[Tensor], Tensor | None
         yield
 
 
-class _AllTaken(Exception):
-    """Ends a forward pass once the deepest hook has been seen."""
-
-
 def run_with_hooks(bridge: Any, tokens: Tensor, hooks: Sequence[str]) -> dict[str, Tensor]:
     """The hooks' values for a batch, shaped as in TransformerLens. Nothing deeper is computed."""
     taken: dict[str, Tensor] = {}
@@ -102,9 +98,9 @@ def run_with_hooks(bridge: Any, tokens: Tensor, hooks: Sequence[str]) -> dict[st
     def take(values: Tensor, hook: Any, name: str) -> None:
         taken[name] = values.clone()  # the model may go on to change it in place
         if len(taken) == len(hooks):
-            raise _AllTaken
+            raise AllTaken
 
-    with contextlib.suppress(_AllTaken), torch.no_grad():
+    with contextlib.suppress(AllTaken), torch.no_grad():
         functions = [(name, functools.partial(take, name=name)) for name in hooks if name != LOSS]
         logits = bridge.run_with_hooks(tokens, fwd_hooks=functions, attention_mask=torch.ones_like(tokens))
         taken[LOSS] = padded_losses(logits, tokens)
@@ -113,7 +109,8 @@ def run_with_hooks(bridge: Any, tokens: Tensor, hooks: Sequence[str]) -> dict[st
 
 def run_alone(model: Model, ids: Sequence[int], hooks: Sequence[str], device: str) -> dict[str, Floats]:
     """The hooks' values for one sequence, without the batch dimension."""
-    bridge = bridge_on(model, chosen := choose_device(device))
+    chosen = choose_device(device)
+    bridge = bridge_on(model, chosen)
     if lacking := [hook for hook in hooks if hook not in bridge.hook_dict]:
         raise UsageError(f"{model.name} has no {lacking[0]} in TransformerLens. Choose another model.")
     tokens = torch.tensor([ids], device=chosen)

@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from actstore.errors import UsageError, listing
+from actstore.models.devices import is_out_of_memory
 from actstore.models.files import tensor_kinds
 from actstore.models.layers.linear import Arithmetic, Linear
 from actstore.models.layers.weights import Embedding, Experts
@@ -37,9 +38,9 @@ def loading(model: Model) -> Iterator[None]:
     try:
         with quietly():
             yield
-    except (UsageError, torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:  # a model's own code can raise anything
+        if isinstance(error, UsageError | MemoryError) or is_out_of_memory(error):
+            raise
         raise model.unusable(error) from error
 
 
@@ -50,9 +51,8 @@ def config_of(model: Model) -> Any:
 def _class_of(model: Model, config: Any, with_head: bool) -> Any:
     """An adapter names its modules as they lie in the class that it was trained on."""
     adapter = model.adapter_config
-    name = (adapter.get("auto_mapping") or {}).get("base_model_class") or _ADAPTED_CLASSES.get(
-        adapter.get("task_type", "")
-    )
+    named = (adapter.get("auto_mapping") or {}).get("base_model_class")
+    name = named or _ADAPTED_CLASSES.get(adapter.get("task_type", ""))
     if name:
         chosen: Any = getattr(transformers, name, None)
         if not (isinstance(chosen, type) and (issubclass(chosen, transformers.PreTrainedModel) or "Auto" in name)):
@@ -186,7 +186,8 @@ def _restore_buffers(model: Model, module: Any) -> None:
 
     with loading(model), init_empty_weights(include_buffers=False):
         twin = type(module)._from_config(config_for(type(module), config_of(model)), dtype=torch.float32)
-    saved, exact = module.state_dict().keys(), dict(twin.named_buffers())
+    saved = module.state_dict().keys()
+    exact = dict(twin.named_buffers())
     for name, buffer in module.named_buffers():
         if buffer.dtype in _HALF.values():
             buffer.data = buffer.float() if name in saved else exact[name]

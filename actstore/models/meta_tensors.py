@@ -30,7 +30,9 @@ class HollowTensors(TorchDispatchMode):
             return args[0]
         if torch.Tag.data_dependent_output in function.tags:
             return function(*args, **kwargs)
-        args, kwargs = trees.tree_map_only(Tensor, lambda x: _on_meta(x), (args, kwargs))
+        args, kwargs = trees.tree_map_only(
+            Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), (args, kwargs)
+        )
         if "device" in kwargs:
             kwargs["device"] = "meta"
         return trees.tree_map_only(Tensor, lambda x: _zeros(x.shape, x.dtype), function(*args, **kwargs))
@@ -38,10 +40,6 @@ class HollowTensors(TorchDispatchMode):
 
 def _is_hollow(value: object) -> bool:
     return isinstance(value, Tensor) and value.untyped_storage().nbytes() <= 16 and value.numel() > _MOST_SOLID_VALUES
-
-
-def _on_meta(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def _zeros(shape: Any, dtype: torch.dtype | None) -> Tensor:

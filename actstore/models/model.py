@@ -16,7 +16,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from actstore.errors import UsageError, flag
+from actstore.errors import UsageError, first_line, flag, message_of
 from actstore.models import files
 from actstore.models.configs import read_configs, rope_switches
 from actstore.models.identity import settings_of, tokenizer_digest
@@ -195,6 +195,10 @@ class Model:
         }
 
     @property
+    def record(self) -> ModelRecord:
+        return ModelRecord(**self.identity)
+
+    @property
     def version(self) -> str:
         """A key for a cache of loaded models, since a folder may be saved over."""
         return json.dumps([self.weights, settings_of(self._settings[0], self.adapter_config)])
@@ -213,11 +217,16 @@ class Model:
 
                 tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).backend_tokenizer
         except Exception as error:  # the library raises nothing narrower
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise UsageError(f"Cannot load the tokenizer of {self.name}: {reason:.300}. Save it again.") from error
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
+
+    @property
+    def known_tokens(self) -> int:
+        """How many tokens both it and its tokenizer have. Some models pad their embeddings with more rows."""
+        return min(self.tokenizer.get_vocab_size(), self.vocabulary_size) if self.tokenizer else self.vocabulary_size
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -260,10 +269,8 @@ class Model:
         return [text[lead:] for text in self.tokenizer.decode_batch(pairs, skip_special_tokens=False)]
 
     def unusable(self, error: Exception) -> UsageError:
-        reason = str(error).partition("\n")[0]
-        return UsageError(
-            f"Cannot load {self.name}: {reason.rstrip('.'):.300}. Check its files, or choose another model."
-        )
+        reason = first_line(error)
+        return UsageError(f"Cannot load {self.name}: {reason:.300}. Check its files, or choose another model.")
 
 
 def find_model(name: str, *, download: bool = True, commit: str | None = None) -> Model:
@@ -285,7 +292,8 @@ def find_model(name: str, *, download: bool = True, commit: str | None = None) -
         )
     if (folder / "config.json").is_file() and files.weight_files(folder):
         return Model(name, folder, folder, folder)
-    base_name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    base_name = config.get("base_model_name_or_path")
+    revision = config.get("revision")
     if not base_name or not isinstance(base_name, str):
         raise UsageError(f"{name} names no base model. Set base_model_name_or_path in its {files.ADAPTER_CONFIG}.")
     try:
@@ -293,7 +301,7 @@ def find_model(name: str, *, download: bool = True, commit: str | None = None) -
         _, base = files.find_folder(f"{base_name}@{revision}" if is_on_hub else base_name, download)
     except UsageError as error:
         where = f"{name} is an adapter for the model that base_model_name_or_path names in its {files.ADAPTER_CONFIG}"
-        raise type(error)(f"{where}. {error.args[0]}") from None
+        raise type(error)(f"{where}. {message_of(error)}") from None
     if not files.weight_files(base):
         raise UsageError(f"{name} is an adapter for another adapter, {base_name}. Merge that one with peft first.")
     return Model(name, folder if _has_tokenizer(folder) else base, base, folder)

@@ -22,9 +22,9 @@ def settled_precision(precision: str, on_gpu: bool) -> Literal["exact", "half", 
 
 def products_for(precision: str, on_gpu: bool) -> Products:
     """Without instructions for bfloat16, `fast` takes what is fastest, since that is also more accurate."""
-    if precision == "fast" and _has_bfloat16(on_gpu):
-        return "bfloat16"
-    return "float16" if settled_precision("auto" if precision == "fast" else precision, on_gpu) == "half" else "float32"
+    if precision == "fast":
+        return "bfloat16" if _has_bfloat16(on_gpu) else products_for("auto", on_gpu)
+    return "float16" if settled_precision(precision, on_gpu) == "half" else "float32"
 
 
 def _has_bfloat16(on_gpu: bool) -> bool:

@@ -102,9 +102,9 @@ class PromptForm:
         return prompt_ids(model, texts, no_bos=True)
 
     def notes(self) -> list[str]:
-        return (
-            [f"Like the vector's texts, the prompts have {' and '.join(self.taken_over)}."] if self.taken_over else []
-        )
+        if not self.taken_over:
+            return []
+        return [f"Like the vector's texts, the prompts have {' and '.join(self.taken_over)}."]
 
 
 def explain_opening(model: Model, no_bos: bool = False, bos: str | None = None) -> str:
@@ -122,7 +122,8 @@ def explain_opening(model: Model, no_bos: bool = False, bos: str | None = None) 
         return "No token was put before the texts, because the model is an encoder whose tokenizer adds none."
     if no_bos:
         return f"No token was put before the texts, because of {flag('no_bos', True)}."
-    first, added = model.bos, _added_by_tokenizer(model)
+    first = model.bos
+    added = _added_by_tokenizer(model)
     if model.config.get("bos_token_id") == first:
         reason = "the BOS token in the model's config.json"
     else:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from actstore.models.devices import is_out_of_memory
+
 _TOLERANCE = 5e-3  # of the length of a row of logits, in float32
 _PADDING = 3
 
@@ -48,8 +50,8 @@ def _steps_right(model: Any, takes: set[str], tokens: Tensor) -> bool:
     try:
         _, cache = next_logits(model, takes, tokens[:, :-1], mask[:, :-1], None)
         logits, _ = next_logits(model, takes, tokens, mask, cache)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # each architecture fails in a way of its own
+    except Exception as error:  # each architecture fails in a way of its own
+        if is_out_of_memory(error):
+            raise
         return False
     return bool(((logits - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all())

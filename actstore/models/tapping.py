@@ -21,7 +21,7 @@ from actstore.models.taps import Change, Tap
 Around = Callable[[Any, Mapping[str, Tensor]], contextlib.AbstractContextManager[None]]
 
 
-class _AllTaken(Exception):
+class AllTaken(Exception):
     """Ends a forward pass once the deepest hook has been seen."""
 
 
@@ -58,7 +58,8 @@ class TappedModel:
 
     def run(self, module: Any, take: Callable[[str, Tensor], None], **inputs: Any) -> Any:
         """Call `whole` or `body`, and hand over a row for each token. The output is computed only for the loss."""
-        left, shape = set(self._taps), inputs["input_ids"].shape
+        left = set(self._taps)
+        shape = inputs["input_ids"].shape
 
         def seen(hook: str, values: Tensor) -> None:
             if hook not in left:
@@ -69,9 +70,9 @@ class TappedModel:
             take(hook, values.flatten(0, -2))
             left.remove(hook)
             if not left and not self.has_loss:
-                raise _AllTaken
+                raise AllTaken
 
-        with contextlib.ExitStack() as handles, contextlib.suppress(_AllTaken):
+        with contextlib.ExitStack() as handles, contextlib.suppress(AllTaken):
             handles.enter_context(self._around(self.whole, inputs))  # first, so that the taps see its changes
             for hook, tap in self._taps.items():
                 handles.enter_context(tap.attach(self.blocks[layer_of(hook) or 0], functools.partial(seen, hook)))

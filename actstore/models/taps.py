@@ -1,7 +1,7 @@
 """Reading or changing a hook's values in a running Hugging Face model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,9 +28,9 @@ class Tap:
             return new if self.scale == 1 else new / self.scale
 
         def first_changed(values: Any) -> Any:
-            return (
-                type(values)([changed(values[0]), *values[1:]]) if isinstance(values, tuple | list) else changed(values)
-            )
+            if isinstance(values, tuple | list):
+                return type(values)([changed(values[0]), *values[1:]])
+            return changed(values)
 
         def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if args:
@@ -44,14 +44,19 @@ class Tap:
         return module.register_forward_hook(lambda module, inputs, output: first_changed(output))
 
 
-@contextmanager
-def returning(module: nn.Module, output: Any) -> Iterator[None]:
+def returning(module: nn.Module, output: Any) -> AbstractContextManager[None]:
     """Within this block the module returns `output` without running. Hooks on the module itself are still called."""
-    own = vars(module).get("forward")
-    vars(module)["forward"] = lambda *args, **kwargs: output
+    return replacing_method(module, "forward", lambda *args, **kwargs: output)
+
+
+@contextmanager
+def replacing_method(module: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Within this block, one object has another method. Afterwards it has its class's, or the one that it was given."""
+    own = vars(module).get(name)
+    vars(module)[name] = method
     try:
         yield
     finally:
-        del vars(module)["forward"]
+        del vars(module)[name]
         if own is not None:
-            vars(module)["forward"] = own
+            vars(module)[name] = own

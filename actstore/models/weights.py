@@ -29,6 +29,10 @@ def gpt2_weights(model: Model) -> dict[str, Tensor]:
     return weights
 
 
+def gpt2_head(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> Tensor:
+    return weights["wte.weight" if config.get("tie_word_embeddings", True) else "lm_head.weight"]
+
+
 def attention_scale(config: Mapping[str, Any], layer: int) -> float:
     """What a GPT-2 multiplies a query's product with a key by."""
     scale: float = (config["n_embd"] // config["n_head"]) ** -0.5 if config["scale_attn_weights"] else 1.0
@@ -44,4 +48,4 @@ def input_embeddings(model: Model) -> Tensor:
 
         shallow, _ = load_lean(model, 0, False, torch.float32, torch.device("cpu"))
         matrix = shallow.get_input_embeddings().weight
-    return matrix[: model.tokenizer.get_vocab_size() if model.tokenizer else None]
+    return matrix[: model.known_tokens]

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actstore.errors import UsageError, flag
+from actstore.errors import UsageError, first_line, flag
 from actstore.hooks import SITES, site_of
 from actstore.options import Layers, Names, split_names
 from actstore.readouts.readout import Readout, Rows
@@ -169,7 +169,7 @@ def _loaded(source: _Source) -> Any:
             else:
                 sae = SAE.from_pretrained(*source.name.split(":", 1))
     except Exception as error:  # each of its loaders fails in a way of its own
-        reason = str(error).partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         raise UsageError(
             f"SAELens cannot load {source.name}: {reason:.300}. Give a folder with cfg.json and "
             "sae_weights.safetensors, or RELEASE:ID from SAELens's list."

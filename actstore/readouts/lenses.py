@@ -85,7 +85,7 @@ def _checkpoint(record: ModelRecord, moved_to: str | None) -> Model:
             f"a new store, with a {flag('model')} that can be loaded."
         )
     model = recorded_model(record, moved_to)
-    if difference := record.difference(ModelRecord(**model.identity)):
+    if difference := record.difference(model.record):
         raise UsageError(f"{model.name} is not the model that gave these rows: {difference}. Restore the model.")
     if model.is_encoder:
         raise UsageError(f"{model.name} is an encoder, so it predicts no next token. Leave out {flag('through')}.")

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actstore.errors import UsageError, flag
+from actstore.errors import UsageError, first_line, flag
 from actstore.hooks import LOSS
-from actstore.models.devices import full_float32
+from actstore.models.devices import full_float32, is_out_of_memory
 from actstore.models.engines.packed import PackedEngine
 from actstore.models.engines.plain import PlainEngine
 from actstore.models.engines.protocol import Engine
@@ -73,9 +73,9 @@ class _Comparison:
         try:
             with tapped.changing_input(poison), traced(tapped.whole) as trace:
                 rows = _rows(engine, [poisoned, *self._cut])
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # each model that cannot be packed fails in a way of its own
+        except Exception as error:  # each model that cannot be packed fails in a way of its own
+            if is_out_of_memory(error):
+                raise
             return None
         # An attention that counts its tokens itself, as Llama 4's does, would go wrong only far into a batch.
         counts_tokens = any(call.module in engine.attended and "arange" in call.operations for call in trace.walk())
@@ -98,9 +98,8 @@ class _Comparison:
             if not is_causal:
                 alone = [_rows(PlainEngine(tapped), [ids]) for ids in self._cut]
                 self._reference.rows = {hook: [rows[hook][0] for rows in alone] for hook in alone[0]}
-                engine = PlainEngine(
-                    tapped, pads=self._reference.agrees(_rows(PlainEngine(tapped, pads=True), self._cut))
-                )
+                may_pad = self._reference.agrees(_rows(PlainEngine(tapped, pads=True), self._cut))
+                engine = PlainEngine(tapped, pads=may_pad)
         speed_up(trace, {})
         return engine
 
@@ -117,10 +116,10 @@ class _Comparison:
                 for hook, some in _rows(engine, [self._cut[index] for index in batch]).items():
                     for index, values in zip(batch, some, strict=True):
                         rows[hook][index] = values
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # whatever a newer transformers, or another GPU, does differently
-            return f"it failed with {type(error).__name__} ({str(error).partition(chr(10))[0]:.120})"
+            if is_out_of_memory(error):
+                raise
+            return f"it failed with {type(error).__name__} ({first_line(error):.120})"
         for hook, tolerance in self._reference.tolerances.items():
             gap = float(self._reference.errors(hook, rows).quantile(0.75))
             if not gap <= max(tolerance, _TUNED_TOLERANCES[self._tapped.dtype]):

@@ -17,7 +17,7 @@ from actstore.models.layers.self_attention import SelfAttention
 from actstore.models.losses import PackedLosses
 from actstore.models.model import GPT2_ACTIVATIONS, Model
 from actstore.models.packing import Packing, prefix_batches
-from actstore.models.weights import attention_scale, gpt2_weights
+from actstore.models.weights import attention_scale, gpt2_head, gpt2_weights
 from actstore.stats import Integers
 
 
@@ -45,9 +45,8 @@ class Gpt2Engine:
             self._embeddings = [weights[f"{name}.weight"].to(device) for name in ("wte", "wpe")]
             self._blocks = [self._block(weights, layer) for layer in range(model.layers if LOSS in hooks else depth)]
             if LOSS in hooks:
-                head = weights["wte.weight" if self._config.get("tie_word_embeddings", True) else "lm_head.weight"]
                 self._final_norm = self._norm(weights, "ln_f")
-                self._head = Linear(head, None, self._arithmetic)
+                self._head = Linear(gpt2_head(weights, self._config), None, self._arithmetic)
                 self._head.speed_up()
         except KeyError as error:
             raise model.unusable(error) from error
@@ -119,7 +118,9 @@ class Gpt2Engine:
         for layer, block in enumerate(self._blocks):
             mixed = block.attention.mixed(block.attention_norm(x))
             if narrows and block is self._blocks[-1]:  # no later attention will look at the other tokens
-                x, mixed, rows = x[nodes], mixed[nodes], None
+                x = x[nodes]
+                mixed = mixed[nodes]
+                rows = None
             yield f"blocks.{layer}.{HEAD_OUTPUTS}", mixed, rows
             update = block.attention.output_layer(mixed)
             yield hook_name(layer, "attn_out"), update, rows

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from actstore.errors import UsageError, flag
 from actstore.models.structure import body_of
+from actstore.models.taps import replacing_method
 
 
 class Positions:
@@ -38,14 +39,11 @@ class Positions:
         ):
             yield
 
-    @contextlib.contextmanager
-    def _told_by_generate(self, model: Any) -> Iterator[None]:
+    def _told_by_generate(self, model: Any) -> contextlib.AbstractContextManager[None]:
         """`generate` may read a prompt in chunks, or with guessed tokens behind it, so only it knows the prompt."""
         if not hasattr(model, "generate"):
-            yield
-            return
+            return contextlib.nullcontext()
         generate = model.generate
-        own = vars(model).get("generate")
 
         @functools.wraps(generate)
         def announced(*args: Any, **kwargs: Any) -> Any:
@@ -59,13 +57,7 @@ class Positions:
             finally:
                 self._is_generating = False
 
-        vars(model)["generate"] = announced
-        try:
-            yield
-        finally:
-            del vars(model)["generate"]
-            if own is not None:
-                vars(model)["generate"] = own
+        return replacing_method(model, "generate", announced)
 
     def _watch(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = next(x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None)

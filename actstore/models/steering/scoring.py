@@ -59,7 +59,9 @@ class _Batch:
     """A row for each passage, padded on the right."""
 
     def __init__(self, passages: Sequence[Passage], device: torch.device) -> None:
-        rows, scored, self.endings = [], [], 0
+        rows = []
+        scored = []
+        self.endings = 0
         for row, passage in enumerate(passages):
             cells = [(token, position, 0) for position, token in enumerate(passage.start)]
             for branch, ending in enumerate(passage.endings, 1):
@@ -75,7 +77,8 @@ class _Batch:
         self.prompt_lengths = torch.tensor([[passage.prompt_length] for passage in passages], device=device)
         self.inputs: dict[str, Tensor] = {"attention_mask": (branches >= 0).long()}
         if any(passage.branches for passage in passages):
-            keys, queries = branches[:, None, None, :], branches[:, None, :, None]
+            keys = branches[:, None, None, :]
+            queries = branches[:, None, :, None]
             visible = ((keys == 0) | (keys == queries)).tril()
             mask = torch.zeros(visible.shape, device=device).masked_fill(~visible, torch.finfo(torch.float32).min)
             self.inputs = {"attention_mask": mask, "position_ids": self.positions}
@@ -126,7 +129,8 @@ class Scorer:
         return np.array([losses, divergences])
 
     def _batches(self, passages: Sequence[Passage]) -> list[_Batch]:
-        apart, device = [one for passage in passages for one in passage.apart()], self._generator.device
+        apart = [one for passage in passages for one in passage.apart()]
+        device = self._generator.device
         if self._generator.depends_on_length(max(one.size for one in apart)):
             return [_Batch([one], device) for one in apart]
         return [_Batch(passages if self._can_branch(passages) else apart, device)]
@@ -160,8 +164,11 @@ class Scorer:
         if not (branching := [passage for passage in passages if passage.branches]):
             return True
         trial = [max(some, key=lambda passage: passage.size) for some in (branching, passages)]
-        trial, device = trial[:1] if trial[0] is trial[1] else trial, self._generator.device
-        return self._agrees(_Batch(trial, device), self._run(_Batch([x for p in trial for x in p.apart()], device)))
+        if trial[0] is trial[1]:
+            trial.pop()
+        device = self._generator.device
+        apart = [one for passage in trial for one in passage.apart()]
+        return self._agrees(_Batch(trial, device), self._run(_Batch(apart, device)))
 
     def _skippable(self, intervention: Intervention) -> int:
         """The number of blocks that it leaves as they are, or 0 if later blocks need more than their output."""
