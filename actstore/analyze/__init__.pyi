@@ -42,6 +42,7 @@ from .subjects import (
     analysed as analysed,
     at_hooks_of as at_hooks_of,
     frame as frame,
+    numbered as numbered,
     pooled as pooled,
     side_by_side as side_by_side,
     unlike_rows as unlike_rows,

@@ -10,13 +10,12 @@ from pydantic import Field
 from actstore.analyze.eigen import principal_axes
 from actstore.analyze.provenance import selection_of
 from actstore.analyze.scan import MOMENTS, SUM, UNIT_SUM, Measure, scan
-from actstore.analyze.subjects import analysed, at_hooks_of, single_selection, through_like
+from actstore.analyze.subjects import analysed, at_hooks_of, single_selection, taken_like
 from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks
 from actstore.models import Model, recorded_model
 from actstore.notes import note
 from actstore.options import Address, Location, Workers, checked
-from actstore.records import ModelRecord
 from actstore.runtime import Executor
 from actstore.stats import Floats, Moments, Sum, shrunk
 from actstore.store import Selection, Selections, as_list, open_store, store_of
@@ -36,7 +35,6 @@ Component = Annotated[
     int, Field(ge=0, le=1_000_000, description="With --method pca, which component to take. The first is 0.")
 ]
 
-_PICKING = {"last": "last tokens", "max": "the largest values of each text"}
 _LENGTH_SUM = Measure(
     Sum,
     lambda block: Sum.of(np.linalg.norm(block.rows, axis=1, keepdims=True)),
@@ -69,7 +67,7 @@ def feature_vector(
     """
     feature = single_selection(dataset)
     baselines = [] if baseline in (None, [], ()) else as_list(baseline)
-    alike = [_taken_like(feature, through_like(feature, one)) for one in baselines]
+    alike = [taken_like(feature, one, for_means=True) for one in baselines]
     selections = [feature, *at_hooks_of(feature, analysed(alike) if alike else [])]
     if component and method != "pca":
         raise UsageError(
@@ -91,7 +89,6 @@ def feature_vector(
     lengths = [{hook: units.lengths / total.count for hook, (total, units) in by_hook.items()} for by_hook in sums]
     if feature.view.minus:  # those are of differences, so the model's own rows are measured when they are needed
         means = {}
-        lengths = [{} for _ in sums]
     first = totals[feature.hooks[0]]
     terms = tuple(map(term_of, selections, _weights(first), [total.count for total in first], lengths))
     model = feature.model
@@ -114,39 +111,6 @@ def _weights(totals: Sequence[Sum]) -> list[float]:
     return [1.0, *(-total.count / baseline_rows for total in totals[1:])]
 
 
-def _taken_like(feature: Selection, baseline: Selection) -> Selection:
-    """Rows that are taken in different ways differ whatever their texts say, and that would become the vector."""
-    wanted: dict[str, Any] = {}
-    if feature.view.center_rows:
-        wanted["center_rows"] = True
-    if baseline.per_token and feature.pooling in _PICKING:
-        wanted["pool"] = feature.pooling
-    if baseline.record.per_token and feature.includes_first:
-        wanted["keep_first"] = True
-    if baseline.record.per_token and feature.view.keep_massive:
-        wanted["keep_massive"] = True
-    if wanted and baseline.record.has_rows:
-        baseline = baseline.select(**wanted, name=baseline.name)
-    ours = _way(feature)
-    theirs = _way(baseline)
-    if ours != theirs and "pooled" not in (feature.record.pooling, baseline.record.pooling):
-        raise UsageError(
-            f"The rows of {feature.name} are {ours}, and those of its baseline {baseline.name} are {theirs}. That "
-            "would set them apart whatever their texts say. Select both in the same way, or extract them with the "
-            f"same {flag('keep')}."
-        )
-    return baseline
-
-
-def _way(selection: Selection) -> str:
-    """A text's mean stands for all its tokens, so the two can be compared."""
-    all_tokens = f"all tokens, {'with' if selection.includes_first else 'without'} position 0"
-    rows = _PICKING.get(selection.pooling or "", all_tokens)
-    if selection.view.keep_massive and not selection.includes_first and selection.pooling != "last":
-        rows += ", with massive rows"
-    return f"{rows}, centred" if selection.view.center_rows else rows
-
-
 def whitened(difference: Floats, moments: Sequence[Moments]) -> Floats:
     """S⁻¹ times a difference of means, at its length. The first moments are the feature's, and the rest a baseline's.
 
@@ -165,7 +129,8 @@ def whitened(difference: Floats, moments: Sequence[Moments]) -> Floats:
 def _components(
     name: str, moments: Mapping[str, Moments], component: int, differences: Mapping[str, Floats] | None
 ) -> dict[str, Floats]:
-    directions, ranks = {}, {}
+    directions = {}
+    ranks = {}
     for hook, some in moments.items():
         axes = principal_axes(some, subtract_mean=True, most=component + 1)
         if component < len(axes):
@@ -185,6 +150,8 @@ def _components(
 
 def term_of(selection: Selection, weight: float, rows: int, lengths: Mapping[str, float]) -> dict[str, Any]:
     """What a vector records of a selection. `lengths` is its rows' mean length at each hook, or NaN."""
+    if selection.view.minus:  # steering needs the lengths of the model's own rows, and not of differences
+        lengths = {}
     records = [dataset.record for dataset in selection.union.datasets]
     settings = [{**record.settings, "keep": record.keep} for record in records]
     return {
@@ -253,5 +220,5 @@ def model_of(vector: Vector, model: object = None) -> Model:
             f"with {flag('model')}."
         )
     checkpoint = recorded_model(vector.model, model)
-    vector._require_model(ModelRecord(**checkpoint.identity))
+    vector._require_model(checkpoint.record)
     return checkpoint

@@ -1,8 +1,9 @@
 """What analyses share: how they line selections up, and how a result says where it was taken."""
 
 import dataclasses
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast, get_args
 
 import pandas as pd
@@ -14,16 +15,30 @@ from actstore.vectors import Pool
 
 PLACE = ("model", "site", "layer", "depth")  # in every result; people read them off the hook's name
 
+_ROWS = {
+    None: "all tokens",
+    "last": "last tokens",
+    "mean": "means of tokens",
+    "max": "maxima of tokens",
+    "pooled": "pooled in an unknown way",
+}
+
 
 def analysed(selections: Selections) -> list[Selection]:
     """The selections as analyses see them, each under a name of its own."""
+    given = as_list(selections)
+    names = numbered(selection.name for selection in given)
+    return [dataclasses.replace(one.as_analysed(), name=name) for one, name in zip(given, names, strict=True)]
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """Return the names with a number behind each repeat, as in 'web (2)'."""
     seen: Counter[str] = Counter()
-    named = []
-    for selection in as_list(selections):
-        seen[selection.name] += 1
-        suffix = f" ({seen[selection.name]})" if seen[selection.name] > 1 else ""
-        named.append(dataclasses.replace(selection.as_analysed(), name=selection.name + suffix))
-    return named
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return distinct
 
 
 def single_selection(selection: Selection) -> Selection:
@@ -44,62 +59,80 @@ def pooled(selections: Sequence[Selection], default: Pool) -> list[Selection]:
     return [s.select(pool=pool) if s.per_token else s for s in selections]
 
 
-def through_like(leader: Selection, other: Selection) -> Selection:
-    """The other selection through the leader's readout, unless it has one of its own."""
-    if leader.readout is None or other.readout is not None:
-        return other
-    return other.select(hooks=leader.hooks, through=leader.readout)
+def taken_like(leader: Selection, other: Selection, *, for_means: bool = False) -> Selection:
+    """Return the other selection with its rows made as the leader's are, or refuse if they cannot be.
 
-
-def taken_like(leader: Selection, other: Selection) -> Selection:
-    """The other selection with its rows made as the leader's are. Otherwise they would differ whatever the texts."""
-    other = through_like(leader, other)
-    if other.per_token and leader.pooling in get_args(Pool):
-        other = other.select(pool=cast(Pool, leader.pooling), per=leader.view.per)
-    if leader.view.center_rows:
-        other = other.select(center_rows=True)
-    ways: dict[str, Callable[[Selection], object]] = {
-        "pool": lambda one: one.pooling,
-        "per": lambda one: one.view.per,
-        "center_rows": lambda one: one.view.center_rows,
-        "through": lambda one: one.view.through,
-        "minus": lambda one: bool(one.view.minus),
-    }
-    for option, way in ways.items():
-        if way(leader) != way(other):
-            raise UsageError(
-                f"The rows of {leader.name} and {other.name} are made in different ways, so they would differ whatever "
-                f"their texts. Select both with the same {flag(option)}."
-            )
+    Args:
+        for_means: Only the means of the two are compared, and a text's mean stands for all its tokens.
+    """
+    if leader.readout is not None and other.readout is None:
+        other = other.select(hooks=leader.hooks, through=leader.readout)
+    wanted: dict[str, Any] = {"center_rows": leader.view.center_rows}
+    if other.record.per_token:
+        wanted |= {"keep_first": leader.includes_first, "keep_massive": leader.view.keep_massive}
+    pooling, per = _pooling(leader, for_means)
+    if other.per_token and pooling in get_args(Pool):
+        wanted |= {"pool": pooling, "per": per}
+    if other.record.has_rows and any(wanted.values()):
+        other = other.select(**wanted)
+    if not _are_alike(leader, other, for_means):
+        raise UsageError(
+            f"The rows of {leader.name} are {_way(leader, for_means)}, and those of {other.name} are "
+            f"{_way(other, for_means)}. That would set them apart whatever their texts say. Select both in the same "
+            f"way, or extract them with the same {flag('keep')}."
+        )
     return other
 
 
 def unlike_rows(selections: Sequence[Selection]) -> list[str]:
-    """A note if their rows are taken in different ways, which sets them apart whatever their texts say."""
-
-    def way(selection: Selection) -> str:
-        if selection.pooling == "last":
-            rows = "last tokens"
-        else:
-            tokens = "maxima of tokens" if selection.pooling == "max" else "all tokens"
-            rows = f"{tokens}, {'with' if selection.includes_first else 'without'} position 0"
-        return f"{rows}, centred" if selection.view.center_rows else rows
-
-    ways = {way(s): s.name for s in selections if s.record.pooling != "pooled"}
-    if len(ways) < 2:
+    """Return a note if their rows are taken in different ways, which sets them apart whatever their texts say."""
+    if all(_are_alike(one, other, for_means=True) for one, other in itertools.combinations(selections, 2)):
         return []
-    each = "; ".join(f"{name}: {how}" for how, name in ways.items())
+    ways = {_way(selection, for_means=True): selection.name for selection in selections}
+    each = "; ".join(f"{name}: {way}" for way, name in ways.items())
     return [
         f"The datasets' rows are taken in different ways ({each}). That can matter more than the differences between "
         "their texts, so select them in the same way."
     ]
 
 
+def _are_alike(one: Selection, other: Selection, for_means: bool) -> bool:
+    if for_means and "pooled" in (one.pooling, other.pooling):  # imported rows, whose tokens nobody knows
+        return _changes(one) == _changes(other)
+    return _way(one, for_means) == _way(other, for_means)
+
+
+def _way(selection: Selection, for_means: bool) -> str:
+    """Return in words how its rows are made. Rows are comparable if these words are the same."""
+    pooling, per = _pooling(selection, for_means)
+    words = [_ROWS[pooling] if per is None else f"{_ROWS[pooling]} for each {per}"]
+    if pooling not in ("last", "pooled"):
+        words.append("with position 0" if selection.includes_first else "without position 0")
+        if selection.view.keep_massive and not selection.includes_first:
+            words.append("with massive rows")
+    return ", ".join([*words, *_changes(selection)])
+
+
+def _pooling(selection: Selection, for_means: bool) -> tuple[str | None, str | None]:
+    """Return its `pool` and its `per`, as far as they matter."""
+    if for_means:
+        return None if selection.pooling == "mean" else selection.pooling, None
+    return selection.pooling, selection.view.per
+
+
+def _changes(selection: Selection) -> list[str]:
+    """Return in words what is done to the values of each row."""
+    view = selection.view
+    steps = {"centred": view.center_rows, f"through {view.through}": view.through, "minus another dataset": view.minus}
+    return [words for words, is_done in steps.items() if is_done]
+
+
 def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selection]:
     """The others at the leader's hooks, and by its names for them. Each must have them all, of the same model."""
     aligned = []
     for other in others:
-        ours, theirs = leader.model, other.model
+        ours = leader.model
+        theirs = other.model
         if not ours.is_same(theirs):
             raise UsageError(
                 f"{leader.name} was extracted with {ours.name}, and {other.name} with {theirs.name}. Use datasets of "

@@ -61,7 +61,8 @@ def _side(table: pd.DataFrame) -> float:
 
 def heatmap(table: pd.DataFrame) -> Figure:
     """The weights; or if the scores were split, a row for each head: its scores and their four terms."""
-    heads, side = _heads(table), _side(table)
+    heads = _heads(table)
+    side = _side(table)
     if "score" not in table:
         figure, axes = panels(len(heads), (side + 0.3, side), 3)
         for one, (title, rows) in zip(axes, heads.items(), strict=True):
@@ -73,7 +74,8 @@ def heatmap(table: pd.DataFrame) -> Figure:
     figure = Figure((side * len(values), side * len(heads)), layout="constrained")
     for row, (title, rows) in zip(figure.subplots(len(heads), len(values), squeeze=False), heads.items(), strict=True):
         # The softmax ignores what a query adds to all its keys, which would drown the pattern.
-        matrices = [(matrix := _matrix(rows, value)) - np.nanmean(matrix, axis=1, keepdims=True) for value in values]
+        matrices = [_matrix(rows, value) for value in values]
+        matrices = [matrix - np.nanmean(matrix, axis=1, keepdims=True) for matrix in matrices]
         limit = np.nanquantile(np.abs(matrices), 0.995) or 1
         for one, value, matrix in zip(row, values, matrices, strict=True):
             image = one.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
@@ -86,7 +88,8 @@ def lines(table: pd.DataFrame) -> Figure:
     heads = _heads(table)
     figure, axes = panels(len(heads), (2.6, _side(table)))
     for one, (title, rows) in zip(axes, heads.items(), strict=True):
-        tokens, strong = _tokens(rows), rows[rows["weight"] > _FAINTEST]
+        tokens = _tokens(rows)
+        strong = rows[rows["weight"] > _FAINTEST]
         segments = [[(0, query), (1, key)] for query, key in zip(strong["query"], strong["key"], strict=True)]
         one.add_collection(LineCollection(segments, colors=COLORS[0], alpha=strong["weight"].clip(0, 1).to_numpy()))
         one.set(title=title, xlim=(0, 1), ylim=(len(tokens) - 0.5, -0.5))

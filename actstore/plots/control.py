@@ -8,7 +8,7 @@ from matplotlib.ticker import LogFormatter
 
 from actstore.hooks import describe_hooks, head_of
 from actstore.plots.curves import series_names, series_title
-from actstore.plots.style import Figure, legend, panels, series_style, short
+from actstore.plots.style import Figure, legend, panels, series_style
 
 _LABELS = {
     "preference_change": "Preference change",
@@ -45,9 +45,8 @@ def sweep(table: pd.DataFrame) -> Figure:
 
 def _place(joined: str) -> str:
     hooks = joined.split(",")
-    if len(hooks) == 1:
-        return short(joined)
-    return f"{len(hooks)} heads" if all(head_of(hook) is not None for hook in hooks) else describe_hooks(hooks)
+    are_heads = len(hooks) > 1 and all(head_of(hook) is not None for hook in hooks)
+    return f"{len(hooks)} heads" if are_heads else describe_hooks(hooks)
 
 
 def _draw_sweep(axes: Axes, table: pd.DataFrame, x: str, y: str) -> dict[str, Artist]:

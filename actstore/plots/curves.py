@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from actstore.analyze import unnumbered
+from actstore.hooks import head_of
 from actstore.plots.style import Figure, label_axes, legend, ordered_color, panels, series_style, short, text
 
 _NAMING = ("source", "model", "dataset", "fit", "test", "vector")
@@ -18,10 +19,14 @@ def _varying(table: pd.DataFrame, more: Sequence[str]) -> list[str]:
     return [name for name in (*_NAMING, *more) if name in table and table[name].nunique() > 1]
 
 
+def _with_plain_names(table: pd.DataFrame) -> pd.DataFrame:
+    has_models = "dataset" in table and table["model"].nunique() > 1
+    return table.assign(dataset=unnumbered(table)) if has_models else table
+
+
 def series_names(table: pd.DataFrame, more: Sequence[str] = ()) -> pd.Series:
     """The label of each row's line: its values in those naming columns, and those of `more`, that vary."""
-    if "dataset" in table and table["model"].nunique() > 1:
-        table = table.assign(dataset=unnumbered(table))
+    table = _with_plain_names(table)
     prefixes = {"fit": "fit: ", "k": "k = "}
     parts = [prefixes.get(name, "") + table[name].astype(str) for name in _varying(table, more)]
     if not parts:
@@ -31,8 +36,7 @@ def series_names(table: pd.DataFrame, more: Sequence[str] = ()) -> pd.Series:
 
 def series_title(table: pd.DataFrame, more: Sequence[str] = ()) -> str:
     """The title of a legend of `series_names`."""
-    if "dataset" in table and table["model"].nunique() > 1:
-        table = table.assign(dataset=unnumbered(table))
+    table = _with_plain_names(table)
     words = {"source": "result", "fit": "fitted dataset", "k": "components", "stream": "site", "place": "hook"}
     return ", ".join(words.get(name, name) for name in _varying(table, more) or ["dataset"]).capitalize()
 
@@ -47,13 +51,19 @@ def along_layers(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     return table.assign(x=table["layer"].mask(opens, -1).astype(int), stream=stream), "Layer"
 
 
+def _layer_tick(x: float, _: object) -> str:
+    if x == -1:
+        return "in"
+    return f"{x:g}" if x >= 0 else ""
+
+
 def mark_layers(axes: Axes, label: str) -> None:
     if label == "Layer":
         axes.xaxis.set_major_locator(MaxNLocator(14 if axes.bbox.width > 330 else 7, integer=True, min_n_ticks=1))
         low, high = axes.get_xlim()
         if low < -1 and high < 16:  # in a deeper model, the input's label would run into block 0's
             axes.set_xticks([-1, *(x for x in axes.get_xticks() if 0 <= x <= high)])
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "in" if x == -1 else f"{x:g}" if x >= 0 else ""))
+        axes.xaxis.set_major_formatter(FuncFormatter(_layer_tick))
     axes.grid(alpha=0.25)
 
 
@@ -63,7 +73,8 @@ def draw_by_site(axes: Axes, table: pd.DataFrame, value: str) -> tuple[dict[str,
     Returns the lines by name, and the title of their legend.
     """
     table, label = along_layers(table)
-    names, lines = series_names(table, ["stream"]), {}
+    names = series_names(table, ["stream"])
+    lines = {}
     for index, (name, line) in enumerate(table.sort_values("x", kind="stable").groupby(names, sort=False)):
         (lines[name],) = axes.plot(line["x"], line[value], **series_style(index))
         if f"{value}_low" in line:
@@ -77,11 +88,14 @@ def draw_by_site(axes: Axes, table: pd.DataFrame, value: str) -> tuple[dict[str,
 def by_layer(table: pd.DataFrame, value: str, label: str, more: Sequence[str] = ()) -> Figure:
     """A panel for each site, or if there is one series, a line for each site."""
     table, x_label = along_layers(table)
-    names, panel, heading = series_names(table, more), table["stream"], series_title(table, more)
+    names = series_names(table, more)
+    panel = table["stream"]
+    heading = series_title(table, more)
     if names.nunique() == 1:
         names, panel, heading = panel, names, "Site"
     figure, axes = panels(panel.nunique(), (3.3, 2.5), 3, sharey=True)
-    order, lines = list(names.unique()), {}
+    order = list(names.unique())
+    lines = {}
     for one, (title, rows) in zip(axes, table.groupby(panel, sort=False), strict=True):
         for name, line in rows.sort_values("x").groupby(names, sort=False):
             (lines[name],) = one.plot(line["x"], line[value], **series_style(order.index(name)))
@@ -111,10 +125,12 @@ def _by_hook(table: pd.DataFrame, x: str, y: str, labels: tuple[str, str], **sca
     by_series = (names.nunique() == 1 and table["hook"].nunique() > 1) or table["model"].nunique() > 1
     hooks = table["hook"].map(short)
     if table["model"].nunique() > 1:
-        hooks = table["site"] + table["depth"].map(" at depth {:.2f}".format)
+        heads = table["hook"].map(lambda hook: "" if head_of(hook) is None else f" head {head_of(hook)}")
+        hooks = table["site"] + heads + table["depth"].map(" at depth {:.2f}".format)
     panel, names = (names.map(text), hooks) if by_series else (hooks, names)
     ranked = names[table["depth"].sort_values(kind="stable").index] if by_series else names
-    order, lines = list(ranked.unique()), {}
+    order = list(ranked.unique())
+    lines = {}
     figure, axes = panels(panel.nunique(), (2.8, 2.3), sharex=True, sharey=by_series, subplot_kw=scales)
     in_order = table if by_series else table.sort_values("depth", kind="stable")
     for one, (title, rows) in zip(axes, in_order.groupby(panel, sort=False), strict=True):
@@ -162,7 +178,7 @@ def reconstruction_by_k(table: pd.DataFrame) -> Figure:
 
 
 def reconstruction(table: pd.DataFrame) -> Figure:
-    over_k = table["k"].nunique() > 3 or table["hook"].nunique() == 1 < table["k"].nunique()
+    over_k = table["k"].nunique() > 3 or (table["hook"].nunique() == 1 and table["k"].nunique() > 1)
     return reconstruction_by_k(table) if over_k else reconstruction_by_layer(table)
 
 

@@ -1,9 +1,9 @@
 """Labels for results that are drawn together, from what differs between the calls that made them."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from actstore.analyze import numbered
 from actstore.results import Result
 
 # These say where work ran, or what a figure shows already.
@@ -34,7 +34,7 @@ def labels_of(results: Sequence[Result], fallbacks: Sequence[Sequence[str]] = ()
     for labels in attempts:
         if all(labels) and len(set(labels)) == len(labels):
             return list(labels)
-    return _numbered([label or _subject(one) for label, one in zip(worded(strong), facts, strict=True)])
+    return numbered(label or _subject(one) for label, one in zip(worded(strong), facts, strict=True))
 
 
 def _facts(result: Result) -> dict[str, Any]:
@@ -73,15 +73,5 @@ def _text(value: Any) -> str:
 
 
 def _subject(facts: dict[str, Any]) -> str:
-    return next(
-        (_word(name, facts[name]) for name in ("datasets", "dataset", "vector", "model") if name in facts), "table"
-    )
-
-
-def _numbered(labels: Sequence[str]) -> list[str]:
-    seen = Counter[str]()
-    numbered = []
-    for label in labels:
-        seen[label] += 1
-        numbered.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
-    return numbered
+    subjects = (_word(name, facts[name]) for name in ("datasets", "dataset", "vector", "model") if name in facts)
+    return next(subjects, "table")

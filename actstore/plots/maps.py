@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
+from actstore.hooks import describe_hooks
 from actstore.plots.colorings import MOST_CLASSES, Coloring, as_text, is_numbers
 from actstore.plots.planes import passages_of, plane
-from actstore.plots.style import Figure, label_axes, legend, panels, series_style, short, text
+from actstore.plots.style import Figure, label_axes, legend, panels, series_style, text
 
 _NO_VALUE = {"color": "#b9c0c8", "marker": "X"}
 _FAINT = {"color": "#d5dae0", "marker": "o"}
@@ -22,7 +23,7 @@ def _maps(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Each map by its title. Maps of several results lie in planes of their own."""
     keys = [name for name in ("source", "model") if name in table and table[name].nunique() > 1]
     return {
-        ", ".join([*map(str, key[:-1]), short(key[-1]).replace(r"\$", "$")]): rows
+        ", ".join([*map(str, key[:-1]), describe_hooks([key[-1]])]): rows
         for key, rows in table.groupby([*keys, "hook"], sort=False)
     }
 
@@ -58,16 +59,23 @@ def _with_few_classes(column: pd.Series) -> pd.Series:
     return named.where(named.isna() | named.isin(named.value_counts().index[: MOST_CLASSES - 1]), _OTHERS)
 
 
+def _style(code: int, name: str | None) -> dict[str, Any]:
+    if code < 0:
+        return _NO_VALUE
+    return _FAINT if name == _OTHERS else series_style(code)
+
+
 def _scatter(table: pd.DataFrame) -> tuple[Figure, list[Axes]]:
     coloring = Coloring.of(color_name(table), _with_few_classes(table["color" if "color" in table else "dataset"]))
     names = dict(enumerate(coloring.classes or []))
     scale = ScalarMappable(Normalize(coloring.low, coloring.high), "viridis")
-    maps, dots = _maps(table.assign(code=coloring.codes, color=coloring.values)), {}
+    maps = _maps(table.assign(code=coloring.codes, color=coloring.values))
+    dots = {}
     figure, axes = panels(len(maps), (2.6, 2.6))
     for one, (title, rows) in zip(axes, maps.items(), strict=True):
         size = float(np.clip(3000 / len(rows), 3, 24))
         for code, some in rows.groupby("code"):
-            style = _NO_VALUE if code < 0 else _FAINT if names.get(code) == _OTHERS else series_style(code)
+            style = _style(code, names.get(code))
             color = scale.to_rgba(some["color"].to_numpy(float)) if coloring.values and code == 0 else style["color"]
             options: dict[str, Any] = {
                 "marker": style["marker"],

@@ -1,5 +1,6 @@
 """What all figures share: the look, the panels, and labels that stay text."""
 
+import functools
 import io
 import math
 import warnings
@@ -12,7 +13,7 @@ import matplotlib as mpl
 import matplotlib.figure
 from matplotlib.axes import Axes
 
-from actstore.hooks import layer_of, site_of
+from actstore.hooks import describe_hooks
 from actstore.plots.colorings import COLORS
 from actstore.printing import harmless
 
@@ -77,7 +78,8 @@ def text(value: object, most: int = 48) -> str:
 
 
 def short(hook: str) -> str:
-    return text(hook) if layer_of(hook) is None else f"{text(site_of(hook))} {layer_of(hook)}"
+    """Return a hook as a label, such as 'resid_post 6' or 'attn.z 3 head 5'."""
+    return text(describe_hooks([hook]))
 
 
 def panels(
@@ -111,18 +113,15 @@ def legend(figure: Figure, handles: Iterable[Any], labels: Sequence[object], tit
     shown = [text(label) for label in labels[:_MOST_IN_A_LEGEND]]
     if len(labels) > len(shown):
         title = f"{title} ({len(shown)} of {len(labels):,})"
+    add = functools.partial(figure.legend, list(handles)[: len(shown)], shown, title=text(title))
     if _is_narrow.get():
         columns = max(1, min(3, 44 // (max(map(len, shown), default=0) + 7)))
-        made = figure.legend(
-            list(handles)[: len(shown)], shown, loc="outside upper center", title=text(title), ncols=columns
-        )
-        figure.set_figheight(figure.get_figheight() + made.get_window_extent().height / figure.dpi)
-        return
-    columns = math.ceil(len(shown) * 0.2 / (figure.get_figheight() - 0.5))
-    made = figure.legend(
-        list(handles)[: len(shown)], shown, loc="outside right center", title=text(title), ncols=columns
-    )
-    figure.set_figwidth(figure.get_figwidth() + made.get_window_extent().width / figure.dpi)
+        extent = add(loc="outside upper center", ncols=columns).get_window_extent()
+        figure.set_figheight(figure.get_figheight() + extent.height / figure.dpi)
+    else:
+        columns = math.ceil(len(shown) * 0.2 / (figure.get_figheight() - 0.5))
+        extent = add(loc="outside right center", ncols=columns).get_window_extent()
+        figure.set_figwidth(figure.get_figwidth() + extent.width / figure.dpi)
 
 
 def label_axes(figure: Figure, axes: Sequence[Axes], x: str, y: str) -> None:

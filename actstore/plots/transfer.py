@@ -32,7 +32,9 @@ def _sides(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
 
 def matrix(table: pd.DataFrame) -> Figure:
     """A panel for each hook, on one scale. Of many hooks, it shows those that do best on average."""
-    value = "r2" if "r2" in table else "accuracy" if "majority" in table else "auc"
+    value = "accuracy" if "majority" in table else "auc"
+    if "r2" in table:
+        value = "r2"
     cells = _cells(table, value)
     means = cells.groupby("hook", sort=False)["value"].mean().fillna(-np.inf)
     hooks = means.index[means.index.isin(means.nlargest(_MOST_PANELS).index)]

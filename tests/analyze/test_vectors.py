@@ -126,7 +126,7 @@ def test_a_baseline_is_read_like_its_dataset(store, view):
 @pytest.mark.parametrize("keep", ["mean", "stats"])
 def test_last_tokens_are_not_set_against_a_baseline_that_has_lost_them(store, stories, tiny, keep):
     ax.extract_activations(store.location, stories, name="kept", model=tiny, keep=keep)
-    with pytest.raises(ax.ActstoreError, match="are last tokens, and those of its baseline kept are all tokens"):
+    with pytest.raises(ax.ActstoreError, match="are last tokens, and those of kept are all tokens"):
         analyze.feature_vector(store["stories"].select(pool="last"), baseline=store["kept"])
 
 
