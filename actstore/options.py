@@ -103,6 +103,11 @@ class Option:
         return Sequence in self.types
 
     @property
+    def is_pair(self) -> bool:
+        """Whether its value is a store and a dataset in it."""
+        return tuple in self.origins
+
+    @property
     def is_path(self) -> bool:
         return PATH in _leaves(self.annotation)
 

@@ -19,24 +19,8 @@ Add a filter in brackets to use only some of its rows: "stories[genre = 'fantasy
 
 For a tour, run `actstore demo`. For a command's options and examples, run `actstore COMMAND --help`.
 """
-# As a rule an option's last value wins. With these, whoever gives two means both.
-_ONCE = (
-    "dataset",
-    "other",
-    "fit",
-    "test",
-    "against",
-    "unlike",
-    "through",
-    "per",
-    "reference",
-    "feature",
-    "along",
-    "positive",
-    "label",
-    "group",
-    "by",
-)
+# As a rule an option's last value wins. But whoever gives two of these, or two datasets or vectors, means both.
+_ONCE = ("through", "per", "positive", "label", "group", "by")
 
 
 def program() -> click.Group:
@@ -85,14 +69,16 @@ class _WithExamples(click.Command):
 
 
 def _click_command(command: Command) -> click.Command:
+    once = {*command.objects, *_ONCE}
+
     @click.pass_context
     def call(ctx: click.Context, /, json: bool = False, **values: Any) -> None:
         given = {name for name in values if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT}
-        result = command.run({name: _plain(command.options[name], values[name]) for name in given})
+        result = command.run({name: _plain(command.options[name], values[name], name in once) for name in given})
         show(result, as_json=json)
         ctx.exit(int(result.failed))
 
-    parameters = [_parameter(option) for option in command.options.values()]
+    parameters = [_parameter(option, name in once) for name, option in command.options.items()]
     if not command.serves:
         parameters.append(click.Option(["--json"], is_flag=True, help="Print the table as a JSON list of records."))
     arguments = [f"{option.flag}: {option.help}" for option in command.options.values() if option.positional]
@@ -106,10 +92,10 @@ def _click_command(command: Command) -> click.Command:
     )
 
 
-def _plain(option: Option, value: Any) -> Any:
+def _plain(option: Option, value: Any, once: bool) -> Any:
     if option.name == "where":
         return " AND ".join(f"({where})" for where in value) if len(value) > 1 else value[0]
-    if option.name in _ONCE and not option.positional and not option.repeats:
+    if once and not option.positional and not option.repeats:
         if len(value) > 1:
             raise click.UsageError(f"{option.flag} takes one value, but it was given {len(value)} times.")
         return value[0]
@@ -118,12 +104,13 @@ def _plain(option: Option, value: Any) -> Any:
     return value
 
 
-def _parameter(option: Option) -> click.Parameter:
+def _parameter(option: Option, once: bool) -> click.Parameter:
     """Values stay text, but for flags: the command checks and converts them, as it does for a job file."""
     choices = [
         choice for kind in option.types if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)
     ]
-    kind = click.Choice(choices) if choices else click.Path() if option.is_path else click.STRING
+    text = click.Path() if option.is_path else click.STRING
+    kind = click.Choice(choices) if choices else text
     if option.positional:
         return click.Argument([option.name], type=kind, required=option.required, nargs=-1 if option.repeats else 1)
     flags = [option.name, option.flag]
@@ -131,14 +118,13 @@ def _parameter(option: Option) -> click.Parameter:
         flags.append("-o")
     if bool in option.types:
         return click.Option(flags, is_flag=True, help=option.help)
-    is_pair = tuple in option.origins
     return click.Option(
         flags,
         type=kind,
         required=option.required,
-        multiple=option.repeats or option.name in ("where", *_ONCE),
-        nargs=2 if is_pair else 1,
-        metavar=None if choices else "STORE DATASET" if is_pair else _metavar(option),
+        multiple=option.repeats or once or option.name == "where",
+        nargs=2 if option.is_pair else 1,
+        metavar=None if choices else _metavar(option),
         help=" ".join(filter(None, [option.help, _default(option), option.bounds])),
     )
 
@@ -150,6 +136,10 @@ def _default(option: Option) -> str:
 
 
 def _metavar(option: Option) -> str:
+    if option.is_pair:
+        return "STORE DATASET"
     if option.is_path:
         return "PATH"
-    return "TEXT" if str in option.types else "NUMBER" if float in option.types else "N"
+    if str in option.types:
+        return "TEXT"
+    return "NUMBER" if float in option.types else "N"

@@ -43,7 +43,7 @@ class Command:
     figures: tuple[str, ...] = ()  # if it has several; the first is the default
     suffixes: tuple[str, ...] = TABLE_SUFFIXES  # of -o
     serves: bool = False  # it runs until it is stopped, and gives no table
-    selects_by: tuple[str, ...] | None = None  # the options of a selection that it can use, if not all
+    only_where: str | None = None  # the help of --where, if it takes no other option of a selection
     also_reads: str | None = None  # MODULE:FUNCTION, which lists the paths that it uses besides those in its values
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class Command:
         if not (self._has_store and takes_dataset):
             return {}
         offered = {name: option for name, option in options_of(Selection.select).items() if name != "name"}
-        return offered if self.selects_by is None else {name: offered[name] for name in self.selects_by}
+        return {"where": dataclasses.replace(offered["where"], help=self.only_where)} if self.only_where else offered
 
     @functools.cached_property
     def objects(self) -> dict[str, Option]:
@@ -190,15 +190,20 @@ class Command:
 
     def line(self, values: Mapping[str, Any]) -> str:
         """What a user would type in a shell to run it with these values."""
-        arguments, flags = list[str](), list[str]()
+        arguments = list[str]()
+        flags = list[str]()
         for name, option in self.options.items():
             if (value := values.get(name)) is None or value is False:
                 continue
-            items = list(map(str, value if isinstance(value, list) else [value]))
+            items = list(map(str, value if isinstance(value, list | tuple) else [value]))
             if option.positional:
                 arguments += items
+            elif value is True:
+                flags.append(option.flag)
+            elif option.is_pair:
+                flags += [option.flag, *items]
             else:
-                flags += [option.flag] if value is True else [word for item in items for word in (option.flag, item)]
+                flags += [word for item in items for word in (option.flag, item)]
         looks_like_flag = any(argument.startswith("-") for argument in arguments)
         words = [*flags, "--", *arguments] if looks_like_flag else [*arguments, *flags]
         return f"actstore {self.name} {shlex.join(words)}"
@@ -219,7 +224,8 @@ class Command:
                 shared = {name: chosen[name] for name in _OF_BOTH_SIDES if name in chosen}
                 chosen["minus"] = opener(chosen["minus"][0])[chosen["minus"][1]].select(**shared)
             if parameter.is_of_any_store:
-                store, value = opener(value[0]), value[1]
+                store = opener(value[0])
+                value = value[1]
             named = [store[name] for name in ([value] if isinstance(value, str) else value)]
             selections = [selection.select(**chosen, name=selection.name) for selection in named]
             return selections if parameter.repeats else selections[0]

@@ -28,7 +28,7 @@ def with_paths(options: Mapping[str, Option], values: Mapping[str, Any], change:
         option = options[name]
         if value is None:
             continue
-        if tuple in option.origins:  # a store, and a dataset in it
+        if option.is_pair:
             changed[name] = [change(name, "store", str(value[0])), value[1]]
         elif option.is_path and isinstance(value, list | tuple):
             changed[name] = [change(name, _role(option), str(item)) for item in value]

@@ -17,7 +17,8 @@ COMMANDS = {
             "copy",
             "extract:copy",
             "Copy a dataset, or some of its sequences, into another store.",
-            selects_by=("hooks", "layers", "where"),
+            only_where="Copy only the sequences that pass this DuckDB condition. It can name your own columns, and "
+            "sequence, document, text and dataset.",
         ),
         Command("info", "commands:info", "List a store's datasets, or a dataset's hooks."),
         Command("remove", "commands:remove", "Delete a dataset."),

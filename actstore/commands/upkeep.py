@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from actstore.errors import DamagedError, NotFoundError, UsageError, flag, message_of
 from actstore.options import Address, Device, Location, Workers, checked
-from actstore.records import ModelRecord
 from actstore.results import Result
 from actstore.store import VOCABULARY_KEY, Store, dataset_line, is_name, open_store
 
@@ -141,5 +140,5 @@ def _runner(store: Store, model: Location | None, device: Device, executor: Exec
     from actstore.store import check_model
 
     found = recorded_model(store.model, model)
-    check_model(store._storage, store.model, ModelRecord(**found.identity))
+    check_model(store._storage, store.model, found.record)
     return Runner(found, device, executor)

@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import os
+import shlex
 import shutil
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -79,17 +80,7 @@ def without_ray(monkeypatch):
 
 
 def on_the_command_line(command, values):
-    words = command.split()
-    for name, option in COMMANDS[command].options.items():
-        if (value := values.get(name)) is None or value is False:
-            continue
-        items = list(map(str, value if isinstance(value, list) else [value]))
-        if option.positional:
-            words += items
-        elif value is True or tuple in option.origins:
-            words += [option.flag] + ([] if value is True else items)
-        else:
-            words += [word for item in items for word in (option.flag, item)]
+    _, *words = shlex.split(COMMANDS[command].line(values))
     with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors, pytest.raises(SystemExit):
         main([*words, "--json"])
     if not output.getvalue():
