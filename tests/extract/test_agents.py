@@ -1,14 +1,11 @@
 """Tools, reasoning and the other arguments of a chat template; and the token that is put first."""
 
 import datetime
-import functools
 import itertools
 import json
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from transformers import AutoTokenizer
 
 import actstore as ax
 from actstore.errors import UsageError
@@ -20,7 +17,7 @@ from actstore.inputs import Corpus
 from actstore.models import chat
 from actstore.models.model import find_model
 from actstore.models.prompts import PromptForm
-from tests.conftest import save_tiny_model
+from tests.extract.chatting import extractor, save_chat_model, template_ids, tokenizer_of
 
 TOOLS = [{"type": "function", "function": {"name": "moon", "parameters": {"type": "object"}}}]
 CALLS = [("moon", {"town": "Tromsø", "days": 3}), ("moon", {})]
@@ -65,31 +62,12 @@ PEAR = [{"role": "user", "content": "A fruit?"}, {"role": "assistant", "content"
 
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory):
-    folder = save_tiny_model(tmp_path_factory.mktemp("agent"), n_positions=1024)
-    Path(folder, "chat_template.jinja").write_text(PLAIN)
-    return folder
+    return save_chat_model(tmp_path_factory.mktemp("agent"), PLAIN, context=1024)
 
 
 @pytest.fixture
 def extract(tmp_path, agent):
-    def extract(inputs, name="a", template_text=None, **options):
-        if template_text:
-            options["chat_template"] = tmp_path / "chat.jinja"
-            options["chat_template"].write_text(template_text)
-        how = {"name": name, "model": agent, "layers": 0} | options
-        extract.notes = ax.extract_activations(tmp_path / "acts", inputs, **how).notes
-        return ax.open_store(tmp_path / "acts")[name]
-
-    return extract
-
-
-@functools.cache
-def tokenizer_of(folder):
-    return AutoTokenizer.from_pretrained(folder)
-
-
-def template_ids(folder, messages, **options):
-    return tokenizer_of(folder).apply_chat_template(messages, return_dict=False, **options)
+    return extractor(tmp_path, model=agent, layers=0)
 
 
 def parts(folder, record, written):

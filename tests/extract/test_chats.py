@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, strategies as st
-from transformers import AutoTokenizer
 
 import actstore as ax
 from actstore.errors import UsageError
@@ -23,7 +22,7 @@ from actstore.models.model import find_model
 from actstore.models.prompts import PromptForm
 from actstore.vectors import preparation_of
 from tests import oracles
-from tests.conftest import save_tiny_model
+from tests.extract.chatting import extractor, save_chat_model, template_ids, tokenizer_of
 
 HOOK = "blocks.1.hook_resid_post"
 # Each has « and » around what comes from a message. They are taken out for the product, and kept for the oracle.
@@ -62,24 +61,12 @@ def unmarked(style):
 @pytest.fixture(scope="module")
 def chatty(tmp_path_factory):
     """A tiny model with a template in the style of Llama's."""
-    folder = save_tiny_model(tmp_path_factory.mktemp("chatty"), n_positions=512)
-    Path(folder, "chat_template.jinja").write_text(unmarked("llama"))
-    return folder
+    return save_chat_model(tmp_path_factory.mktemp("chatty"), unmarked("llama"), context=512)
 
 
 @pytest.fixture
 def extract(tmp_path, chatty):
-    def extract(inputs, name="a", **options):
-        how = {"name": name, "model": chatty, "hooks": HOOK, "dtype": "float32"} | options
-        extract.notes = ax.extract_activations(tmp_path / "acts", inputs, **how).notes
-        return ax.open_store(tmp_path / "acts")[name]
-
-    return extract
-
-
-@functools.cache
-def tokenizer_of(folder):
-    return AutoTokenizer.from_pretrained(folder)
+    return extractor(tmp_path, model=chatty, hooks=HOOK, dtype="float32")
 
 
 @functools.cache
@@ -90,10 +77,6 @@ def sequencer_of(name, written):
 def planned(name, conversations, written=None):
     with plan_corpus(Corpus(conversations), sequencer_of(name, written), per_token=True) as (plan, _):
         return pa.concat_tables(plan.parts(1 << 20)).to_pylist()
-
-
-def template_ids(folder, messages, **options):
-    return tokenizer_of(folder).apply_chat_template(messages, return_dict=False, **options)
 
 
 @pytest.mark.parametrize("style", TEMPLATES)

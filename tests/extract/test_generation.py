@@ -16,6 +16,7 @@ from actstore.extract.plan.messages import reply_stretches
 from actstore.models.steering.generation import Generator
 from tests import oracles
 from tests.conftest import save_tiny_model
+from tests.extract.chatting import extractor, save_chat_model
 from tests.models import checkpoints
 from tests.pretend_gpu import pretend_gpu
 
@@ -33,20 +34,14 @@ TEMPLATE = (
 @pytest.fixture(scope="module")
 def talker(tmp_path_factory):
     """A tiny chat model whose replies end at different lengths, since a tenth of its tokens end one."""
-    folder = save_tiny_model(tmp_path_factory.mktemp("talker"), n_positions=160)
-    Path(folder, "chat_template.jinja").write_text(TEMPLATE)
+    folder = save_chat_model(tmp_path_factory.mktemp("talker"), TEMPLATE, context=160)
     Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": ENDS}))
     return folder
 
 
 @pytest.fixture
 def extract(tmp_path, talker):
-    def extract(inputs, name="a", **options):
-        how = {"name": name, "model": talker, "hooks": HOOK, "dtype": "float32"} | options
-        extract.notes = ax.extract_activations(tmp_path / "acts", inputs, **how).notes
-        return None if options.get("dry_run") else ax.open_store(tmp_path / "acts")[name]
-
-    return extract
+    return extractor(tmp_path, model=talker, hooks=HOOK, dtype="float32")
 
 
 @pytest.fixture
