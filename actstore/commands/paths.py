@@ -31,9 +31,9 @@ def with_paths(options: Mapping[str, Option], values: Mapping[str, Any], change:
         if option.is_pair:
             changed[name] = [change(name, "store", str(value[0])), value[1]]
         elif option.is_path and isinstance(value, list | tuple):
-            changed[name] = [change(name, _role(option), str(item)) for item in value]
+            changed[name] = [change(name, _role(option, values), str(item)) for item in value]
         elif option.is_path and not (float in option.types and _is_number(value)):
-            changed[name] = change(name, _role(option), str(value))
+            changed[name] = change(name, _role(option, values), str(value))
     return changed
 
 
@@ -48,10 +48,13 @@ def paths_of(options: Mapping[str, Option], values: Mapping[str, Any]) -> list[N
     return found
 
 
-def _role(option: Option) -> Role:
+def _role(option: Option, values: Mapping[str, Any]) -> Role:
     if option.name in ("store", "destination", "folder"):
         return "store"
-    if option.name in ("model", "through"):  # a folder or a file if there is one, and otherwise a name
+    is_release_and_id = option.name == "file" and values.get("neuron") is not None and ":" in str(values["file"])
+    if (
+        option.name in ("model", "through") or is_release_and_id
+    ):  # a folder or a file if there is one, and otherwise a name
         return "model"
     return "output" if option.is_output else "input"
 
