@@ -323,7 +323,7 @@ def test_another_dataset_is_read_like_the_first_or_refused(dataset):
     assert list(table["frequency"]) == list(table["against_frequency"])
     scores = [analyze.query(one, unlike=rows).table["score"] for one in (changed, rows.select(pool="max"))]
     np.testing.assert_allclose(*scores, rtol=1e-4)
-    with pytest.raises(UsageError, match="are all tokens.* are means of tokens"):
+    with pytest.raises(UsageError, match=r"are all tokens.* are means of tokens"):
         analyze.features(rows, against=rows.select(pool="mean"))
 
 
