@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from actstore.errors import UsageError, flag
 from actstore.inputs.records import MAX_CHARACTERS, Batch, Column, Fields, check_unicode, column_names, shown, too_long
-from actstore.inputs.values import WHITE_SPACE, CellKind, column_type, integer_kind, spell
+from actstore.inputs.values import MISSING, WHITE_SPACE, CellKind, CommaCell, column_type, integer_kind, spell
 
 Places = Callable[[int], str]  # from a row's index in an array to its place in the input
 
@@ -31,6 +31,7 @@ class ColumnTypes:
     def __init__(self) -> None:
         self._kinds: dict[str, set[CellKind]] = {}
         self._firsts: dict[tuple[str, CellKind], tuple[str, str]] = {}  # of a column and a kind: a place and a value
+        self._has_decimal_commas = False
 
     def add_row(self, fields: Fields, place: str) -> dict[str, str]:
         """The spellings of a row's values, without its nulls."""
@@ -67,7 +68,15 @@ class ColumnTypes:
         present = set(held.column_names)
         return {
             name: _converted(name, held[name].combine_chunks() if name in present else pa.nulls(len(held)), kinds)
-            for name, kinds in self._kinds.items()
+            for name, kinds in self._settled().items()
+        }
+
+    def _settled(self) -> dict[str, set[CellKind]]:
+        """Each column's kinds. `1.200` is a fraction, unless the input shows a decimal comma in any column."""
+        if self._has_decimal_commas:
+            return self._kinds
+        return {
+            name: {"float" if kind == "unsure point" else kind for kind in kinds} for name, kinds in self._kinds.items()
         }
 
     def keep_as_text(self, names: Collection[str]) -> None:
@@ -85,14 +94,12 @@ class ColumnTypes:
 
     def notes(self) -> list[str]:
         """Why each column that holds numbers is kept as text."""
-        causes = {
-            name: self._why_text(name) for name, kinds in self._kinds.items() if column_type(kinds) == pa.string()
-        }
+        texts = {name: kinds for name, kinds in self._settled().items() if column_type(kinds) == pa.string()}
+        causes = {name: self._why_text(name, kinds) for name, kinds in texts.items()}
         return [f"The column {name!r} is kept as text: {cause}" for name, cause in causes.items() if cause]
 
-    def _why_text(self, name: str) -> str | None:
-        kinds = self._kinds[name]
-        kind = next((kind for kind in _SUSPECTS if (name, kind) in self._firsts), None)
+    def _why_text(self, name: str, kinds: set[CellKind]) -> str | None:
+        kind = next((kind for kind in _SUSPECTS if kind in kinds and (name, kind) in self._firsts), None)
         if kind is None:
             return None
         place, value = self._firsts[name, kind]
@@ -113,6 +120,7 @@ class ColumnTypes:
 
     def add_value(self, name: str, value: Any, place: str) -> str | None:
         """Its spelling, or None for a null."""
+        self._has_decimal_commas |= isinstance(value, CommaCell)
         try:
             spelled = spell(value)
         except (TypeError, ValueError, RecursionError) as error:
@@ -186,7 +194,10 @@ def _converted(name: str, array: pa.Array, kinds: set[CellKind]) -> pa.Array:
             return array
         if "comma" in kinds:
             array = pc.replace_substring(array, ",", ".")
-        return pc.utf8_trim(array, WHITE_SPACE).cast(type_)
+        array = pc.utf8_trim(array, WHITE_SPACE)
+        if "missing" in kinds:
+            array = pc.if_else(pc.is_in(array, pa.array(MISSING)), None, array)
+        return array.cast(type_)
     if type_ == pa.string() and array.null_count < len(array):  # its values are mixed with those of another kind
         spelled = map(spell, python_values(name, array, "The input"))
         return pa.array([pair and pair[0] for pair in spelled], pa.string())

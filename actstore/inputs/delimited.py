@@ -11,7 +11,7 @@ from actstore.inputs.records import MAX_CHARACTERS, Records, column_names, fold,
 from actstore.inputs.text_column import CONVERSATION_NAMES, USUAL_NAMES
 from actstore.inputs.text_files import lines
 from actstore.inputs.token_ids import TOKEN_ID_NAMES
-from actstore.inputs.values import Cell, SemicolonCell, is_text
+from actstore.inputs.values import Cell, CommaCell, SemicolonCell, is_text
 from actstore.results import FORMULA
 
 DELIMITERS = ",;\t|"
@@ -21,6 +21,7 @@ HEAD_CHARACTERS = 100_000
 
 _ROW_COLUMNS = {"sequence", "document", "position", "token_id"}  # which all our tables of rows have
 _GUARDED = re.compile(f"'(?={FORMULA})")
+_COMMA_NUMBER = re.compile(r"\s*-?([0-9][0-9.]*,[0-9]+|[1-9][0-9]{0,2}(\.[0-9]{3}){2,})\s*")  # 4,5 or 1.200.000
 
 Line = tuple[int, str]
 
@@ -43,7 +44,7 @@ def csv_records(path: InputPath, encoding: str, text_column: str | None, *, need
     rows = _rows(chain(head, numbered), delimiter, padded, path)
     if _is_ours(first[1], cells):
         rows = ((place, list(map(_unguarded, row))) for place, row in rows)
-    yield from _records(rows, _cell_type(delimiter), counts_blanks=needs_text)
+    yield from _records(rows, delimiter, counts_blanks=needs_text)
 
 
 def headerless_records(path: InputPath, encoding: str, header: Sequence[str]) -> Records:
@@ -71,11 +72,13 @@ def headerless_records(path: InputPath, encoding: str, header: Sequence[str]) ->
             )
         if count == 0 and list(map(fold, row[: len(names)])) == list(map(fold, names)):
             raise UsageError(f"{place}: the file has this header already. Leave out {flag('header')}.")
-        yield place, dict(zip(names, map(_cell_type(delimiter), row), strict=False))
+        yield place, dict(zip(names, map(_cell_type(delimiter, row), row), strict=False))
 
 
-def _cell_type(delimiter: str) -> type[Cell]:
-    return SemicolonCell if delimiter == ";" else Cell
+def _cell_type(delimiter: str, row: list[str]) -> type[Cell]:
+    if delimiter == ";":
+        return SemicolonCell
+    return CommaCell if any(map(_COMMA_NUMBER.fullmatch, row)) else Cell
 
 
 def _is_ours(header: str, names: list[str]) -> bool:
@@ -208,7 +211,7 @@ def _is_blank(row: list[str]) -> bool:
     return len(row) > 1 and not any(cell.strip() for cell in row)
 
 
-def _records(rows: Iterator[tuple[str, list[str]]], cell_type: type[Cell], counts_blanks: bool) -> Records:
+def _records(rows: Iterator[tuple[str, list[str]]], delimiter: str, counts_blanks: bool) -> Records:
     place, header = next(rows, ("", [""]))
     # The first column may go without a name, as pandas writes its index. Other unnamed ones must be empty.
     named = [index for index, cell in enumerate(header) if cell.strip() or index == 0]
@@ -230,6 +233,7 @@ def _records(rows: Iterator[tuple[str, list[str]]], cell_type: type[Cell], count
             _refuse_unnamed(row, named, place)
         if row == header and len(named) > 1:
             raise UsageError(f"{place}: the header is repeated. Remove it, or give the files one by one.")
+        cell_type = _cell_type(delimiter, row)
         yield place, {name: cell_type(row[index]) for name, index in zip(names, named, strict=True)}
 
 

@@ -12,8 +12,11 @@ from uuid import UUID
 import pyarrow as pa
 
 CellKind = Literal[
-    "bool", "int", "long", "float", "comma", "unsure point", "unsure comma", "date", "datetime", "instant", "text"
-]
+    "bool", "int", "long", "float", "comma", "unsure point", "unsure comma",
+    "date", "datetime", "instant", "text", "missing",
+]  # fmt: skip
+
+MISSING = ("NA", "NaN", "nan", "#N/A")  # what R, NumPy and Excel write for a number that is missing
 
 WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what str.strip removes, for Arrow to do alike
 
@@ -30,7 +33,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 # Programs write an exponent with a sign, so 1e-05 is a number and 1e5 is somebody's id.
 _FRACTION = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+|(\.[0-9]+)?[eE][+-][0-9]{1,3})")
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
-# In a file with semicolons, 1.250 and 1,250 are fractions only beside a number that is written alike and must be one.
+# Where commas may mark decimals, 1.250 and 1,250 are fractions only beside a number of their form that must be one.
 _SETTLED_BY: dict[CellKind, CellKind] = {"unsure point": "float", "unsure comma": "comma"}
 
 
@@ -40,7 +43,13 @@ class Cell(str):
     __slots__ = ()
 
 
-class SemicolonCell(Cell):
+class CommaCell(Cell):
+    """A value from a row with a number like `4,5`, which shows that its file may write 1200 as `1.200`."""
+
+    __slots__ = ()
+
+
+class SemicolonCell(CommaCell):
     """A value from a file with semicolons, which spreadsheets write where a comma marks the decimals."""
 
     __slots__ = ()
@@ -78,7 +87,9 @@ def spell(value: Any) -> tuple[str, CellKind] | None:
         case float():
             return repr(value), "float"
         case Decimal():
-            return spell(Cell(format(value, "f")))
+            written = format(value, "f")
+            kind = _cell_kind(Cell(written))
+            return written, "float" if kind == "unsure point" else kind
         case datetime() if getattr(value, "nanosecond", 0):
             return value.isoformat(), "text"
         case datetime():
@@ -111,7 +122,8 @@ def is_text(value: Any) -> bool:
 
 
 def column_type(kinds: Set[CellKind]) -> pa.DataType:
-    """The type that holds values of all these kinds."""
+    """The type that holds values of all these kinds. A missing value is NULL, except among texts or alone."""
+    kinds = kinds - {"missing"}
     if any(unsure in kinds and sure not in kinds for unsure, sure in _SETTLED_BY.items()):
         return pa.string()
     return next((type_ for held, type_ in _TYPES if kinds and kinds <= held), pa.string())
@@ -121,7 +133,9 @@ def _cell_kind(value: Cell) -> CellKind:
     cell = value.strip()
     if _INTEGER.fullmatch(cell):
         return integer_kind(int(cell))
-    if isinstance(value, SemicolonCell) and _THOUSANDS.fullmatch(cell):
+    if cell in MISSING:
+        return "missing"
+    if _THOUSANDS.fullmatch(cell) and ("." in cell or isinstance(value, SemicolonCell)):
         return "unsure comma" if "," in cell else "unsure point"
     if _is_fraction(cell):
         return "float"

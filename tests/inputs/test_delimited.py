@@ -93,6 +93,8 @@ def test_a_list_of_words_loses_none_as_a_header(read, write):
         (["1.250", "3"], ",", [1.25, 3.0], False),
         (["1.250", "4,5"], ";", ["1.250", "4,5"], True),
         (["1.250,5"], ";", ["1.250,5"], True),
+        (["4,5", "NA"], ";", [4.5, None], False),
+        (["1.250", "3.142"], "\t", [1.25, 3.142], False),
         (["8,20", "3"], "\t", ["8,20", "3"], True),
     ],
 )
@@ -101,6 +103,24 @@ def test_a_decimal_comma_gives_numbers_or_the_cause(write, cells, delimiter, val
     notes = []
     assert pa.concat_tables(read_table(path, notes=notes))["rating"].to_pylist() == values
     assert ["may mark decimals or thousands" in note for note in notes] == [True] * is_noted
+
+
+@pytest.mark.parametrize(("delimiter", "sign"), [("\t", "4,5"), ("|", "1.234,5"), (",", '"4,5"'), ("\t", "1.200.000")])
+def test_a_decimal_comma_in_any_column_keeps_thousands_from_becoming_a_fraction(read, write, delimiter, sign):
+    rows = [["text", "words", "share", "rating"], ["a", "1.200", "1.250", "3"], ["b", "950", "0.5", sign]]
+    path = write("a.tsv", "".join(delimiter.join(row) + "\n" for row in rows))
+    assert read(path, columns=["words", "share"]) == {
+        "texts": ["a", "b"],
+        "words": ["1.200", "950"],
+        "share": [1.25, 0.5],
+    }
+    notes = []
+    list(read_table(path, notes=notes))
+    assert "the point in '1.200' may mark decimals or thousands" in notes[0]
+
+
+def test_a_missing_number_does_not_make_its_column_a_rival_of_the_texts(read, write):
+    assert read(write("a.csv", 'tweet,score\n"a b",NA\nNA,2\n')) == {"texts": ["a b", "NA"], "score": [None, 2]}
 
 
 SIGNS = ["+", "-1 or so", "=1+1", "'+", "''=", "'tis", " @you", "plain"]

@@ -19,6 +19,11 @@ def typed(values):
         (["1", "2.50", "1e-05", "1.000000000000000056e-01"], [1.0, 2.5, 1e-5, 0.1]),
         (["true", "FALSE", "True"], [True, False, True]),
         (["9223372036854775807", "1"], [2**63 - 1, 1]),
+        (["NA", "9223372036854775807", " NA"], [None, 2**63 - 1, None]),
+        (["1.250", "NaN", "nan", "#N/A"], [1.25, None, None, None]),
+        (["TRUE", "NA"], [True, None]),
+        (["NA", "NA"], ["NA", "NA"]),
+        (["NA", "1", "ZA"], ["NA", "1", "ZA"]),
     ],
 )
 def test_a_csv_column_is_typed_when_that_loses_nothing(read, write, cells, values):
@@ -28,7 +33,7 @@ def test_a_csv_column_is_typed_when_that_loses_nothing(read, write, cells, value
 
 @pytest.mark.parametrize(
     "cell",
-    ["007", "NA", "null", "nan", "1e5", "+1", "1_0", "true", "9" * 19, "9007199254740993", "1e+999", "0." + "3" * 30],
+    ["007", "n/a", "null", "1e5", "+1", "1_0", "true", "9" * 19, "9007199254740993", "1e+999", "0." + "3" * 30],
 )
 def test_a_csv_column_keeps_its_spelling_otherwise(read, write, cell):
     assert read(write("a.csv", f"text,x\na,1.50\nb,{cell}\n"))["x"] == ["1.50", cell]
