@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from actstore.background import map_ahead
 from actstore.errors import UsageError
 from actstore.extract.plan.plans import make_plan
@@ -14,14 +16,17 @@ from actstore.storage import open_storage
 from actstore.store import (
     Dataset,
     ExtractionRecord,
+    Means,
     Original,
     Problem,
     Selection,
+    Stored,
     StoredRows,
     as_list,
     check_model,
     check_name,
     check_parts,
+    massive_tallies,
     read_rows,
     stored_model,
     write_extraction,
@@ -142,5 +147,11 @@ def _fill(source: Original, target: Dataset, extraction: ExtractionRecord, damag
 
 def _copy_part(target: Dataset, extraction: ExtractionRecord, numbered: tuple[int, StoredRows]) -> None:
     part, rows = numbered
-    values = {array: read_rows(rows, array, target.record.dtype_of(extraction, array)) for array in extraction.hooks}
-    write_part(target, extraction, part, values)
+
+    def values(array: str) -> Stored | Means:
+        stored = read_rows(rows, array, target.record.dtype_of(extraction, array))
+        if array not in extraction.cutoffs:
+            return stored
+        return Means(stored, np.concatenate([massive_tallies(dataset, array, some) for dataset, some in rows]))
+
+    write_part(target, extraction, part, {array: values(array) for array in extraction.hooks})

@@ -37,6 +37,7 @@ from .format.layout import (
     token_field as token_field,
     vector_key as vector_key,
 )
+from .format.massive_tokens import Means as Means, massive_tallies as massive_tallies
 from .format.summaries import RowKind as RowKind, Summaries as Summaries, stored_summary as stored_summary
 from .format.vocabulary import Vocabulary as Vocabulary, vocabulary as vocabulary, write_vocabulary as write_vocabulary
 from .read.cache import load_statistic as load_statistic, save_statistic as save_statistic

@@ -215,7 +215,8 @@ class Selection(Stream):
         """Say how many massive rows are left out: at all its hooks together, or at each of them alone."""
         step = next((step for step in self.steps if isinstance(step, DropMassive)), None)
         if self.is_averaged:
-            self.unpooled().note_massive(each_alone=True)
+            step = next(step.dropping for step in self.steps if isinstance(step, Pooling))
+            each_alone = True
         if step is None:
             return
         if not self.record.has_rows:

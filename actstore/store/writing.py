@@ -30,6 +30,7 @@ from actstore.store.format.layout import (
     dataset_key,
 )
 from actstore.store.format.lengths import Lengths, index_long_rows, stored_lengths, write_lengths
+from actstore.store.format.massive_tokens import Means
 from actstore.store.format.summaries import Summaries, merge_summaries, read_summaries, write_summaries
 from actstore.store.format.tables import read_table, write_table
 from actstore.store.format.vocabulary import read_vocabulary, write_vocabulary
@@ -204,15 +205,18 @@ def write_extraction(storage: Storage, record: DatasetRecord, extraction: Extrac
 
 
 def write_part(
-    dataset: Dataset, extraction: ExtractionRecord, part: int, values: Mapping[str, Stored | Summaries]
+    dataset: Dataset, extraction: ExtractionRecord, part: int, values: Mapping[str, Stored | Means | Summaries]
 ) -> None:
     """Write a part's table of rows and its shard, or its summaries, for every hook, and then its receipt."""
     storage, record = dataset.storage, dataset.record
 
     lengths: dict[str, Lengths | None] = {}
+    massive = {hook: means.by_row() for hook, means in values.items() if isinstance(means, Means)}
 
     def write(hook: str) -> tuple[str, str] | None:
         content = values[hook]
+        if isinstance(content, Means):
+            content = content.rows
         if not isinstance(content, np.ndarray):
             try:
                 write_summaries(storage, extraction.summary_key(hook, part), content)
@@ -236,7 +240,7 @@ def write_part(
         checks = {hook: pair for hook, pair in zip(extraction.hooks, written, strict=True) if pair}
     write_lengths(dataset, extraction, part, {hook: some for hook in checks if (some := lengths[hook]) is not None})
     crcs, sums = ({hook: pair[kind] for hook, pair in checks.items()} for kind in (0, 1))
-    storage.write(extraction.receipt_key(part), Receipt(part=part, crcs=crcs, sums=sums).encode())
+    storage.write(extraction.receipt_key(part), Receipt(part=part, crcs=crcs, sums=sums, massive=massive).encode())
 
 
 def write_mark(dataset: Dataset, extraction: ExtractionRecord) -> None:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import actstore as ax
 from actstore import analyze
 from actstore.errors import UsageError
+from actstore.store.read.left_out import MassiveRows
 from tests import oracles
 from tests.pretend_gpu import pretend_gpu
 
@@ -73,3 +74,53 @@ def test_keeping_them_is_a_setting_of_means(loud, tmp_path):
     extract(tmp_path, loud, keep="mean")
     with pytest.raises(UsageError, match="`keep_massive` was not given and is now given"):
         extract(tmp_path, loud, keep="mean", keep_massive=True)
+
+
+def ordinary_means(tokens, column):
+    """By NumPy, from a dataset that has every token."""
+    table, rows = tokens.rows, tokens.to_numpy().astype(np.float64)
+    kept = (table["position"] > 0) & (table["token"] != "!")
+    return np.stack([rows[kept & (table[column] == key)].mean(axis=0) for key in table[column].unique()])
+
+
+@pytest.mark.parametrize("device", [contextlib.nullcontext, pretend_gpu])
+def test_a_documents_mean_weighs_each_stored_mean_by_its_ordinary_tokens(loud, tmp_path, device):
+    texts = ["an elf!!!!a!b! and a wizard", "a goal for the coach", "ab!!cd!e"]  # one window is all massive
+    options = {"model": loud, "hooks": HOOK, "window": 4, "dtype": "float32", "precision": "exact", "shard_rows": 4}
+    ax.extract_activations(tmp_path / "a", texts, name="tokens", **options)
+    with device():
+        ax.extract_activations(tmp_path / "a", texts, name="means", keep="mean", **options)
+    store = ax.open_store(tmp_path / "a")
+    expected = ordinary_means(store["tokens"], "document")
+    assert oracles.row_error(store["means"].select(per="document").to_numpy(), expected) < 1e-5
+    ax.copy(store["means[document != 1]"], tmp_path / "b")
+    copied = ax.open_store(tmp_path / "b")["means"]
+    assert oracles.row_error(copied.select(per="document").to_numpy(), expected[[0, 2]]) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{}, {"where": "token != 'a'", "keep_first": True}])
+def test_a_documents_loss_weighs_each_stored_mean_by_its_tokens(tiny, tmp_path, options):
+    text = "a wizard and an elf " * 8  # split for its length, into unequal sequences
+    ax.extract_activations(tmp_path, [text], name="tokens", model=tiny, hooks=HOOK, loss=True)
+    ax.extract_activations(tmp_path, [text], name="means", hooks=HOOK, loss=True, keep="mean", **options)
+    store = ax.open_store(tmp_path)
+    tokens = store["tokens"].select(where=options.get("where")).rows
+    assert tokens["sequence"].value_counts().nunique() > 1
+    np.testing.assert_allclose(store["means"].select(per="document").rows["loss"], [tokens["loss"].mean()], 1e-5)
+
+
+def test_means_are_subtracted_only_where_they_are_of_the_same_tokens(loud, tiny, tmp_path):
+    ours = extract(tmp_path / "loud", loud, keep="mean", dtype="float32").select(hooks=HOOK)
+    difference = ours.select(minus=extract(tmp_path / "tiny", tiny, keep="mean", dtype="float32").select(hooks=HOOK))
+    with pytest.raises(UsageError, match=r"sequence 0 .* leave out different tokens"):
+        difference.to_numpy()
+    expected = rows_of(loud, HOOK, True)[1].mean(axis=0) - rows_of(tiny, HOOK, True)[1].mean(axis=0)
+    np.testing.assert_allclose(difference.select(where="sequence = 1").to_numpy(), [expected], atol=1e-5)
+    assert not ours.select(minus=ours).to_numpy().any()
+
+
+def test_a_pooled_mean_and_its_note_find_the_cutoffs_once(loud, tmp_path, monkeypatch):
+    samples, sample = [], MassiveRows._sample
+    monkeypatch.setattr(MassiveRows, "_sample", lambda *arguments: samples.append(1) or sample(*arguments))
+    result = analyze.spectrum(extract(tmp_path, loud).select(where="sequence != 1", pool="mean"))
+    assert (len(samples), ["Left out 3" in note for note in result.notes]) == (1, [True])

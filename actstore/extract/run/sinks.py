@@ -15,7 +15,7 @@ from actstore.extract.run.quantising import Quantiser
 from actstore.hooks import LOSS
 from actstore.models import download, empty, gram_for, positions_in, upload
 from actstore.stats import Integers, Moments, Summary, UnitSum
-from actstore.store import SCALE_BYTES, DatasetRecord, ExtractionRecord, RowKind, Stored, Summaries
+from actstore.store import SCALE_BYTES, DatasetRecord, ExtractionRecord, Means, RowKind, Stored, Summaries
 
 _VALUES_A_RUN = 1 << 14  # that are copied in the time that Python takes to start a copy
 
@@ -65,7 +65,7 @@ class Sink(Protocol):
     def add(self, values: Tensor, wanted: Tensor | None, routing: Routing) -> None:
         """`wanted` says which of the values are the batch's rows, unless that is all of them."""
 
-    def finish(self) -> Callable[[slice], Stored | Summaries]:
+    def finish(self) -> Callable[[slice], Stored | Means | Summaries]:
         """Start moving the result off the device. The function waits for some of its rows, on any thread."""
 
 
@@ -100,15 +100,19 @@ def _long_runs(values: Tensor, wanted: Tensor | None, targets: Tensor) -> list[l
     return runs if len(runs) * _VALUES_A_RUN <= len(sources) * values.shape[1] else []
 
 
-def _means(rows: Tensor, counts: Tensor, cutoff: float | None) -> Tensor:
-    """The mean of each run of rows, without those that are longer than the cutoff, unless all are."""
+def _means(rows: Tensor, counts: Tensor, cutoff: float | None) -> tuple[Tensor, Tensor | None]:
+    """The mean of each run of rows, without those that are longer than the cutoff unless all are, and their tally."""
     total = functools.partial(torch.segment_reduce, reduce="sum", lengths=counts, unsafe=True, initial=0)
     means: Tensor = total(rows) / counts.clamp(min=1)[:, None]
     if cutoff is None:
-        return means
+        return means, None
     weights = (torch.linalg.vector_norm(rows, dim=1, keepdim=True) <= cutoff).double()
     ordinary = total(weights)
-    return torch.where(ordinary > 0, total(rows * weights) / ordinary, means)
+    massive = counts[:, None] - ordinary
+    starts = (counts.cumsum(0) - counts)[:, None]
+    places = total((1 - weights) * torch.arange(len(rows), device=rows.device)[:, None]) - massive * starts
+    tallies = torch.cat([massive, places], dim=1).long()
+    return torch.where(ordinary > 0, total(rows * weights) / ordinary, means), tallies
 
 
 class RowSink:
@@ -126,10 +130,14 @@ class RowSink:
         self._quantiser = quantiser
         self._cutoff = cutoff
         self._rows = empty((rows + 1, width), getattr(torch, dtype), device)
+        self._tallies = None if cutoff is None else empty((rows + 1, 2), torch.int64, device)
 
     def add(self, values: Tensor, wanted: Tensor | None, routing: Routing) -> None:
         if pool := routing.loss_pool if self._hook == LOSS else routing.pool:
-            rows = self._stored(_means(_picked(values, wanted, pool.tokens).double(), pool.counts, self._cutoff))
+            means, tallies = _means(_picked(values, wanted, pool.tokens).double(), pool.counts, self._cutoff)
+            rows = self._stored(means)
+            if self._tallies is not None and tallies is not None:
+                self._tallies.index_copy_(0, routing.targets, tallies)
         elif not self._quantiser and (runs := _long_runs(values, wanted, routing.targets)):
             for source, target, count in runs:
                 self._rows[target : target + count].copy_(values[source : source + count])
@@ -145,11 +153,13 @@ class RowSink:
     def _stored(self, values: Tensor) -> Tensor:
         return self._quantiser(values) if self._quantiser else values.to(self._rows.dtype)
 
-    def finish(self) -> Callable[[slice], Stored]:
+    def finish(self) -> Callable[[slice], Stored | Means]:
         rows = self._rows[:-1]
         numbers = rows[:, -SCALE_BYTES:].clone(memory_format=torch.contiguous_format) if self._quantiser else rows
-        (values, extremes), wait = download(rows, _extremes(numbers.view(torch.float32) if self._quantiser else rows))
-        return functools.partial(_rows_on_host, self._hook, values, extremes, wait)  # without the device's copy
+        extremes = _extremes(numbers.view(torch.float32) if self._quantiser else rows)
+        tallies = [] if self._tallies is None else [self._tallies]
+        on_its_way = download(rows, extremes, *tallies)
+        return functools.partial(_rows_on_host, self._hook, *on_its_way)  # without the device's copy
 
 
 def _extremes(rows: Tensor) -> Tensor:
@@ -162,15 +172,16 @@ def _extremes(rows: Tensor) -> Tensor:
     return torch.from_numpy(np.array([bits.view(kind).max().view(np.float16) for kind in (np.int16, np.uint16)]))
 
 
-def _rows_on_host(hook: str, values: Tensor, extremes: Tensor, wait: Callable[[], None], rows: slice) -> Stored:
+def _rows_on_host(hook: str, tensors: list[Tensor], wait: Callable[[], None], rows: slice) -> Stored | Means:
     wait()
+    values, extremes, *tallies = tensors
     if values.dtype == torch.float16 and extremes.isinf().any() and not extremes.isnan().any():
         raise TooLargeError(
             f"{hook} has a value that float16 cannot hold. With {flag('dtype', 'auto')}, the same command stores it as "
             "float32."
         )
     _require_finite(hook, bool(extremes.isfinite().all()))
-    return values.numpy()[rows]
+    return Means(values.numpy()[rows], tallies[0].numpy()[rows]) if tallies else values.numpy()[rows]
 
 
 class SummarySink:

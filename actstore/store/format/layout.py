@@ -302,6 +302,7 @@ class Receipt(Record):
     part: int
     crcs: dict[str, str]
     sums: dict[str, str]
+    massive: dict[str, dict[int, tuple[int, int]]] = Field(default_factory=dict)  # tallies, by hook and row
 
     @classmethod
     def of_part(cls, storage: Storage, key: str, content: bytes | None, part: int, advice: str) -> Self:

@@ -13,6 +13,7 @@ import numpy as np
 from actstore.errors import UsageError, flag
 from actstore.hooks import canonical, describe_hooks, head_of, stored_hook
 from actstore.store.format.dataset import Dataset
+from actstore.store.format.massive_tokens import massive_tallies
 from actstore.store.read.left_out import DropFirst, DropMassive
 from actstore.store.read.members import Member
 from actstore.store.read.pairing import mismatch, require_same_tokens
@@ -103,9 +104,24 @@ class Minus(ValueStep):
     def change(self, blocks: Iterator[Block]) -> Iterator[Block]:
         for block in blocks:
             member = self._twin(block.piece.member)
+            if member.dataset.record.pooling == "mean":
+                self._require_same_means(block)
             piece = Piece(member, member.first_part, block.piece.stored)
             theirs = self._values.values(self._paired(block.hook), [piece], block.rows.dtype)
             yield dataclasses.replace(block, rows=np.subtract(block.rows, theirs, out=theirs))
+
+    def _require_same_means(self, block: Block) -> None:
+        """A stored mean cannot give back a token that only the other side found massive."""
+        piece = block.piece
+        other, hook = self.twin(piece.member, block.hook)
+        differs = massive_tallies(piece.dataset, block.hook, piece.stored) != massive_tallies(other, hook, piece.stored)
+        if len(sequences := piece.stored[differs.any(axis=1)]):
+            raise UsageError(
+                f"At {block.hook}, the means of sequence {sequences[0]} in {piece.dataset.name} and in "
+                f"{self.minus.name} of {self.minus.model.name} leave out different tokens as massive. Extract both "
+                f"with {flag('keep', 'all')} and use {flag('pool', 'mean')}, or leave out such sequences with "
+                f"{flag('where')}."
+            )
 
 
 def _require_same_rows(ours: Selection, theirs: Selection) -> None:

@@ -229,8 +229,11 @@ class Piece:
         """For a pooled row, the mean of its tokens' losses. Position 0 has none."""
         piece = self.needed()
         losses = self.dataset.array(LOSS).read(piece.stored)[:, 0]
-        counts = np.bincount(piece.targets, piece.unpooled().positions != 0, len(piece))
-        means = np.bincount(piece.targets, losses, len(piece)) / np.maximum(counts, 1)
+        stored = piece.unpooled()
+        is_mean = self.dataset.record.pooling == "mean"
+        weights = pooled_counts(stored, without_first=True) if is_mean else stored.positions != 0
+        counts = np.bincount(piece.targets, weights, len(piece))
+        means = np.bincount(piece.targets, losses * weights, len(piece)) / np.maximum(counts, 1)
         return pa.array(means.astype(np.float32), mask=counts == 0)
 
 
@@ -270,16 +273,17 @@ def one_piece(pieces: list[Piece]) -> Piece:
     )
 
 
-def pooled_counts(piece: Piece) -> Integers:
-    """For each stored mean, how many tokens it is the mean of."""
+def pooled_counts(piece: Piece, without_first: bool = False) -> Integers:
+    """For each stored mean, how many tokens were pooled, massive ones too."""
     record = piece.dataset.record
     counts = numbers(piece.sequences, "token_count")
     if record.pools_some:
         passed = np.asarray(piece.sequences[POOLED].combine_chunks().flatten())
-        counts = np.add.reduceat(passed, np.cumsum(counts) - counts, dtype=np.int64)
-    elif not record.mean_has_first:
+        starts = np.cumsum(counts) - counts
+        counts = np.add.reduceat(passed, starts, dtype=np.int64) - (passed[starts] & without_first)
+    elif without_first or not record.mean_has_first:
         counts = counts - 1
-    return np.maximum(counts[piece.owners], 1)
+    return counts[piece.owners]
 
 
 def _last_positions(table: pa.Table) -> Integers:

@@ -16,7 +16,8 @@ from actstore.stats import Flags, Floats, Integers
 from actstore.store.format import index
 from actstore.store.format.arrays import Values
 from actstore.store.format.columns import how_to_get
-from actstore.store.read.left_out import DropFirst, DropMassive, MassiveRows, keeps_massive, subtrahend_of
+from actstore.store.format.massive_tokens import massive_tallies
+from actstore.store.read.left_out import DropFirst, DropMassive, keeps_massive, subtrahend_of
 from actstore.store.read.pieces import Block, Piece, one_piece, pooled_counts
 from actstore.store.read.row_columns import numbers
 from actstore.store.read.stream import RowStep, Step, ValueStep
@@ -118,13 +119,16 @@ class Pooling(RowStep, ValueStep):
     # Their values
 
     @functools.cached_property
-    def _massive(self) -> MassiveRows | None:
+    def dropping(self) -> DropMassive | None:
+        """The step that would leave out the same tokens, once it is told a hook."""
         steps = self.before.steps
-        return None if self.pool == "last" or keeps_massive(steps) else MassiveRows(self.before, subtrahend_of(steps))
+        if self.pool == "last" or keeps_massive(steps):
+            return None
+        return DropMassive((), subtrahend_of(steps), before=self.before)
 
     def prepare(self, hooks: Sequence[str]) -> None:
-        if self._massive:
-            self._massive.prepare(hooks)
+        if self.dropping:
+            self.dropping.massive.prepare(hooks)
 
     def change(self, blocks: Iterator[Block]) -> Iterator[Block]:
         held: dict[str, _Reduction] = {}  # by hook; a long group comes in several blocks
@@ -137,20 +141,20 @@ class Pooling(RowStep, ValueStep):
                 yield held.pop(block.hook).block()
             if block.hook not in held:
                 held[block.hook] = _Reduction(block, self.pool)
-            held[block.hook].add(*self._weighted(block), self._marks(block), block.piece.targets)
+            held[block.hook].add(*self._weighted(block), block.piece.targets)
         yield from (reduction.block() for reduction in held.values())
 
-    def _weighted(self, block: Block) -> tuple[Values, Floats | None]:
-        """A stored mean counts for as many tokens as it is the mean of."""
-        if block.piece.dataset.record.pooling != "mean":
-            return block.rows, None
-        weights = pooled_counts(block.piece.unpooled()).astype(np.float64)
-        return block.rows * weights[:, None], weights
-
-    def _marks(self, block: Block) -> Flags:
-        if self._massive is None:
-            return np.zeros(len(block.rows), bool)
-        return self._massive.marks(block.piece, [block.hook])
+    def _weighted(self, block: Block) -> tuple[Values, Floats | None, Flags]:
+        """The rows, their weights, and which are massive. A stored mean weighs as much as its own tokens."""
+        piece = block.piece
+        if piece.dataset.record.pooling == "mean":
+            counts = np.maximum(pooled_counts(piece.unpooled()), 1)
+            ordinary = counts - massive_tallies(piece.dataset, block.hook, piece.stored)[:, 0]
+            weights = np.where(ordinary > 0, ordinary, counts).astype(np.float64)
+            return block.rows * weights[:, None], weights, ordinary == 0
+        if self.dropping is None:
+            return block.rows, None, np.zeros(len(block.rows), bool)
+        return block.rows, None, self.dropping.massive.marks(piece, [block.hook])
 
 
 class _Reduction:
