@@ -79,6 +79,10 @@ class Forecaster:
         if step.name == "vector make" and not step.paths("model") and self._view.has_made_vector(step):
             return Forecast("done", "The store has this vector.")
         values = _local(self._view.values_for(step))
+        if self._view.labels.takes_back(step):
+            if "table" not in values:
+                return Forecast("run")
+            values["overwrite"] = True  # the columns that it meets now are its own
         if step.name in _CAN_BE_DONE:
             values.pop("output", None)
         try:

@@ -1,10 +1,14 @@
 """The labels that a job's steps see. On a rerun, the store already has those of every `annotate` step."""
 
-from actstore.jobs.ledger import Labels, Ledger
+import contextlib
+from collections.abc import Callable
+
+from actstore.errors import ActstoreError, flag, listing
+from actstore.jobs.ledger import Entry, Labels, Ledger
 from actstore.jobs.steps import Job, JobStep, members
 from actstore.results import Result
 from actstore.storage import open_storage
-from actstore.store import Dataset, open_store, token_field
+from actstore.store import Dataset, open_store, restore_annotations, token_column, token_field
 
 
 class JobLabels:
@@ -25,14 +29,45 @@ class JobLabels:
     def _changed_by(self, steps: list[JobStep], dataset: Dataset) -> Labels:
         """The fields that these steps changed when they last ran, as the first of them found each."""
         labels: Labels = {}
-        for step in reversed(steps):
-            is_about_it = _location(step) == dataset.storage.location and dataset.name in members(step.values["name"])
-            if is_about_it and (entry := Ledger(self._job, step).entry()) is not None:
-                labels |= entry.before.get(dataset.name, {})
+        for entry in reversed(self._entries(steps, dataset)):
+            labels |= entry.before.get(dataset.name, {})
         return labels
 
-    def seen_by(self, step: JobStep) -> dict[str, Labels]:
-        return {dataset.name: dict(self.visible(dataset).labels) for dataset in _datasets(step)}
+    def _entries(self, steps: list[JobStep], dataset: Dataset) -> list[Entry]:
+        here = [step for step in steps if _location(step) == dataset.storage.location]
+        entries = [Ledger(self._job, step).entry() for step in here if dataset.name in members(step.values["name"])]
+        return [entry for entry in entries if entry is not None]
+
+    def _leftovers(self, dataset: Dataset) -> tuple[Labels, list[str]]:
+        """Of the fields that differ from `visible`'s: its digests for those that only the job wrote, and the rest."""
+        visible = self.visible(dataset).labels
+        entries = self._entries(self._ahead, dataset)
+        own = {pair for entry in entries for pair in entry.after.get(dataset.name, {}).items()}
+        shared = {field for entry in entries for field in entry.shared.get(dataset.name, ())}
+        differing = [field for field in visible | dataset.labels if visible.get(field) != dataset.labels.get(field)]
+        others = [field for field in differing if field in shared or (field, dataset.labels.get(field)) not in own]
+        return {field: visible.get(field) for field in differing if field not in others}, others
+
+    def takes_back(self, step: JobStep) -> bool:
+        """Whether `annotate` would first take back labels of an earlier run."""
+        return step.name == "annotate" and any(self._leftovers(dataset)[0] for dataset in _datasets(step))
+
+    def annotate(self, step: JobStep, run: Callable[[], Result]) -> Result:
+        """Run an `annotate` step on the labels that a first run would meet, unless that would undo others' changes."""
+        datasets = _datasets(step)
+        before = {dataset.name: self.visible(dataset).labels for dataset in datasets}
+        leftovers = {dataset.name: self._leftovers(dataset) for dataset in datasets}
+        try:
+            for dataset in datasets:
+                restore_annotations(dataset, leftovers[dataset.name][0])
+            result = run()
+        except BaseException:
+            with contextlib.suppress(ActstoreError):
+                for dataset in datasets:
+                    restore_annotations(dataset, {one: dataset.labels.get(one) for one in leftovers[dataset.name][0]})
+            raise
+        self._record(step, before, {name: others for name, (_, others) in leftovers.items()}, result)
+        return result
 
     def earlier_result(self, step: JobStep) -> Result | None:
         """What an `annotate` step gave, if running it again would only repeat that."""
@@ -51,10 +86,22 @@ class JobLabels:
                 return None
         return Result(entry.table, notes=[f"{step.values['name']} has these labels already, so nothing was written."])
 
-    def record(self, step: JobStep, before: dict[str, Labels], result: Result) -> None:
+    def _record(
+        self, step: JobStep, before: dict[str, dict[str, str]], others: dict[str, list[str]], result: Result
+    ) -> None:
+        ledger = Ledger(self._job, step)
         fields = [field for row in result.records() for field in (row["column"], token_field(row["column"]))]
+        if (earlier := ledger.entry()) is not None:  # the entries of later steps still speak of its former fields
+            fields += [field for labels in earlier.after.values() for field in labels]
+        shared = {name: [field for field in some if field in fields] for name, some in others.items()}
+        if columns := {token_column(field): None for some in shared.values() for field in some}:
+            result.notes.append(
+                f"{listing(columns)} was also changed outside this job, so the rows that the table does not name keep "
+                f"their values. To start from the table alone, first run annotate with {flag('drop')}."
+            )
         after = {dataset.name: dataset.labels for dataset in _datasets(step)}
-        Ledger(self._job, step).record(
+        ledger.record(
+            shared=shared,
             before={name: {field: labels.get(field) for field in fields} for name, labels in before.items()},
             after={name: {field: labels.get(field) for field in fields} for name, labels in after.items()},
             table=result.records(),

@@ -30,6 +30,7 @@ class Entry(BaseModel):
     sources: str | None = None  # a digest of what the vector was made from
     before: dict[str, Labels] = {}  # by dataset: the fields that an `annotate` changed
     after: dict[str, Labels] = {}
+    shared: dict[str, list[str]] = {}  # those of its fields whose `after` has changes that the job did not make
     table: list[dict[str, Any]] = []  # that an `annotate` gave
 
 
@@ -38,9 +39,10 @@ class Ledger:
 
     def __init__(self, job: Job, step: JobStep) -> None:
         self._step, self._storage = step, open_storage(step.values["store"])
-        subject = _subject(step)
+        subject = _subject(job, step)
         earlier = [other for other in job.steps[: step.number - 1] if other.name == step.name]
-        self._key = f"jobs/steps/{fingerprint(subject, sum(_subject(other) == subject for other in earlier))}.json"
+        repeats = sum(_subject(job, other) == subject for other in earlier)
+        self._key = f"jobs/steps/{fingerprint(subject, repeats)}.json"
 
     def entry(self) -> Entry | None:
         try:
@@ -74,7 +76,10 @@ class Ledger:
         return entry is not None and entry.recipe == self.recipe() and entry.vector == self.stored_vector()
 
 
-def _subject(step: JobStep) -> list[object]:
+def _subject(job: Job, step: JobStep) -> list[object]:
     if step.saved_vector is not None:
         return ["vector", step.saved_vector]
-    return [step.name, step.values.get("name"), Path(step.values.get("table", "")).name]
+    # A step takes back the labels of its entry, so no other job or table may share that.
+    table = step.values.get("table", "")
+    as_given = job.relative.get(table, table)
+    return [step.name, step.values.get("name"), job.name, as_given]

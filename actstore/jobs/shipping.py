@@ -71,7 +71,8 @@ class Shipment(BaseModel):
                 values = {key: value for key, value in step.values.items() if key not in ("workers", "address")}
                 values |= {"address": "auto"} if "address" in step.command.options else {}
                 steps.append(step.model_copy(update={"values": values}).with_paths(change))
-        return self.job.model_copy(update={"steps": steps, "address": "auto"})
+        names = {mirrored(inputs / "inputs", path): self.job.relative.get(path, path) for path in shipped}
+        return self.job.model_copy(update={"steps": steps, "address": "auto", "relative": self.job.relative | names})
 
 
 def mirrored(folder: Path, path: str) -> str:

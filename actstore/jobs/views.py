@@ -50,11 +50,10 @@ class JobView:
         return step.values
 
     def _run_and_record(self, step: JobStep) -> Result:
-        before = self.labels.seen_by(step) if step.name == "annotate" else None
+        if step.name == "annotate":
+            return self.labels.annotate(step, lambda: step.command.run(step.values, self.open))
         result = step.command.run(self.values_for(step), self.open)
-        if before is not None:
-            self.labels.record(step, before, result)
-        elif step.saved_vector is not None:
+        if step.saved_vector is not None:
             ledger = Ledger(self._job, step)
             ledger.record(vector=ledger.stored_vector(), sources=self._sources(step))
         return result

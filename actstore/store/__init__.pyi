@@ -1,5 +1,9 @@
 from .copies import Original as Original, StoredRows as StoredRows, read_rows as read_rows
-from .edit.annotations import drop_annotations as drop_annotations, write_annotations as write_annotations
+from .edit.annotations import (
+    drop_annotations as drop_annotations,
+    restore_annotations as restore_annotations,
+    write_annotations as write_annotations,
+)
 from .edit.labelling import Labelling as Labelling
 from .edit.matching import (
     INPUT_ROW_KEY as INPUT_ROW_KEY,

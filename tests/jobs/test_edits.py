@@ -69,6 +69,64 @@ def test_an_edited_table_is_applied():
     assert {row["document"] for row in run("query acts \"stories[genre = 'fantasy']\"")} == {20, 22}
 
 
+def labels_after(tiny, first, second, store="acts"):
+    """The labels of the first texts, after a job with these two tables."""
+    Path("first.csv").write_text(first)
+    Path("second.csv").write_text(second)
+    Path("job.yaml").write_text(f"""
+store: {store}
+steps:
+  - extract: {{inputs: stories.csv, name: a, model: {tiny}, layers: 0, keep: last}}
+  - annotate: {{name: a, table: first.csv, on: document}}
+  - annotate: {{name: a, table: second.csv, on: document, overwrite: true}}
+""")
+    tables()
+    return stored_labels(store)
+
+
+def stored_labels(store="acts"):
+    return ax.open_store(store)["a"].rows.filter(["genre", "stars", "mood"])[:3].fillna(0).to_dict("list")
+
+
+def test_what_leaves_a_table_leaves_the_labels(tiny, stories):
+    genres = stories["genre"][:3].tolist()
+    labels_after(tiny, "document,stars,mood\n0,5,1\n1,4,2\n", "document,stars,genre\n0,1,x\n2,2,y\n")
+    expected = {"genre": [*genres[:2], "y"], "stars": [5, 4, 2], "mood": [1, 2, 0]}
+    assert labels_after(tiny, "document,stars,mood\n0,5,1\n1,4,2\n", "document,stars,genre\n2,2,y\n") == expected
+    Path("first.csv").write_text("document,stars\n1,4\n")
+    assert forecast()[0] == ["done", "run", "run"]
+    for _ in range(2):
+        assert labels_after(tiny, "document,stars\n1,4\n", "document,stars\n2,2\n") == {
+            "genre": genres,
+            "stars": [0, 4, 2],
+        }
+    assert (forecast()[0], ax.verify("acts").failed) == (["done"] * 3, False)
+
+
+def test_a_table_that_is_refused_leaves_the_labels_of_the_last_run(tiny):
+    labels = labels_after(tiny, "document,stars\n0,5\n", "document,genre\n1,x\n")
+    with pytest.raises(UsageError, match="No key of the table"):
+        labels_after(tiny, "document,stars\n999,5\n", "document,genre\n1,x\n")
+    assert (stored_labels(), forecast()[0][1]) == (labels, "refused")
+
+
+def test_a_table_of_the_same_name_in_another_folder_takes_nothing_back(tiny):
+    labels_after(tiny, "document,stars\n0,5\n", "document,genre\n0,x\n")
+    Path("later").mkdir()
+    Path("later/second.csv").write_text("document,genre\n1,y\n")
+    Path("job.yaml").write_text(Path("job.yaml").read_text().replace("second.csv", "later/second.csv"))
+    tables()
+    assert stored_labels()["genre"][:2] == ["x", "y"]
+
+
+def test_a_correction_from_outside_the_job_outlasts_its_edits(tiny):
+    labels_after(tiny, "document,stars\n0,5\n", "document,genre\n0,x\n")
+    ax.annotate("acts", "a", pd.DataFrame({"document": [2], "genre": ["mine"]}), on="document", overwrite=True)
+    for stars, genre in [(5, "y"), (4, "y"), (4, "z")]:
+        labels = labels_after(tiny, f"document,stars\n0,{stars}\n", f"document,genre\n0,{genre}\n")
+        assert (labels["stars"][0], labels["genre"][::2]) == (stars, [genre, "mine"])
+
+
 def test_a_rerun_shows_each_step_the_labels_that_it_had_at_first(tiny):
     Path("more.csv").write_text("text,stars\n" + f"{pd.read_csv('stories.csv')['text'][0]},2\n")
     Path("first.csv").write_text(Path("more.csv").read_text().replace(",2\n", ",5\n"))

@@ -3,21 +3,22 @@
 import contextlib
 import itertools
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
-from actstore.errors import ActstoreError, IncompleteError, UsageError, flag, listing
+from actstore.errors import ActstoreError, IncompleteError, StorageError, UsageError, flag, listing
 from actstore.records import fingerprint
 from actstore.storage import Storage
 from actstore.store.edit.labelling import Labelling
 from actstore.store.format.dataset import Dataset
 from actstore.store.format.index import AnnotationIndexBuilder
-from actstore.store.format.layout import ABANDONED, COMMITTED, AnnotationRecord, outcome_key, token_column
+from actstore.store.format.layout import ABANDONED, COMMITTED, AnnotationRecord, outcome_key, pending_key, token_column
 from actstore.store.format.tables import encode_table
 
 _WRITERS = 16
+_PENDING = b"pending\n"  # by it, `verify` tells a stopped annotate from one whose record is lost
 
 Change = tuple[Dataset, AnnotationRecord]
 
@@ -27,14 +28,18 @@ def write_annotations(labellings: Sequence[Labelling], advance: Callable[[int], 
     changes = [(labelling.dataset, _record_of(labelling)) for labelling in labellings]
     begun = [(dataset, new) for dataset, new in changes if not dataset.storage.keys(new.tables_prefix)]
     try:
+        for dataset, annotation in begun:
+            dataset.storage.write(pending_key(annotation.tables_prefix), _PENDING)
         for labelling, (_, annotation) in zip(labellings, changes, strict=True):
             _write_tables(labelling, annotation, advance)
         _commit(changes)
     except BaseException:
-        with contextlib.suppress(ActstoreError):  # then `verify` lists what is left
+        with contextlib.suppress(ActstoreError):  # then the markers say what is left
             for dataset, annotation in begun:
                 _discard(dataset, annotation)
         raise
+    for dataset, annotation in changes:
+        _unmark(dataset.storage, annotation.tables_prefix)
 
 
 def drop_annotations(datasets: Sequence[Dataset], names: Sequence[str]) -> None:
@@ -45,7 +50,21 @@ def drop_annotations(datasets: Sequence[Dataset], names: Sequence[str]) -> None:
     _commit([(dataset, _next_record(dataset, dropped=fields)) for dataset, fields in dropped if fields])
 
 
-def _next_record(dataset: Dataset, **fields: object) -> AnnotationRecord:
+def restore_annotations(dataset: Dataset, labels: Mapping[str, str | None]) -> None:
+    """Give fields the values that have these digests, by records that name the old tables. None drops a field."""
+    for field, digest in labels.items():
+        now = dataset.reloaded()
+        if now.labels.get(field) == digest:
+            continue
+        if digest is None:
+            record = _next_record(now, dropped=[field])
+        else:
+            (earlier,) = now.with_labels({field: digest}).annotations
+            record = _next_record(now, **earlier.model_dump(exclude={"number", "joint", "dropped"}))
+        _commit([(now, record)])
+
+
+def _next_record(dataset: Dataset, /, **fields: object) -> AnnotationRecord:
     number = len(dataset.annotations) + len(dataset.uncommitted) + 1
     blank = {"dataset": dataset.record.folder, "number": number, "fingerprint": "", "columns": [], "token_columns": []}
     return AnnotationRecord.model_validate(blank | fields)
@@ -85,6 +104,12 @@ def _discard(dataset: Dataset, annotation: AnnotationRecord) -> None:
     if all(record.tables_prefix != annotation.tables_prefix for record in records):
         dataset.storage.delete(dataset.record.index_key(annotation.fingerprint))
         dataset.storage.delete(annotation.tables_prefix)
+    _unmark(dataset.storage, annotation.tables_prefix)
+
+
+def _unmark(storage: Storage, key: str) -> None:
+    with contextlib.suppress(StorageError):  # the outcome stands, and a marker beside it does no harm
+        storage.delete(pending_key(key))
 
 
 def _commit(changes: Sequence[Change]) -> None:
@@ -95,13 +120,17 @@ def _commit(changes: Sequence[Change]) -> None:
         _enter(*changes[0])
         return
     storage, joint = changes[0][0].storage, secrets.token_hex(8)
+    storage.write(pending_key(outcome_key(joint)), _PENDING)
     try:
         for dataset, annotation in changes:
             _enter(dataset, annotation.model_copy(update={"joint": joint}))
     except UsageError:
         storage.create(outcome_key(joint), ABANDONED)
+        _unmark(storage, outcome_key(joint))
         raise
-    if storage.create(outcome_key(joint), COMMITTED) != COMMITTED:
+    outcome = storage.create(outcome_key(joint), COMMITTED)
+    _unmark(storage, outcome_key(joint))
+    if outcome != COMMITTED:
         raise _overtaken(_columns(changes[0][1]))
 
 
