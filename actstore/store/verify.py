@@ -12,10 +12,19 @@ import numpy as np
 import pyarrow as pa
 
 from actstore.errors import DamagedError, listing, message_of
+from actstore.notes import note
 from actstore.store.edit.removal import is_being_removed
 from actstore.store.format.arrays import HookArray, Read, read_all
 from actstore.store.format.dataset import Dataset
-from actstore.store.format.layout import ABANDONED, REPAIR, VOCABULARY_KEY, ExtractionRecord, outcome_key, token_column
+from actstore.store.format.layout import (
+    ABANDONED,
+    REPAIR,
+    VOCABULARY_KEY,
+    ExtractionRecord,
+    outcome_key,
+    pending_key,
+    token_column,
+)
 from actstore.store.format.summaries import read_summaries
 from actstore.store.format.tables import read_table
 from actstore.store.format.vocabulary import read_vocabulary
@@ -72,7 +81,7 @@ def check_store(store: Store, datasets: Sequence[Dataset]) -> list[Problem]:
 
 
 def _unnamed_data(dataset: Dataset, keys: Sequence[str]) -> list[Problem]:
-    """Values and labels that no record names. Nothing tells a record that was lost from one never written."""
+    """Values and labels that no record names, except those of an annotate that has not ended."""
     extractions = {*dataset.marked, *(extraction.fingerprint for extraction in dataset.extractions)}
     named = extractions | {annotation.fingerprint for annotation in (*dataset.annotations, *dataset.uncommitted)}
     folders: dict[tuple[str, str], str] = {}
@@ -82,6 +91,9 @@ def _unnamed_data(dataset: Dataset, keys: Sequence[str]) -> list[Problem]:
             folders.setdefault((match["dataset"], match["own"]), match[0].removesuffix("/"))
     problems = []
     for folder in folders.values():
+        if pending_key(folder) in keys:
+            _note_stopped(dataset)
+            continue
         what, command = ("labels", "annotate") if "/annotations/" in folder else ("values", "command")
         problem = (
             f"{dataset.storage.url(folder)} holds {what} that no record names: the record is lost, or the {command} "
@@ -89,6 +101,10 @@ def _unnamed_data(dataset: Dataset, keys: Sequence[str]) -> list[Problem]:
         )
         problems.append(Problem(dataset.name, None, problem))
     return problems
+
+
+def _note_stopped(dataset: Dataset) -> None:
+    note(f"An annotate of {dataset.name} was stopped, or is still running. It has changed no label.")
 
 
 def check_records(dataset: Dataset) -> list[Problem]:
@@ -100,9 +116,14 @@ def check_records(dataset: Dataset) -> list[Problem]:
         url = storage.url(f"catalog/{dataset.record.folder}/{lost}.json")
         problems.append(Problem(dataset.name, None, f"{url} is missing. {again}: finished parts are kept."))
     for annotation in dataset.uncommitted:
-        if storage.read(key := outcome_key(annotation.joint or "")) != ABANDONED:
+        key = outcome_key(annotation.joint or "")
+        if storage.read(key) == ABANDONED:
+            continue
+        if storage.read(pending_key(key)) is not None:
+            _note_stopped(dataset)
+        else:
             columns = listing(map(token_column, (*annotation.fields, *annotation.dropped)))
-            problem = f"The annotation of {columns} was stopped, or {storage.url(key)} is lost. Run annotate again."
+            problem = f"{storage.url(key)} is missing, so the annotation of {columns} is lost. Run annotate again."
             problems.append(Problem(dataset.name, None, problem))
     if not dataset.extractions and not problems:
         problems.append(Problem(dataset.name, None, f"It has no hooks. {again}, or remove it."))

@@ -62,9 +62,23 @@ def test_a_union_changes_whole_or_not_at_all(place):
     stops = 0
     for _ in stopped_at_each_write(lambda: ax.annotate(place, "a+b", table, on="id", overwrite=True)):
         stops += 1
-        assert column(place, "a+b", "old") == [1] * 8
+        assert (column(place, "a+b", "old"), ax.verify(place).failed) == ([1] * 8, False)
     assert stops > 8
     assert (column(place, "a+b", "old"), ax.verify(place).failed) == ([2, *[1] * 6, 3], False)
+
+
+def test_verify_tells_a_stopped_annotate_from_a_lost_outcome(tmp_path):
+    make(tmp_path, "a", id=list("stuv")), make(tmp_path, "b", id=list("wxyz"))
+    table = pd.DataFrame({"id": ["s", "z"], "new": [2, 3]})
+    notes = set()
+    for _ in stopped_at_each_write(lambda: ax.annotate(tmp_path, "a", table, on="id")):
+        result = ax.verify(tmp_path)
+        assert not result.failed
+        notes.update(result.notes)
+    assert "An annotate of a was stopped, or is still running. It has changed no label." in notes
+    ax.annotate(tmp_path, "a+b", table, on="id", overwrite=True)
+    damage(tmp_path, find(tmp_path, "outcomes/*"), "deleted")
+    assert ["annotation of new is lost" in problem for problem in ax.verify(tmp_path).table.problem] == [True] * 2
 
 
 def test_a_union_is_left_alone_if_its_last_dataset_refuses(tmp_path):

@@ -322,6 +322,11 @@ def outcome_key(joint: str) -> str:
     return f"outcomes/{joint}"
 
 
+def pending_key(key: str) -> str:
+    """Of the marker that says that an annotation's tables, or an outcome, are not yet committed."""
+    return f"{key.removesuffix('/')}.pending"
+
+
 def removal_key(name: str) -> str:
     return f"removals/{name}"
 
