@@ -222,3 +222,11 @@ def test_a_union_is_labelled_whole_or_not_at_all(acts, notes):
     assert acts["notes+web[pair = 'yes']"].select(pool="last").rows["dataset"].tolist() == ["notes", "web"]
     answer_here(acts.location, "undo", **saved["undo"])
     assert "pair" not in acts["notes+web"].columns
+
+
+@pytest.mark.parametrize("names", [["notes"], ["web"], ["notes", "web"]])
+def test_undo_leaves_no_column_in_a_dataset_that_had_none(acts, notes, names):
+    label(acts, [["notes", 1, None]], "side", "old")
+    saved = label(acts, [[name, 1, None] for name in names], "side", "new", "notes+web")["answer"]
+    answer_here(acts.location, "undo", **saved["undo"])
+    assert (notes("side")[:3], "side" in acts["web"].columns) == ([None, "old", None], False)

@@ -53,8 +53,9 @@ class _Column:
         return self.name in self.whole.columns
 
     @property
-    def is_annotated(self) -> bool:
-        return self.name in annotated_columns(self.whole)
+    def unannotated(self) -> list[str]:
+        """The datasets that lack it, or have it as it came with their texts."""
+        return [one.name for one in self.whole.union.datasets if self.name not in map(token_column, one.annotated)]
 
     def typed(self, text: str | None) -> Label:
         """What was typed, as a value of the column's type. A new column holds text."""
@@ -145,7 +146,8 @@ def label_points(
     label = target.typed(value)
     others = set(target.holders(label)) - set(chosen)
     labels: dict[Point, Label] = dict.fromkeys(sorted(others) if alone else ()) | dict.fromkeys(chosen, label)
-    earlier = target.table(target.values_at(list(labels))) if target.is_annotated else None
+    first_in = target.unannotated
+    earlier = target.table(target.values_at([point for point in labels if point[0] not in first_in]))
     kept = _conditions_without(target, where)
     file = _annotate(transcript, dataset, target.name, target.table(labels), overwrite=target.exists)
     version = _version(transcript, dataset, target.name)
@@ -153,7 +155,13 @@ def label_points(
         "column": target.name,
         "holders": len(chosen) + (0 if alone else len(others)),
         "file": file,
-        "undo": {"dataset": dataset, "column": target.name, "table": earlier, "version": version},
+        "undo": {
+            "dataset": dataset,
+            "column": target.name,
+            "version": version,
+            "table": earlier or None,
+            "first_in": first_in or None,
+        },
         "labelled": " AND ".join([*kept, target.test(label)]),
         "rest": " AND ".join([*([f"({where})"] if where else []), target.test(label, "IS DISTINCT FROM")]),
     }
@@ -190,14 +198,15 @@ def _version(transcript: Transcript, dataset: str, column: str) -> str:
 
 @checked
 def undo_label(
-    transcript: Transcript, *, dataset: str, column: str, version: str, table: str | None = None
+    transcript: Transcript, *, dataset: str, column: str, version: str, table: str | None = None, first_in: Any = None
 ) -> dict[str, Any]:
-    """`table` has the earlier values. Without it, the label was the column's first annotation."""
+    """In the datasets `first_in`, the label was the column's first annotation. `table` has the others' values."""
     if version != _version(transcript, dataset, column):
         raise UsageError(f"{column} has changed again since, so nothing was undone. Label the points anew instead.")
-    if table is None:
-        return drop_column(transcript, dataset=dataset, column=column)
-    return {"file": _annotate(transcript, dataset, column, table, overwrite=True)}
+    answer = {"file": _annotate(transcript, dataset, column, table, overwrite=True)} if table else {}
+    if first_in:
+        drop_column(transcript, dataset="+".join(first_in), column=column)
+    return answer
 
 
 @checked
