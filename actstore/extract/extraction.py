@@ -246,10 +246,9 @@ def extract_activations(
 
 def _run(task: Task, runner: Runner, may_widen: bool) -> Work:
     """Return the work as it was done."""
-    work = task.work
+    work = runner.calibrated(task.work)
     if work.extractions:
-        runner.load(work.record, work.extractions[0])
-    work = runner.calibrated(work)
+        runner.load(work)
     dataset = work.enter(exact_vocabulary(task.model))
     if "generate" in work.record.settings:
         forget_replies(work.storage, work.record.name)

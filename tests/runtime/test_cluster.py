@@ -2,10 +2,12 @@
 
 import functools
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
@@ -20,7 +22,9 @@ from actstore.runtime.executor import Executor
 from actstore.runtime.session import ray_session
 from actstore.storage.opening import Folder
 from tests.clusters import contents, eventually, hosts_in_use, running_cluster
+from tests.models.test_checkpoints import add_tensors
 from tests.runtime.analyses import answers, assert_same_answers
+from tests.store.test_through import make_sae
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +92,32 @@ def test_statistics_alone_do_not_depend_on_where_they_were_taken(cluster, extrac
     extract("here", keep="stats")
     ours, theirs = (analyze.cosine(ax.open_store(tmp_path / store)["s"]).table for store in ("ray", "here"))
     pd.testing.assert_frame_equal(ours, theirs, rtol=1e-12)
+
+
+def test_a_cluster_steers_and_tallies_means_as_one_process_does(cluster, extract, store):
+    vector = analyze.feature_vector(store["stories[genre = 'fantasy']"], baseline=store["stories"])
+    options = {"steer": vector, "steer_layers": 0, "mode": "ablate", "keep": "mean"}
+    steered = extract("ray", address=cluster.address, **options)
+    assert steered == extract("here", **options)
+    shards = {content for key, content in extract("plain", keep="mean").items() if "1.hook_resid_post/c/" in key}
+    assert shards
+    assert shards.isdisjoint(steered.values())
+
+
+def test_a_checkpoint_that_a_worker_refuses_leaves_nothing_in_the_store(cluster, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    add_tensors(model, "transformer.h.0.mlp.c_fc.SCB")
+    with pytest.raises(UsageError, match="its architecture does not use"):
+        ax.extract_activations(tmp_path / "acts", ["an elf"], name="s", model=model, address=cluster.address)
+    assert not contents(tmp_path / "acts")
+
+
+def test_a_cluster_reads_through_a_sparse_autoencoder(cluster, store, tmp_path):
+    sae = make_sae(tmp_path / "sae")
+    tokens = store["stories"].select(hooks="blocks.0.hook_resid_post", where="position > 0", keep_massive=True)
+    vector = analyze.feature_vector(tokens.select(through=str(tmp_path / "sae")), address=cluster.address)
+    expected = sae.encode(tokens.to_torch()).mean(dim=0)
+    np.testing.assert_allclose(vector["blocks.0.hook_resid_post"], expected, atol=1e-6)
 
 
 def test_a_passing_storage_error_is_retried(cluster, extract):

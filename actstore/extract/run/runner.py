@@ -40,6 +40,7 @@ class Runner:
         self._device = device
         self._executor = executor
         self._loaded: dict[Setup, Engine] = {}
+        self._has_loaded_on_ray = False
 
     @functools.cached_property
     def _on_gpu(self) -> bool:
@@ -59,10 +60,14 @@ class Runner:
                 note(engine.warning, at_once=True)
         return self._loaded[setup]
 
-    def load(self, record: DatasetRecord, extraction: ExtractionRecord) -> None:
-        """Load the model now if it is to run here, so that one that cannot run is refused before any write."""
+    def load(self, work: Work) -> None:
+        """Load the model now, here or on one worker, so that one that cannot run is refused before any write."""
+        extraction = work.extractions[0]
+        setup = self._setup(work.record, extraction)
         if not self._executor.on_ray:
-            self._engine(self._setup(record, extraction))
+            self._engine(setup)
+        elif not self._has_loaded_on_ray and work.storage.read(extraction.key) is None:
+            list(self._executor.map(_try_loading, [setup], check=setup.find_model, device=self._device))
 
     def calibrated(self, work: Work) -> Work:
         """Return the work with what its new extraction needs: int8's standards, and the length of a massive row."""
@@ -92,6 +97,7 @@ class Runner:
             return calibrate(self._engine(setup), setup.hooks, sequences)
         task = functools.partial(calibrated, setup)
         (measured,) = self._executor.map(task, [sequences], check=setup.find_model, device=self._device)
+        self._has_loaded_on_ray = True
         return measured
 
     def finish(
@@ -139,6 +145,10 @@ class Runner:
                 self.tokens += tokens
                 advance(done)
         self.seconds += time.perf_counter() - start
+
+
+def _try_loading(setup: Setup) -> None:
+    setup.engine()
 
 
 def tasks_of(dataset: Dataset, todo: list[int], span: int, context: int) -> Iterator[list[int]]:
