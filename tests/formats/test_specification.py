@@ -61,9 +61,12 @@ def new(tmp_path_factory, tiny, stories):
         ax.extract_activations(folder, stories, name=name, model=tiny, keep=keep, shard_rows=256)
     ax.import_activations(folder, random_rows(40, 3), name="imported", hook=HOOK, model=tiny, shard_rows=128)
 
-    def stop_at(text):
+    def stop_at(pattern):
+        keys = []
+
         def stop(key):
-            if text in key:
+            keys.append(key)
+            if any(re.search(pattern, one) for one in keys):
                 raise StorageError("stopped")
 
         return stop
@@ -78,7 +81,7 @@ def new(tmp_path_factory, tiny, stories):
     )
     ax.annotate(folder, "stories", pd.DataFrame({"document": [2], "split": ["test"]}), **fix)
     ax.annotate(folder, "stories", drop="split")
-    with before_each_write(stop_at("outcomes/")), pytest.raises(StorageError):
+    with before_each_write(stop_at(r"outcomes/\w+$")), pytest.raises(StorageError):
         ax.annotate(
             folder, "stories+means", pd.DataFrame({"genre": ["fantasy"], "split": ["x"]}), on="genre", overwrite=True
         )

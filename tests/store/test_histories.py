@@ -69,6 +69,7 @@ class Killer:
 
     def __init__(self):
         self._left, self._counted, self._dead, self._lock = None, "", set(), threading.RLock()
+        self.refused = []  # what the last command was kept from doing, and to which key
 
     def patches(self):
         def guarded(original):
@@ -79,6 +80,7 @@ class Killer:
                     if self._left is not None and self._counted in key:
                         self._left -= 1
                     if (self._left or 0) < 0 or threading.current_thread() in self._dead:
+                        self.refused.append((original.__name__, key))
                         raise Killed
                     return original(storage, key, *rest)
 
@@ -90,6 +92,7 @@ class Killer:
 
     def run(self, command, writes, counted):
         """Whether the command ran to its end. Only the keys that hold `counted` count as writes."""
+        self.refused = []
         before, self._left, self._counted = set(threading.enumerate()), writes, counted
         try:
             command()
@@ -150,7 +153,11 @@ class Histories(RuleBasedStateMachine):
             for store in {store for store, _ in self.held}:
                 self.check_vector(store)
                 problems = list(ax.verify(self.root / store).table.problem)
-                leftovers = ("incomplete", "no record", "was stopped") if self.has_killed else ()
+                leftovers = (
+                    ("incomplete", "but no record", "values that no record", "removal was stopped")
+                    if self.has_killed
+                    else ()
+                )
                 assert [problem for problem in problems if not any(word in problem for word in leftovers)] == []
 
     # Choices
@@ -378,9 +385,10 @@ class Histories(RuleBasedStateMachine):
             )
 
     def change(self, random, command, changed, column):
-        """Its last write commits it, so one that is killed changes nothing."""
+        """One that is killed changes nothing, unless all that was left was to delete its markers."""
         self.check_mean(list(changed), column)
-        if self.run(random, command, 4 * len(changed), [".annotation", "outcomes/"]):
+        self.run(random, command, 4 * len(changed), [".annotation", "outcomes/"])
+        if all(action == "delete" and key.endswith(".pending") for action, key in self.killer.refused[:1]):
             self.held |= changed
         self.check_mean(list(changed), column)
         for place in changed:
