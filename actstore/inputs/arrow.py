@@ -13,7 +13,6 @@ from actstore.inputs.columns import is_string, python_values
 from actstore.inputs.paths import InputPath, unreadable
 from actstore.inputs.records import (
     BATCH_CHARACTERS,
-    BATCH_ROWS,
     SAMPLE_RECORDS,
     Batch,
     Column,
@@ -27,18 +26,18 @@ from actstore.inputs.values import plain
 _READ_BYTES = 64 << 20  # the most that one read from a Parquet file may expand to, unless it is a single row
 
 
-def stream_source(stream: pa.RecordBatchReader, where: str) -> Source:
+def stream_source(stream: pa.RecordBatchReader, where: str, batch_rows: int) -> Source:
     head: list[pa.RecordBatch] = []
     while sum(map(len, head)) < SAMPLE_RECORDS and (batch := next(stream, None)) is not None:
         head.append(batch)
-    sample = sample_records(map(_by_name, _cut(head, where)), where)
-    batches = map(_by_name, _gathered(_cut(chain(head, stream), where)))
+    sample = sample_records(map(_by_name, _cut(head, where, SAMPLE_RECORDS)), where)
+    batches = map(_by_name, _gathered(_cut(chain(head, stream), where, batch_rows), batch_rows))
     return Source(where, sample, batches, has_header=True, fills_fields=True)
 
 
-def parquet_source(path: InputPath, file_name: str | None) -> Source:
+def parquet_source(path: InputPath, file_name: str | None, batch_rows: int) -> Source:
     sample = sample_records(map(_by_name, _parquet_batches(path, SAMPLE_RECORDS)), str(path))
-    batches = map(_by_name, _gathered(_parquet_batches(path, BATCH_ROWS)))
+    batches = map(_by_name, _gathered(_parquet_batches(path, batch_rows), batch_rows))
     return Source(str(path), sample, batches, "parquet", has_header=True, fills_fields=True, file_name=file_name)
 
 
@@ -72,25 +71,25 @@ def _by_name(batch: pa.RecordBatch) -> Batch:
     return dict(zip(batch.schema.names, batch.columns, strict=True))
 
 
-def _cut(batches: Iterable[pa.RecordBatch], where: str) -> Iterator[pa.RecordBatch]:
+def _cut(batches: Iterable[pa.RecordBatch], where: str, most_rows: int) -> Iterator[pa.RecordBatch]:
     """Bounded batches with clean names."""
     for whole in batches:
         renamed = whole.rename_columns(column_names(whole.schema.names, where))
-        for start in range(0, len(whole), BATCH_ROWS):
-            yield from map(pa.record_batch, bounded(_by_name(renamed[start : start + BATCH_ROWS]), where))
+        for start in range(0, len(whole), most_rows):
+            yield from map(pa.record_batch, bounded(_by_name(renamed[start : start + most_rows]), where))
 
 
-def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _gathered(batches: Iterable[pa.RecordBatch], most_rows: int) -> Iterator[pa.RecordBatch]:
     """Small batches joined, since each batch has a fixed cost further on."""
     held: list[pa.RecordBatch] = []
     rows = size = 0
     for batch in batches:
-        if rows + len(batch) > BATCH_ROWS:
+        if rows + len(batch) > most_rows:
             yield pa.concat_batches(held)
             held, rows, size = [], 0, 0
         held.append(batch)
         rows, size = rows + len(batch), size + batch.nbytes
-        if rows == BATCH_ROWS or size >= BATCH_CHARACTERS:
+        if rows == most_rows or size >= BATCH_CHARACTERS:
             yield pa.concat_batches(held)
             held, rows, size = [], 0, 0
     if held:
@@ -129,8 +128,8 @@ def _parquet_batches(path: InputPath, most_rows: int) -> Iterator[pa.RecordBatch
         # Without a buffer size, a whole row group of a column is read at once.
         with path.open("rb", 0) as file, pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
             for group in range(parquet.num_row_groups):
-                rows = min(max(_READ_BYTES // _row_bytes(file, parquet.metadata, group), 1), most_rows)
-                yield from _cut(parquet.iter_batches(rows, [group]), str(path))
+                rows = min(max(_READ_BYTES // _row_bytes(file, parquet.metadata, group, most_rows), 1), most_rows)
+                yield from _cut(parquet.iter_batches(rows, [group]), str(path), most_rows)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:
             raise unreadable(path, error) from None
@@ -139,7 +138,7 @@ def _parquet_batches(path: InputPath, most_rows: int) -> Iterator[pa.RecordBatch
         ) from error
 
 
-def _row_bytes(file: Any, metadata: Any, group: int) -> int:
+def _row_bytes(file: Any, metadata: Any, group: int, most_rows: int) -> int:
     """How large a row of a row group may be once it is decoded. Parquet stores a repeated string only once."""
     import pyarrow.parquet as pq
 
@@ -147,7 +146,7 @@ def _row_bytes(file: Any, metadata: Any, group: int) -> int:
     for index in range(row_group.num_columns):
         chunk = row_group.column(index)
         total += chunk.total_uncompressed_size // max(row_group.num_rows, 1)
-        if chunk.physical_type != "BYTE_ARRAY" or chunk.total_uncompressed_size * BATCH_ROWS <= _READ_BYTES:
+        if chunk.physical_type != "BYTE_ARRAY" or chunk.total_uncompressed_size * most_rows <= _READ_BYTES:
             continue
         if "DELTA_BYTE_ARRAY" in chunk.encodings:  # it shares prefixes, and nothing says how long they are
             total += chunk.total_uncompressed_size

@@ -68,7 +68,9 @@ class Corpus:
         needs_table = bool(structuring.columns) or (filling is not None and filling.names_columns)
         how = Reading(encoding, format, text_column, header, structuring.needs_text_column, needs_table)
         self._unread = self._picker.batches(open_sources(inputs, how))
-        self._spool, self._firsts = Spool(), [0]
+        self._spool = Spool()
+        self._firsts = [0]
+        self.text_bytes = 0  # of the documents that have been read
 
     def __enter__(self) -> Self:
         return self
@@ -90,6 +92,7 @@ class Corpus:
         if (batch := next(self._unread, None)) is None:
             return 0
         self._firsts.append(self._firsts[-1] + len(batch))
+        self.text_bytes += batch[TEXTS].nbytes
         self._spool.append(batch)
         return len(batch)
 

@@ -6,6 +6,7 @@ in C, that gives line numbers, reads the NaN that Python writes, and never turns
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,7 @@ def json_records(path: InputPath, encoding: str) -> Records:
     else:
         while reader.peek():
             yield _record(reader)
+            yield from reader.whole_lines()
     if reader.peek():
         raise reader.broken("more follows the end of the data")
 
@@ -42,7 +44,7 @@ class _Reader:
     """A window on the file that holds at least the next value."""
 
     def __init__(self, path: InputPath, encoding: str) -> None:
-        self._path = path
+        self._path = str(path)
         self._pieces = pieces(path, encoding)
         self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenFloat)
         self._buffer = ""
@@ -107,6 +109,23 @@ class _Reader:
             self._advance(end)
             return value
 
+    def whole_lines(self) -> Records:
+        """The objects ahead that each fill a short line, as most of JSON Lines do. They need no window."""
+        if self._buffer[self._start : self._start + 2] != "\n":
+            return
+        self._advance(self._start + 1)
+        for piece in self._pieces:
+            try:
+                value, end = self._decoder.raw_decode(piece)
+            except (ValueError, RecursionError):
+                value, end = None, 0
+            if type(value) is not dict or piece[end:] != "\n":
+                self._buffer, self._start = piece, 0
+                return
+            place = self.place
+            yield place, as_fields(value, place)
+            self._line += 1
+
     def _near_end(self, position: int) -> bool:
         return len(self._buffer) - position <= _LONGEST_TOKEN
 
@@ -133,11 +152,10 @@ class _Reader:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in members:
-            raise ValueError(f"an object has the key {shown(name)} twice")
-        members[name] = value
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {shown(name)} twice")
     return members
 
 

@@ -50,7 +50,7 @@ def object_source(
     if isinstance(data, pa.Array | pa.ChunkedArray):
         data = pa.table({"text": data})
     if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
-        return stream_source(pa.RecordBatchReader.from_stream(data), where)
+        return stream_source(pa.RecordBatchReader.from_stream(data), where, batch_rows)
     if isinstance(data, Mapping):
         for name, items in data.items():
             _check_list(items, f"{where}'s {name!r}")

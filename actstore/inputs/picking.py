@@ -31,6 +31,7 @@ from actstore.inputs.records import (
     too_long,
     with_column,
 )
+from actstore.inputs.runs import FEWEST_RECORDS, as_batch, runs_of
 from actstore.inputs.structured import Structuring, holds_messages, may_spell_messages
 from actstore.inputs.text_column import USUAL_NAMES, TextSearch, find_text_column, unknown_column
 from actstore.inputs.token_ids import MASK, TOKEN_ID_NAMES, TOKEN_IDS, shown_id_arrays, shown_ids, spelled_numbers
@@ -132,6 +133,16 @@ class Picker:
             raise UsageError(f"{where}: there is no text, or every text is empty. Check that it is the right input.")
 
     def _from_records(self, source: Source, records: Records, name: str, has_all_names: bool) -> Iterator[pa.Table]:
+        for run in runs_of(records, self._left):
+            if len(run) >= FEWEST_RECORDS and self._is_plain(batch := as_batch(run, name), name):
+                yield from self._rows.flush()
+                yield from self._from_batch(source, batch, [place for place, _ in run].__getitem__, name, has_all_names)
+            else:
+                yield from self._one_by_one(source, iter(run), name, has_all_names)
+            if self.kept == self.limit:
+                return
+
+    def _one_by_one(self, source: Source, records: Records, name: str, has_all_names: bool) -> Iterator[pa.Table]:
         if source.file_name:
             records = with_column(records, "source", source.file_name)
         for index, (place, fields) in enumerate(records):
@@ -147,28 +158,38 @@ class Picker:
             is_all = self.columns is None and self.structuring.token_labels is None
             wanted = fields if is_all else {key: fields[key] for key in self._wanted(fields)}
             yield from self._rows.add(text, self.types.add_row(wanted, place), self.kept + self.skipped - 1)
-            if self.kept == self.limit:
-                return
 
     def _from_columns(self, source: Source, name: str, has_all_names: bool) -> Iterator[pa.Table]:
         for batch, places in numbered_batches(source):
-            rows = rows_in(batch)
-            if source.file_name:
-                batch = dict(zip(make_room(batch, "source", places(0)), batch.values(), strict=True))
-                batch["source"] = pa.repeat(source.file_name, rows)
-            self._names.update(dict.fromkeys(batch))
-            if has_all_names:
-                self._check_columns(source.name)
-            texts, lengths = self._whole_column(batch, name, places) or self._row_by_row(batch, name, places, source)
-            batch.pop(name, None)
-            indices = np.flatnonzero(lengths)[: self._left()]
-            input_rows = self.kept + self.skipped + indices
-            self.kept += len(indices)
-            self.skipped += (int(indices[-1]) + 1 if self.kept == self.limit else rows) - len(indices)
-            if len(indices):
-                yield self._taken(texts, batch, indices, places).append_column(INPUT_ROWS, [input_rows])
+            yield from self._from_batch(source, batch, places, name, has_all_names)
             if self.kept == self.limit:
                 return
+
+    def _from_batch(
+        self, source: Source, batch: Batch, places: Places, name: str, has_all_names: bool
+    ) -> Iterator[pa.Table]:
+        rows = rows_in(batch)
+        if source.file_name:
+            batch = dict(zip(make_room(batch, "source", places(0)), batch.values(), strict=True))
+            batch["source"] = pa.repeat(source.file_name, rows)
+        self._names.update(dict.fromkeys(batch))
+        if has_all_names:
+            self._check_columns(source.name)
+        texts, lengths = self._whole_column(batch, name, places) or self._row_by_row(batch, name, places, source)
+        batch.pop(name, None)
+        indices = np.flatnonzero(lengths)[: self._left()]
+        input_rows = self.kept + self.skipped + indices
+        self.kept += len(indices)
+        self.skipped += (int(indices[-1]) + 1 if self.kept == self.limit else rows) - len(indices)
+        if len(indices):
+            yield self._taken(texts, batch, indices, places).append_column(INPUT_ROWS, [input_rows])
+
+    def _is_plain(self, batch: Batch, name: str) -> bool:
+        """Whether its documents are just the strings of a column that Arrow holds."""
+        array = batch.get(name, [])
+        if self.structuring.applies_to_all or isinstance(array, list) or not is_string(array.type):
+            return False
+        return fold(name) not in TOKEN_ID_NAMES and not _spells_messages(array, name)
 
     def _taken(self, texts: pa.Array, batch: Batch, indices: Any, places: Places) -> pa.Table:
         def kept_places(index: int) -> str:
@@ -182,10 +203,10 @@ class Picker:
 
     def _whole_column(self, batch: Batch, name: str, places: Places) -> tuple[pa.Array, Any] | None:
         """Plain texts or token ids, and for each a length that is 0 if it is to be skipped. None for all else."""
-        array = batch.get(name, [])
+        array: Any = batch.get(name, [])
         if self.structuring.applies_to_all or isinstance(array, list):
             return None
-        if is_string(array.type) and fold(name) not in TOKEN_ID_NAMES and not _spells_messages(array, name):
+        if self._is_plain(batch, name):
             stripped = pc.utf8_trim(array, WHITE_SPACE)
             lengths = self._all_alike("texts", pc.binary_length(stripped), places)
             return (stripped if self.strip else array).cast(pa.large_string()), lengths

@@ -1,5 +1,6 @@
 """What every reader gives: numbered records of named values."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -112,9 +113,19 @@ def column_names(names: Iterable[object], place: str) -> list[str]:
 
 def as_fields(item: object, place: str) -> Fields:
     """An item of a list as a record: a mapping gives the columns, and anything else is the text."""
+    if type(item) is dict and _are_clean(tuple(item)):
+        return item.copy()
     if isinstance(item, Mapping):
         return dict(zip(column_names(item, place), item.values(), strict=True))
     return {} if item is None else {"text": item}
+
+
+@functools.lru_cache(maxsize=64)
+def _are_clean(names: tuple[object, ...]) -> bool:
+    try:
+        return column_names(names, "") == list(names)
+    except UsageError:
+        return False
 
 
 def make_room(names: Iterable[str], ours: str, place: str) -> list[str]:

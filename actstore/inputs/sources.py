@@ -10,11 +10,11 @@ from actstore.inputs.delimited import csv_records, headerless_records
 from actstore.inputs.json_files import json_records
 from actstore.inputs.objects import object_source, split_paths
 from actstore.inputs.paths import EXTENSIONS, File, Format, extension, file_format, find_files
-from actstore.inputs.records import Source, fold
+from actstore.inputs.records import BATCH_ROWS, Source, fold
 from actstore.inputs.text_column import USUAL_NAMES
 from actstore.inputs.text_files import check_encoding, labelled_records, line_records, pieces, whole_record
 
-_TABLE_ROWS = 8_192  # in a batch of a table that is in memory already, since each column of a batch has a fixed cost
+_TABLE_ROWS = 16_384  # in a batch of a table of labels, since each column of a batch has a fixed cost
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Reading:
     header: Sequence[str] | None = None
     needs_text: bool = True
     needs_table: bool = False  # because options name other columns
+    batch_rows: int = BATCH_ROWS
 
 
 def open_sources(inputs: Any, how: Reading) -> list[Source]:
@@ -72,7 +73,7 @@ def open_table(source: Any, encoding: str) -> Source:
     file, *more = find_files(paths)
     if more or EXTENSIONS.get(extension(file.path)) in (None, "text"):
         raise UsageError(f"{listing(paths)} is not a table. Give one CSV, TSV, JSON, JSON Lines or Parquet file.")
-    return _file_source(file, file_format(file, None), Reading(encoding, needs_text=False))
+    return _file_source(file, file_format(file, None), Reading(encoding, needs_text=False, batch_rows=_TABLE_ROWS))
 
 
 def _file_source(file: File, format: Format, how: Reading) -> Source:
@@ -90,5 +91,5 @@ def _file_source(file: File, format: Format, how: Reading) -> Source:
         case "json":
             records = json_records(file.path, how.encoding)
         case "parquet":
-            return parquet_source(file.path, file.name)
+            return parquet_source(file.path, file.name, how.batch_rows)
     return Source(str(file.path), records, format=format, has_header=format != "json", file_name=file.name)

@@ -60,7 +60,7 @@ def test_the_last_record_counts_for_the_types_of_the_first_batch():
     records = [{"text": "a", "id": n, "x": n} for n in range(2_500)]
     records.append({"text": "a", "id": "n/a", "x": 0.5, "late": True})
     batches = list(Corpus(records))
-    assert [len(batch.texts) for batch in batches] == [1_000, 1_000, 501]
+    assert [len(batch.texts) for batch in batches] == [1_000, 1_000, 500, 1]
     for batch in batches:
         types = {name: str(array.type) for name, array in batch.columns.items()}
         assert types == {"id": "string", "x": "double", "late": "bool"}

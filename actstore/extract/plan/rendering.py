@@ -68,6 +68,9 @@ class Renderer:
 
     def __call__(self, documents: Documents, counts: Counter[str]) -> Iterator[Rendered]:
         held = documents.texts.to_pylist()
+        if self._chat is None and not documents.is_structured:
+            yield from map(Rendered, held)
+            return
         items = map(Structured.decode if documents.is_structured else Structured, held)
         for number, item in enumerate(items, documents.first):
             if self._chat is None:
