@@ -13,6 +13,7 @@ from actstore.errors import DamagedError
 from actstore.extract.generating import Generating
 from actstore.extract.plan.cutting import Cutting
 from actstore.extract.plan.rendering import Form
+from actstore.extract.plan.tokenising import Cluster
 from actstore.extract.register import Work
 from actstore.extract.requests import Default, ExtractionRequest, Task
 from actstore.extract.run.runner import Runner
@@ -225,7 +226,8 @@ def extract_activations(
             precision,
             shard_rows,
         )
-        request = ExtractionRequest(storage, name, model, hooks, layers, loss, form, cutting, *how, arithmetic)
+        cluster = None if address is None or dry_run else Cluster(executor, device, connect)
+        request = ExtractionRequest(storage, name, model, hooks, layers, loss, form, cutting, *how, arithmetic, cluster)
         task = stack.enter_context(
             request.from_store(reading) if inputs is None else request.from_inputs(inputs, reading)
         )

@@ -17,6 +17,7 @@ from actstore.extract.plan.plans import Plan
 from actstore.extract.plan.pooling import PoolingFilter
 from actstore.extract.plan.rendering import PART, Form
 from actstore.extract.plan.sequences import Sequencer
+from actstore.extract.plan.tokenising import Cluster
 from actstore.extract.register import Work, describe, refuse_other_origin, steer_option
 from actstore.extract.resuming import OPTIONAL_SETTINGS, check_given, own_sites, stored_dataset, with_stored_date
 from actstore.extract.steering import Steering, require_effect
@@ -79,6 +80,7 @@ class ExtractionRequest:
     precision: Precision | Literal["auto"]
     shard_rows: int | None
     arithmetic: Callable[[], tuple[Precision, Products | None]]  # for a new dataset; it may have to ask a cluster
+    cluster: Cluster | None  # whose workers may tokenise
 
     @contextmanager
     def from_store(self, reading: Mapping[str, Any]) -> Iterator[Task]:
@@ -149,7 +151,9 @@ class ExtractionRequest:
                 self.storage, self.name, stored, model, intervention, lambda: self.arithmetic()[0]
             )
             per_token = self.keep in ("all", "stats")
-            plan, counts = plans.enter_context(plan_corpus(corpus, sequencer, per_token, pooling, replying))
+            plan, counts = plans.enter_context(
+                plan_corpus(corpus, sequencer, per_token, pooling, replying, self.cluster)
+            )
             notes = [
                 *opening_notes(model, form, self.cutting, corpus.kind, counts),
                 *sequence_notes(model, self.cutting, counts),

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from actstore.errors import StorageError
+from actstore.extract.nodes import stores_model_here
 from actstore.extract.plan.replies import Asked, Generation, ReplySource
-from actstore.extract.run.parts import stores_model_here
 from actstore.models import Intervention, Model, exact_vocabulary
 from actstore.options import Device
 from actstore.records import ModelRecord, fingerprint

@@ -16,6 +16,7 @@ from dask.delayed import delayed
 import actstore as ax
 from actstore import analyze
 from actstore.errors import ClusterError, DamagedError, StorageError, UsageError
+from actstore.extract.plan.sequences import Sequencer
 from actstore.models.model import Model
 from actstore.notes import note
 from actstore.runtime.executor import Executor
@@ -75,6 +76,28 @@ def test_a_cluster_writes_the_store_that_one_process_writes(cluster, extract):
     parts = [event["part"] for event in cluster.tap.events("written")]
     assert sorted(parts) == list(range(max(parts) + 1))
     assert hosts_in_use([process for node in cluster.nodes for process in node.processes()]) == {"127.0.0.1"}
+
+
+def test_workers_tokenise_a_large_input_into_the_same_store(cluster, tmp_path, tiny, stories, monkeypatch):
+    def extract(store, **options):
+        texts = iter(stories.to_dict("records"))
+        ax.extract_activations(tmp_path / store, texts, name="s", model=tiny, template="Story: {text}", **options)
+        return contents(tmp_path / store)
+
+    monkeypatch.setattr("actstore.inputs.picking.BATCH_ROWS", 2)
+    monkeypatch.setattr("actstore.extract.requests._BATCHES_BEFORE_THE_MODEL", 1)
+    here = extract("here")
+    monkeypatch.setattr("actstore.extract.plan.tokenising.CLUSTER_BYTES", 400)
+    tokenise = Sequencer.__call__
+    on_the_head = []
+
+    def counting(self, documents, counts):
+        on_the_head.append(len(documents.texts))
+        return tokenise(self, documents, counts)
+
+    monkeypatch.setattr(Sequencer, "__call__", counting)
+    assert extract("ray", address=cluster.address) == here
+    assert 0 < sum(on_the_head) < 10
 
 
 def test_an_address_other_than_that_of_the_open_connection_is_refused(cluster, extract, tmp_path):

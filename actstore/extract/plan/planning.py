@@ -1,31 +1,23 @@
-"""From a corpus to its plan, with reading, tokenising and numbering the rows all going on at once.
+"""From a corpus to its plan: each sequence gets its document's columns, and its rows get their numbers."""
 
-This thread reads, since an input from Python may be tied to it, and it never waits for the tokenizer: a mistake in the
-last line shows as soon as it can. Other threads tokenise each batch that has been read, into a temporary file.
-"""
-
+import itertools
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import numpy as np
 import pyarrow as pa
 
-from actstore.background import usable_cores
 from actstore.extract.plan.plans import Batch, Plan, free_names, make_plan
 from actstore.extract.plan.pooling import PoolingFilter
 from actstore.extract.plan.rendering import GENERATED, LABEL, PART, ROLE, TURN
 from actstore.extract.plan.replies import Replying
 from actstore.extract.plan.sequences import Sequencer
-from actstore.inputs import Corpus, Documents, Spool
+from actstore.extract.plan.tokenising import Cluster, tokenised
+from actstore.inputs import Corpus, Documents
 from actstore.results import free_name
 from actstore.runtime import progress
 from actstore.store import INPUT_ROW, token_field
-
-_MOST_THREADS = 8  # each hands its texts to the tokenizer's own threads, of which there is one per core
-
-_Tokenised = tuple[list[int], Counter[str]]  # a batch's tables in the spool, and what was skipped, split and cut
 
 
 @contextmanager
@@ -35,6 +27,7 @@ def plan_corpus(
     per_token: bool,
     pooling: PoolingFilter | None = None,
     replying: Replying | None = None,
+    cluster: Cluster | None = None,
 ) -> Iterator[tuple[Plan, Counter[str]]]:
     """The plan, and the counts of the documents and of all that was skipped, split or cut."""
     counts: Counter[str] = Counter()
@@ -43,7 +36,7 @@ def plan_corpus(
         named = _named(batch, corpus.token_labels)
         return pooling(named, counts) if pooling else named
 
-    with closing(_sequences(corpus, sequencer, counts)) as sequences:
+    with closing(_sequences(corpus, sequencer, cluster, counts)) as sequences:
         batches = replying(sequences, counts, lambda batch: finished(batch, Counter())) if replying else sequences
         with make_plan((finished(batch, counts) for batch in batches), per_token) as plan:
             counts["empty_texts"] = corpus.skipped
@@ -64,37 +57,15 @@ def token_column_names(columns: Sequence[str], token_labels: str | None) -> dict
     return names
 
 
-def _sequences(corpus: Corpus, sequencer: Sequencer, counts: Counter[str]) -> Generator[Batch, None, None]:
-    spool, pool = Spool(), ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
-    futures: list[Future[_Tokenised]] = []
-
-    def tokenise(batch: int) -> _Tokenised:
-        documents = corpus.documents(batch, with_columns=False)
-        counted: Counter[str] = Counter()
-        return [spool.append(table) for table in sequencer(documents, counted)], counted
-
-    def catch_up() -> None:
-        futures.extend([pool.submit(tokenise, batch) for batch in range(len(futures), corpus.batches)])
-
-    try:
-        with progress("Reading", corpus.limit, "texts", len(corpus)) as advance:
-            while count := corpus.read_batch():
-                advance(count)
-                catch_up()
-        catch_up()
+def _sequences(corpus: Corpus, sequencer: Sequencer, cluster: Cluster | None, counts: Counter[str]) -> Generator[Batch]:
+    with closing(tokenised(corpus, sequencer, cluster)) as batches:
+        first = next(batches)  # by now the number of texts is known
         with progress("Tokenising", len(corpus), "texts") as advance:
-            for documents, future in zip(corpus, futures, strict=True):
-                tables, counted = future.result()
-                for index in tables:
-                    yield _with_columns(_with_typed_labels(spool[index], corpus), documents)
+            for documents, (tables, counted) in zip(corpus, itertools.chain([first], batches), strict=True):
+                for table in tables:
+                    yield _with_columns(_with_typed_labels(table, corpus), documents)
                 counts.update(counted, documents=len(documents.texts))
                 advance(len(documents.texts))
-    except BaseException:
-        sequencer.cancel()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
-        spool.close()
 
 
 def _with_typed_labels(sequences: pa.Table, corpus: Corpus) -> pa.Table:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -54,7 +56,9 @@ class Sequencer:
                 f"A chat template writes its own first token, so {flag('bos')} has no place. To give two models the "
                 f"same tokens, give both one {flag('chat_template')}."
             )
-        self._model, self._cutting, self._shortest = model, cutting, shortest
+        self.model = model
+        self._cutting = cutting
+        self._shortest = shortest
         self._form = form
         self._wrapping = Wrapping() if is_bare(form, cutting, kind) else Wrapping.of(model, cutting.no_bos, cutting.bos)
         self._accepted = list(self._wrapping.accepted)
@@ -68,6 +72,11 @@ class Sequencer:
             )
         self._tokeniser = None if kind == "token ids" else Tokeniser(model)
         self.chat_options = self._renderer.chat_options
+        settled = dataclasses.replace(form, chat_option=self.chat_options or None)  # it may hold today's date
+        # It makes the same one in another process.
+        self.for_model = functools.partial(
+            Sequencer, cutting=cutting, form=settled, kind=kind, shortest=shortest, with_parts=with_parts
+        )
 
     def cancel(self) -> None:
         """Make the threads that use it stop soon."""
@@ -81,7 +90,7 @@ class Sequencer:
         """
         for group in self._groups(documents, counts):
             only_bos = group.opened * (group.texts is not None)  # such a text still gives its one row
-            spans = self._cutting.spans(group.lengths, self._model.context, self._special, only_bos)
+            spans = self._cutting.spans(group.lengths, self.model.context, self._special, only_bos)
             spans = spans[np.flatnonzero(spans.stops - spans.starts + self._special >= self._shortest)]
             counts.update(spans.losses(group.lengths))
             counts["own_bos"] += int(group.opened.sum())
@@ -95,7 +104,7 @@ class Sequencer:
             yield self._group(0, None, self._checked(Tokens.of(documents.texts)), {})
             return
         cutting, columns, first = self._cutting, self._renderer.token_columns, 0
-        longest_whole = 0 if cutting.window else min(cutting.max_tokens or self._model.context, self._model.context)
+        longest_whole = 0 if cutting.window else min(cutting.max_tokens or self.model.context, self.model.context)
         most = cutting.max_tokens and cutting.max_tokens + 1  # the next token says where the last one ends
         for rendered in _grouped(self._renderer(documents, counts)):
             texts = [item.text for item in rendered]
@@ -108,10 +117,10 @@ class Sequencer:
             first += len(texts)
 
     def _checked(self, tokens: Tokens) -> Tokens:
-        if (highest := tokens.ids.max()) >= self._model.vocabulary_size:
+        if (highest := tokens.ids.max()) >= self.model.vocabulary_size:
             raise UsageError(
-                f"The token ids run from {tokens.ids.min()} to {highest}, and those of {self._model.name} from 0 to "
-                f"{self._model.vocabulary_size - 1}. Tokenise with its own tokenizer, and hide any padding "
+                f"The token ids run from {tokens.ids.min()} to {highest}, and those of {self.model.name} from 0 to "
+                f"{self.model.vocabulary_size - 1}. Tokenise with its own tokenizer, and hide any padding "
                 "with an attention_mask."
             )
         return tokens
@@ -137,7 +146,7 @@ class Sequencer:
             ids[bounds[:-1]] = np.where(opened, group.tokens.ids[documents], before[0])
         for back, token in enumerate(reversed(after), 1):
             ids[bounds[1:] - back] = token
-        self._model.require_embedded(int(ids.max()))
+        self.model.require_embedded(int(ids.max()))
         is_special = np.zeros(len(ids), bool)
         for offset in range(len(before)):
             is_special[bounds[:-1] + offset] = True
@@ -169,12 +178,12 @@ class Sequencer:
         """The stretch of its document's text that each sequence covers."""
         opened = group.opened[spans.owners]
         if group.texts is None or self._tokeniser is None:
-            if self._model.tokenizer is None:
+            if self.model.tokenizer is None:
                 return [None] * len(spans)
             bodies = group.tokens.bounds[spans.owners] + opened
             ranges = zip(bodies + spans.starts, bodies + spans.stops, strict=True)
             ids = [group.tokens.ids[start:stop].tolist() for start, stop in ranges]
-            return list(self._model.tokenizer.decode_batch(ids, skip_special_tokens=False))
+            return list(self.model.tokenizer.decode_batch(ids, skip_special_tokens=False))
         texts = [group.texts[owner] for owner in spans.owners.tolist()]
         starts_late, stops_early = spans.starts > 0, spans.stops < group.lengths[spans.owners]
         partial = np.flatnonzero(starts_late | stops_early)

@@ -11,8 +11,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from actstore.errors import UsageError
-from actstore.models import Engine, Intervention, Model, Products, find_model, make_engine
+from actstore.extract.nodes import stores_model_here
+from actstore.models import Engine, Intervention, Model, Products, make_engine
 from actstore.notes import note
 from actstore.options import Device
 from actstore.records import ModelRecord
@@ -26,14 +26,6 @@ if TYPE_CHECKING:
 _MOST_PARTS_IN_FLIGHT = 32
 _MOST_BYTES_IN_FLIGHT = 1 << 30  # of values that are being written, unless one part has more
 _LOADING = threading.Lock()
-
-
-def stores_model_here(name: str, identity: ModelRecord) -> Model:
-    """Find a store's model on this node."""
-    model = find_model(name, commit=identity.commit)
-    if difference := identity.difference(ModelRecord(**model.identity)):
-        raise UsageError(f"{name} here is not the store's model: {difference}. Put the same files on every node.")
-    return model
 
 
 @dataclass(frozen=True)
