@@ -13,14 +13,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import chdir, redirect_stderr, redirect_stdout
+from contextlib import chdir, redirect_stderr
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 import actstore as ax
-from actstore.cli.main import main as run_command
+from actstore.cli.parsing import program
 from benchmarks import measuring
 from benchmarks.by_hand import PEERS
 
@@ -78,12 +79,9 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def in_this_process(words: list[str]) -> None:
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
-        try:
-            run_command(words)
-        except SystemExit as ended:
-            if ended.code:
-                raise RuntimeError(errors.getvalue()) from None
+    """Like a call in Python, it gives its result without printing it."""
+    with mock.patch("actstore.cli.parsing.show"), redirect_stderr(io.StringIO()):
+        program().main(words, standalone_mode=False)
 
 
 def race(ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from actstore.analyze.scan import require_narrow, scan_rows
 from actstore.analyze.subjects import frame, place, pooled, side_by_side, single_selection
@@ -16,7 +17,7 @@ from actstore.hooks import describe_hooks
 from actstore.options import ANY_STORE, Address, Workers, checked
 from actstore.results import Result
 from actstore.runtime import Executor
-from actstore.stats import Floats
+from actstore.stats import MANY_PRODUCTS, Floats, Sum
 from actstore.store import Pairing, Piece, Selection, note_left_out
 
 _TASK_BYTES, _ALL_TASKS_BYTES = 1 << 29, 1 << 30  # of cross products; Dask-on-Ray holds every task's result at once
@@ -172,18 +173,21 @@ def _medians(dots: dict[_Pair, Floats], x: _Key, y: _Key) -> dict[str, float]:
 
 def _dots(values: dict[_Key, Floats], pairs: list[_Pair], stride: int) -> dict[_Pair, Floats]:
     alike = [(x, y) for x, y in pairs if values[x].shape == values[y].shape]
-    return {(x, y): np.vecdot(values[x][::stride], values[y][::stride]) for x, y in alike}
+    some = {key: values[key][::stride].astype(np.float64, copy=False) for pair in alike for key in pair}
+    return {(x, y): np.vecdot(some[x], some[y]) for x, y in alike}
 
 
 def _width(pairing: Pairing, key: _Key) -> int:
     return pairing.selections[key[0]].width(key[1])
 
 
-def _values(pairing: Pairing, keys: Sequence[_Key], chunk: Sequence[list[Piece]]) -> dict[_Key, Floats]:
+def _values(
+    pairing: Pairing, keys: Sequence[_Key], chunk: Sequence[list[Piece]], dtype: DTypeLike
+) -> dict[_Key, Floats]:
     values: dict[_Key, Any] = {}
     for side, (selection, pieces) in enumerate(zip(pairing.selections, chunk, strict=True)):
         hooks = [hook for owner, hook in keys if owner == side]
-        values |= {(side, hook): rows for hook, rows in selection.values_by_hook(hooks, pieces, np.float64).items()}
+        values |= {(side, hook): rows for hook, rows in selection.values_by_hook(hooks, pieces, dtype).items()}
     return values
 
 
@@ -195,13 +199,14 @@ def _products(pairing: Pairing, pairs: list[_Pair], rows: range) -> _Products:
     origins: dict[_Key, Floats] = {}
     dots: dict[_Pair, Floats] = {}
     count = 0
+    dtype = np.float32 if pairing.count * max(map(np.size, products.values())) > MANY_PRODUCTS else np.float64
     for chunk in pairing.chunks(rows, _CHUNK_ROWS):
         count += sum(map(len, chunk[0]))
-        values = _values(pairing, keys, chunk)
+        values = _values(pairing, keys, chunk, dtype)
         dots = _joined(dots, _dots(values, pairs, -(-pairing.count // _MEDIAN_ROWS)))
         for key, some in values.items():
             some -= origins.setdefault(key, some[0].copy())
-            sums[key] += some.sum(axis=0)
+            sums[key] += Sum.of(some).total
         for (x, y), product in products.items():
             product += values[x].T @ values[y]
     offsets = {key: total / max(count, 1) for key, total in sums.items()}
@@ -218,7 +223,7 @@ def _kernels(pairing: Pairing, pairs: list[_Pair], rows: range) -> _Kernels:
     chunk = next(pairing.chunks(rows, len(rows)), None)
     if chunk is None:
         return _Kernels(0, {}, [], {})
-    by_key = _values(pairing, sorted({key for pair in pairs for key in pair}), chunk)
+    by_key = _values(pairing, sorted({key for pair in pairs for key in pair}), chunk, np.float64)
     dots = _dots(by_key, pairs, 1)
     kernels = {}
     for key, values in by_key.items():

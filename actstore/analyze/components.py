@@ -13,12 +13,10 @@ from actstore.analyze.scan import MOMENTS, Measure, scan
 from actstore.options import Address, Seed, Workers, checked
 from actstore.results import Result
 from actstore.runtime import Executor
-from actstore.stats import Floats, Moments
+from actstore.stats import MANY_PRODUCTS, Floats, Moments
 from actstore.store import Selection, Selections
 
 _CACHED_VALUES = 1 << 16
-# Above so many, each block's are taken in float32: twice as fast, and exact enough for the top of the spectrum.
-_MANY_PRODUCTS = 1 << 30
 _ROUGH_MOMENTS = Measure(
     Moments, lambda block: Moments.of(block.rows), ("rough moments",), merges=True, dtype=np.float32
 )
@@ -82,7 +80,7 @@ def _projected(rows: NDArray[np.float32], plane: _Plane) -> Floats:
 
 def _scanned(selections: Sequence[Selection], executor: Executor) -> dict[str, _Plane]:
     products = sum(map(len, selections)) * selections[0].width(selections[0].hooks[0]) ** 2
-    scanned = scan(selections, [_ROUGH_MOMENTS if products > _MANY_PRODUCTS else MOMENTS], executor)
+    scanned = scan(selections, [_ROUGH_MOMENTS if products > MANY_PRODUCTS else MOMENTS], executor)
     return {
         hook: _of_moments(functools.reduce(Moments.merge, [by_hook[hook][0] for by_hook in scanned]))
         for hook in selections[0].hooks

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from actstore.hooks import canonical
-from actstore.stats import Integers
+from actstore.stats import Integers, distinct
 from actstore.store import DOCUMENT_KEY, SEQUENCE_KEY, DatasetRecord, Piece, Selection, Store
 from actstore.vectors import Origin
 
@@ -75,7 +75,7 @@ def whole_texts(selection: Selection) -> pd.Series:
 
 def _selected_sequences(selection: Selection) -> Integers:
     pieces = selection.all_pieces(["sequence"], selection.parts() or [0])
-    return np.unique(np.concatenate([np.unique(piece.sequence_numbers) for piece in pieces]))
+    return distinct(np.concatenate([distinct(piece.sequence_numbers) for piece in pieces]))
 
 
 def _whole_pieces(selection: Selection) -> Iterator[Piece]:
@@ -101,7 +101,10 @@ def _texts_of(piece: Piece) -> Iterator[str | None]:
 
 
 def _are_among(values: Integers, ascending: Integers) -> NDArray[np.bool_]:
-    return np.asarray(np.searchsorted(ascending, values, "right") > np.searchsorted(ascending, values))
+    if not len(values):
+        return np.zeros(0, bool)
+    first, stop = np.searchsorted(ascending, [values.min(), values.max() + 1])
+    return np.isin(values, ascending[first:stop])
 
 
 def _value_digests(whole: Selection, piece: Piece, hook: str) -> Digests:

@@ -5,17 +5,34 @@ import math
 import numpy as np
 
 from actstore.classifiers.folds import assign_folds, groups_per_class
-from actstore.stats import Flags, Floats, Integers
+from actstore.stats import Flags, Floats, Integers, distinct
 
 _FOLDS = 5
 
 
 def best_threshold(scores: Floats, labels: Flags) -> float:
     """The one with the highest balanced accuracy, halfway between the scores on its two sides."""
-    distinct, groups = np.unique(scores, return_inverse=True)
-    shares = np.where(labels, -1 / labels.sum(), 1 / (~labels).sum())
-    below = int(np.argmax(np.cumsum(np.bincount(groups, shares))[:-1])) if len(distinct) > 1 else 0
-    return float(distinct[below : below + 2].mean())
+    levels, (negatives, positives) = _counts_up_to(scores, labels)
+    gains = (negatives * positives[-1] - positives * negatives[-1])[:-1]
+    below = int(np.argmax(gains)) if len(gains) else 0
+    return float(levels[below : below + 2].mean())
+
+
+def roc_curve(scores: Floats, labels: Flags) -> Floats:
+    """The false and the true positive rates as (2, points), without the points between equal steps."""
+    _, counts = _counts_up_to(-scores, labels)
+    is_corner = np.ones(counts.shape[1], bool)
+    is_corner[1:-1] = np.diff(counts, 2).any(axis=0)
+    return np.pad(counts[:, is_corner], ((0, 0), (1, 0))) / counts[:, -1:]
+
+
+def _counts_up_to(scores: Floats, labels: Flags) -> tuple[Floats, Integers]:
+    """Each distinct score, ascending, and how many negatives and positives score at most that, as (2, scores)."""
+    order = np.argsort(scores) if (np.diff(scores) < 0).any() else slice(None)
+    ascending = scores[order]
+    lasts = np.flatnonzero(np.append(ascending[1:] != ascending[:-1], True))
+    positives = np.cumsum(labels[order])[lasts]
+    return ascending[lasts], np.stack([lasts + 1 - positives, positives])
 
 
 def threshold_at(scores: Floats, labels: Flags, fpr: float) -> float:
@@ -44,8 +61,9 @@ def threshold_folds(labels: Flags, groups: Integers) -> Integers | None:
 
 def held_out_decisions(scores: Floats, labels: Flags, folds: Integers, fpr: float | None) -> Flags:
     """Each text's decision by the threshold that the other folds give."""
-    decisions = np.empty(len(scores), bool)
-    for fold in np.unique(folds):
-        own = folds == fold
-        decisions[own] = scores[own] >= chosen_threshold(scores[~own], labels[~own], fpr)
-    return decisions
+    order = np.argsort(scores)
+    thresholds = np.empty(folds.max() + 1)
+    for fold in distinct(folds):
+        others = order[folds[order] != fold]
+        thresholds[fold] = chosen_threshold(scores[others], labels[others], fpr)
+    return scores >= thresholds[folds]

@@ -8,7 +8,7 @@ that way and the others are dealt out like cards, so that time and memory follow
 import numpy as np
 
 from actstore.options import small_seed
-from actstore.stats import Floats, Integers
+from actstore.stats import Floats, Integers, distinct
 
 _MOST_PLACED = 2000  # groups
 _MOST_VALUES = 1 << 20  # in the array of candidates
@@ -17,7 +17,7 @@ _MOST_VALUES = 1 << 20  # in the array of candidates
 def groups_per_class(classes: Integers, groups: Integers) -> Integers:
     """In how many groups each class occurs."""
     count = int(classes.max()) + 1
-    return np.bincount(np.unique(groups * count + classes) % count, minlength=count)
+    return np.bincount(distinct(groups * count + classes) % count, minlength=count)
 
 
 def assign_folds(classes: Integers, groups: Integers, folds: int, seed: int) -> Integers:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from actstore.stats import Flags, Floats, Integers
+from actstore.stats import Flags, Floats, Integers, distinct
 
 _Z = 1.959964
 
@@ -23,7 +23,7 @@ def balanced_accuracy_with_interval(classes: Integers, is_right: Flags, groups: 
 
 def auc_with_interval(classes: Integers, chances: Floats, groups: Integers) -> tuple[float, float, float]:
     """The mean ROC AUC of each class against the rest, and its interval by DeLong's method."""
-    present = np.unique(classes)
+    present = np.flatnonzero(np.bincount(classes))
     if chances.shape[1] == 2:  # the first class's AUC is the second's
         present = present[1:]
     aucs = []
@@ -69,7 +69,7 @@ def _wilson(share: float, influence: Floats, groups: Integers) -> tuple[float, f
     counts as one row.
     """
     variance = _variance(influence, groups)
-    count = min(share * (1 - share) / variance, len(groups)) if variance > 1e-20 else len(np.unique(groups))
+    count = min(share * (1 - share) / variance, len(groups)) if variance > 1e-20 else len(distinct(groups))
     centre = share + _Z**2 / (2 * count)
     margin = _Z * np.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
     low, high = (np.array([centre - margin, centre + margin]) / (1 + _Z**2 / count)).tolist()

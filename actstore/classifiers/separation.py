@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.classifiers import measures
-from actstore.classifiers.cuts import chosen_threshold, held_out_decisions, threshold_folds
+from actstore.classifiers.cuts import chosen_threshold, held_out_decisions, roc_curve, threshold_folds
 from actstore.classifiers.scored_texts import ScoredTexts
 from actstore.classifiers.texts import numbers_of_texts, unit_key
 from actstore.errors import UsageError, flag
@@ -110,10 +110,8 @@ class LabelledTexts:
 
     def curve(self, hook: str) -> Floats | None:
         """The ROC curve as (2, points): of the held-out texts or, if they cannot give one, of those that were seen."""
-        from sklearn.metrics import roc_curve
-
         some = next((some for some in self._sides if len(np.unique(self.labels[some])) == 2), None)
-        return None if some is None else np.stack(roc_curve(self.labels[some], self._scores(hook)[some])[:2])
+        return None if some is None else roc_curve(self._scores(hook)[some], self.labels[some])
 
     @property
     def _sides(self) -> tuple[Flags, Flags]:

@@ -9,7 +9,7 @@ from actstore.analyze import identities, pooled, splits_texts, whole_texts
 from actstore.classifiers.token_filters import text_filters
 from actstore.errors import UsageError, flag
 from actstore.notes import note
-from actstore.stats import Integers
+from actstore.stats import Integers, distinct
 from actstore.store import DOCUMENT_KEY, SEQUENCE_KEY, Selection
 from actstore.vectors import Pool
 
@@ -48,7 +48,7 @@ def unit_key(selection: Selection) -> str:
 def numbers_of_texts(selection: Selection, key: str) -> Integers:
     """The values of `key` that its rows have, each once."""
     numbers = [np.asarray(piece.once_each().columns.column(key)) for piece in selection.pieces([key])]
-    return np.unique(np.concatenate([np.zeros(0, np.int64), *numbers]))
+    return distinct(np.concatenate([np.zeros(0, np.int64), *numbers]))
 
 
 def _note_texts_without_a_row(selection: Selection) -> None:

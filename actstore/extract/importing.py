@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from actstore.background import map_ahead
 from actstore.errors import UsageError, flag
 from actstore.extract.limits import FirstPosition, check_shard_rows
 from actstore.extract.plan.plans import make_plan
@@ -38,6 +39,8 @@ from actstore.store import (
 )
 
 _BATCH = 16_384
+_CHECKED_VALUES = 1 << 19
+_PARTS_AT_ONCE = 2
 _SAMPLE_ROWS = 1024
 _FIRST_ROWS = (
     "Each sequence's first row counts as position 0, which analyses leave out because it usually is the BOS token. "
@@ -136,10 +139,13 @@ def import_activations(
 
 def _write(dataset: Dataset, extraction: ExtractionRecord, rows: "_Arrays", parts: list[int]) -> None:
     (hook,) = extraction.hooks
+
+    def write(part: int) -> None:
+        values = rows.stored(dataset.record.rows_of(part), extraction.standards.get(hook))
+        write_part(dataset, extraction, part, {hook: values})
+
     with progress(f"Importing {dataset.name}", len(parts), "parts") as advance:
-        for part in parts:
-            values = rows.stored(dataset.record.rows_of(part), extraction.standards.get(hook))
-            write_part(dataset, extraction, part, {hook: values})
+        for _ in map_ahead(write, parts, _PARTS_AT_ONCE):
             advance(1)
 
 
@@ -258,19 +264,25 @@ class _Arrays:
 
     def digest(self) -> str:
         """Of the values as they will be stored. Refuses what cannot be."""
-        digest, total = hashlib.sha256(), int(self._ends[-1])
-        with progress("Checking the array", total, "rows") as advance:
-            for start in range(0, total, _BATCH):
-                values = self.read(range(start, min(start + _BATCH, total)))
-                if not (finite := np.isfinite(values).all(axis=1)).all():
-                    raise UsageError(
-                        f"Row {start + finite.argmin():,} has a value that {self.dtype} cannot hold: it is too large, "
-                        "or not a number. Correct the array or, if the value is only large, use "
-                        f"{flag('dtype', 'float32')}."
-                    )
+        digest = hashlib.sha256()
+        every = range(int(self._ends[-1]))
+        step = max(_CHECKED_VALUES // self.width, 1)
+        with progress("Checking the array", len(every), "rows") as advance:
+            for values in map_ahead(self._finite, (every[start : start + step] for start in every[::step]), 1):
                 digest.update(values.data)
                 advance(len(values))
         return digest.hexdigest()[:32]
+
+    def _finite(self, rows: range) -> Values:
+        values = self.read(rows)
+        exponent = np.array(np.inf, values.dtype).view(f"u{values.itemsize}")  # quicker than isfinite of float16
+        if (values.view(exponent.dtype) & exponent).max() == exponent:
+            raise UsageError(
+                f"Row {rows[np.isfinite(values).all(axis=1).argmin()]:,} has a value that {self.dtype} cannot hold: it "
+                "is too large, or not a number. Correct the array or, if the value is only large, use "
+                f"{flag('dtype', 'float32')}."
+            )
+        return values
 
 
 def _sequences(rows: _Arrays, metadata: Any, encoding: str) -> Iterator[tuple[pa.Table, dict[str, Any]]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.base
 import dask.config
+import dask.threaded
 from dask.callbacks import Callback
 from dask.delayed import Delayed, delayed
 from dask.system import CPU_COUNT
@@ -38,9 +39,9 @@ def _on_threads(results: Sequence[Delayed], leaves: Sequence[Delayed], advance: 
     cores = min(CPU_COUNT, usable_cores(), *(library["num_threads"] for library in blas.info()))
     threads = min(cores, dask.config.get("num_workers", None) or cores)
     with blas.limit(limits=cores // min(max(len(leaves), 1), threads)):
-        return list(
-            dask.base.compute(*results, scheduler="threads", num_workers=threads, callbacks=[counter._callback])
-        )
+        # Given the scheduler's name instead, Dask would import `distributed`, which takes a fifth of a short command.
+        how = {"scheduler": dask.threaded.get, "num_workers": threads, "callbacks": [counter._callback]}
+        return list(dask.base.compute(*results, **how))
 
 
 def on_ray(

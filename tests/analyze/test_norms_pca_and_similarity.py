@@ -135,6 +135,18 @@ def test_similarity_is_the_cka_of_the_same_tokens(
         np.testing.assert_allclose(table["cka"], expected, rtol=1e-4)
 
 
+def test_similarity_of_many_rows_keeps_its_digits_beside_a_large_mean(holding, monkeypatch):
+    monkeypatch.setattr("actstore.analyze.cka.MANY_PRODUCTS", 0)
+    random = np.random.default_rng(0)
+    x = (random.standard_normal((1500, 8)) + 1000).astype(np.float32)
+    y = (x + random.standard_normal(x.shape) / 3).astype(np.float32)
+    (line,) = analyze.similarity(holding(x), other=holding(y)).records()
+    x, y = x.astype(float), y.astype(float)
+    assert line["cka"] == pytest.approx(cka(x, y), rel=1e-6)
+    distances = np.linalg.norm(x - y, axis=1) / np.linalg.norm(x, axis=1)
+    assert line["distance"] == pytest.approx(np.median(distances), rel=1e-6)
+
+
 def test_similarity_refuses_rows_that_are_not_the_same(store, stories):
     ax.extract_activations(store, stories[::-1], name="reversed")
     with pytest.raises(ax.ActstoreError, match=r"same tokens .* one has '0' at position 1, where the other has '2'"):

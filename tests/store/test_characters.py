@@ -1,5 +1,6 @@
 """A token's characters, against the offsets that the tokenizer itself gives."""
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, strategies as st
@@ -14,11 +15,12 @@ WORDS = ["The ", "dragon", " ", "\n", "a", "12", "図書館", "🦉", "é", "sle
 TEXTS = st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map("".join), min_size=1, max_size=4)
 
 
-def spans(tokens, id_lists, texts, with_bytes=True):
+def spans(tokens, id_lists, texts, with_bytes=True, needed=1000):
     words = [token if isinstance(token, str) else token.decode(errors="replace") for token in tokens]
     partial = pa.array([None if isinstance(token, str) else token for token in tokens], pa.binary())
     table = pa.table({"token_ids": pa.array(id_lists, pa.large_list(pa.int32())), "text": pa.array(texts, pa.string())})
-    starts, ends = character_spans(Vocabulary(pa.array(words), partial if with_bytes else None), table)
+    vocabulary = Vocabulary(pa.array(words), partial if with_bytes else None)
+    starts, ends = character_spans(vocabulary, table, np.full(len(table), needed))
     return list(zip(starts.to_pylist(), ends.to_pylist(), strict=True))
 
 
@@ -50,6 +52,14 @@ def test_tokens_without_case_and_accents_cover_their_words(uncased, texts):
         for token, (start, end), offsets in zip(encoding.ids, got, encoding.offsets, strict=True):
             expected = (None, None) if token == 0 else offsets
             assert (start if start is None else end - len(text[start:end].lstrip()), end) == expected
+
+
+@pytest.mark.parametrize("needed", range(1, 12))
+def test_the_first_tokens_get_their_characters_without_the_later_ones(needed):
+    tokens = ["x", *(bytes([byte]) for byte in "🦉".encode())]
+    ids = [0, 1, 2, 3, 4] * 3
+    expected = [(start, start + 1) for start in (0, 1, 1, 1, 1, 2, 3, 3, 3, 3, 4)]
+    assert spans(tokens, [ids], ["X🦉" * 3], needed=needed)[:needed] == expected[:needed]
 
 
 def test_a_space_of_the_tokenizers_and_a_missing_text_cover_nothing():

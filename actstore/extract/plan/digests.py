@@ -12,6 +12,8 @@ _PLAIN_FLOATS = (1e-4, 1e9)  # between which neither Python nor Arrow writes an 
 
 
 def lines_of(column: pa.ChunkedArray) -> Any:
+    if column.null_count == len(column):
+        return b"None\n" * len(column)
     if pa.types.is_integer(column.type):
         return _joined(column.combine_chunks().cast(pa.large_string()))
     if pa.types.is_float64(column.type):

@@ -89,10 +89,11 @@ class Matcher:
     def parts(self, dataset: Dataset, fields: Sequence[str] = ()) -> Iterator[MatchedPart]:
         """The matches of each part, whose sequences also have these fields."""
         first = dataset.record.first_position if self.of_tokens else 0
+        bounds = np.searchsorted(self._codes, np.arange(len(self.table) + 2))  # of the rows that have each code
         for sequences in dataset.tables(range(dataset.record.parts), [*fields, *self._fields(dataset)]):
             codes = self._codes_of(self._stored_keys(dataset, sequences))
-            starts = np.searchsorted(self._codes, codes)
-            counts = np.where(codes == _NO_CODE, 0, np.searchsorted(self._codes, codes, "right") - starts)
+            starts = bounds[codes]
+            counts = np.where(codes == _NO_CODE, 0, bounds[codes + 1] - starts)
             owners = np.repeat(np.arange(len(sequences)), counts)
             places = np.arange(len(owners)) + (starts - (np.cumsum(counts) - counts))[owners]
             positions = self._positions[places] - first

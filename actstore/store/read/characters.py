@@ -18,12 +18,14 @@ from actstore.stats import Integers
 from actstore.store.format.vocabulary import Vocabulary
 
 _NONE = -1
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
-def character_spans(vocabulary: Vocabulary, sequences: pa.Table) -> tuple[pa.Array, pa.Array]:
+def character_spans(vocabulary: Vocabulary, sequences: pa.Table, needed: Integers) -> tuple[pa.Array, pa.Array]:
     """Each token's first character and the one after its last, aligned with the flattened `token_ids`.
 
     Tokens that share a character each cover it. Both are null for a token that is not in the text, such as the BOS.
+    `needed` says how many of each sequence's first tokens will be looked at. Later ones may be null.
     """
     lists, texts = sequences["token_ids"].combine_chunks(), sequences["text"].combine_chunks()
     ids, counts = lists.flatten(), np.asarray(lists.value_lengths().fill_null(0), np.int64)
@@ -49,8 +51,9 @@ def character_spans(vocabulary: Vocabulary, sequences: pa.Table) -> tuple[pa.Arr
     starts = np.clip(before[edges[:-1] + 1] - 1 - origins, 0, lengths)
     ends = np.clip(before[edges[1:]] - origins, 0, lengths)
     for index in inexact:
-        tokens = vocabulary.spell(lists[index].values, texts[index], 0, counts[index])
-        where = slice(bounds[index], bounds[index + 1])
+        count = min(needed[index] + _LONGEST_CHARACTER, counts[index])
+        tokens = vocabulary.spell(lists[index].values, texts[index], 0, count)
+        where = slice(bounds[index], bounds[index] + count)
         starts[where], ends[where] = _matched(tokens, texts[index].as_py())
     absent = starts >= ends
     return pa.array(starts, pa.int32(), mask=absent), pa.array(ends, pa.int32(), mask=absent)
@@ -62,11 +65,13 @@ def _matched(tokens: Sequence[bytes], text: str) -> Integers:
     plain, spans = "".join(map(_folded, text)), np.full((2, len(tokens)), _NONE)
     cursor, reached, is_lost = 0, 0, False  # in `plain`; in `text`; after a token that is not there, such as [UNK]
     for first, stop, piece in _whole_characters(tokens):
-        core, spaces = "".join(map(_folded, piece)), len(piece) - len(piece.lstrip())
+        core = _folded(piece)
         if not core:  # white space, or an accent by itself
             following = owners[cursor] if cursor < len(owners) else len(text)
             if not is_lost:
-                spans[:, first:stop] = [[reached], [reached := min(reached + len(piece), following)]]
+                end = min(reached + len(piece), following)
+                spans[:, first:stop] = [[reached], [end]]
+                reached = end
             continue
         at = cursor if plain.startswith(core, cursor) else _NONE
         if is_lost and at == _NONE:
@@ -74,6 +79,7 @@ def _matched(tokens: Sequence[bytes], text: str) -> Integers:
         if is_lost := at == _NONE:
             continue
         start, end, cursor = owners[at], owners[at + len(core) - 1] + 1, at + len(core)
+        spaces = len(piece) - len(piece.lstrip())
         while spaces and start > reached and text[start - 1].isspace():
             start, spaces = start - 1, spaces - 1
         while end < len(text) and unicodedata.combining(text[end]) and not piece[-1].isascii():
@@ -101,6 +107,10 @@ def _whole_characters(tokens: Sequence[bytes]) -> Iterator[tuple[int, int, str]]
     """Runs of tokens that together are whole characters, each with its text."""
     decoder, first, piece = codecs.getincrementaldecoder("utf-8")("ignore"), 0, ""
     for stop, token in enumerate(tokens, 1):
+        if first == stop - 1 and token.isascii():
+            yield first, stop, token.decode()
+            first = stop
+            continue
         piece += decoder.decode(token)
         if not decoder.getstate()[0]:
             yield first, stop, piece
@@ -108,6 +118,8 @@ def _whole_characters(tokens: Sequence[bytes]) -> Iterator[tuple[int, int, str]]
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _folded(character: str) -> str:
-    parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
+def _folded(piece: str) -> str:
+    if len(piece) != 1:
+        return "".join(map(_folded, piece))
+    parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", piece).casefold())
     return "".join(part for part in parts if unicodedata.category(part) not in ("Mn", "Cc", "Cf", "Zs", "Zl", "Zp"))

@@ -117,6 +117,7 @@ class Runs:
         """The stored rows at these ascending places, in ascending order."""
         first, last = np.searchsorted(self._ends, places[[0, -1]], side="right")
         runs = self._order[first : last + 1]
-        which, within = np.nonzero(np.unpackbits(self._bits[runs], axis=1))
+        rows = runs[:, None] * self._length + np.arange(self._length)
+        selected = rows[np.unpackbits(self._bits[runs], axis=1).view(bool)]
         start = self._ends[first] - self._counts[runs[0]]
-        return np.sort((runs[which] * self._length + within)[places - start])
+        return np.sort(selected[places - start])

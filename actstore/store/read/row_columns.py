@@ -87,7 +87,9 @@ class RowColumns:
         sequences = self.sequences.take(used)
         counts = numbers(sequences, "token_count")
         tokens = (np.cumsum(counts) - counts)[owners] + self.positions
-        return [ends.take(tokens) for ends in character_spans(self.vocabulary(), sequences)]
+        needed = np.zeros(len(used), np.int64)
+        np.maximum.at(needed, owners, self.positions + 1)
+        return [ends.take(tokens) for ends in character_spans(self.vocabulary(), sequences, needed)]
 
     def _by_sequence(self) -> Iterator[tuple[pa.Array, pa.Scalar | None, list[int]]]:
         """The ids and the text of each run of rows of one sequence, and their positions."""
