@@ -16,6 +16,7 @@ WIDEST_SQUARE = 16_384  # of a readout whose (width, width) matrix may be taken:
 # Above so many, a block's products are taken in float32 wherever only the top of the spectrum counts. They are twice as
 # fast, and are still summed over blocks in float64.
 MANY_PRODUCTS = 1 << 30
+Z_95 = 1.959963984540054  # the normal distribution's 97.5% point
 MASSIVE_RATIO = 5  # a row is massive if it is over this many times as long as the median row
 
 
@@ -215,3 +216,11 @@ class Summary:
             UnitSum: self.centred_units if center_rows else self.units,
             Moments: moments,
         }
+
+
+def wilson(share: float, count: float) -> tuple[float, float]:
+    """Return Wilson's 95% interval for a share of so many independent trials."""
+    pull = Z_95**2 / count
+    middle = (share + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return float(np.clip(middle - half, 0, share)), float(np.clip(middle + half, share, 1))

@@ -13,7 +13,6 @@ from actstore.errors import UsageError, flag
 from actstore.hooks import hook_name
 from actstore.models import DEFAULT_MODEL, Model, exact_vocabulary, find_model, prompt_ids, recorded_model
 from actstore.options import Address, Device, Location, Names, Workers, checked, split_names
-from actstore.records import ModelRecord
 from actstore.results import Result
 from actstore.runtime import Executor
 from actstore.stats import Floats
@@ -137,7 +136,7 @@ def _split(
             f"{flag('decompose')} needs a GPT-2 model saved as safetensors, and {model.name} is not one. Leave the "
             "option out."
         )
-    if not corpus.model.is_same(ModelRecord(**model.identity)):
+    if not corpus.model.is_same(model.record):
         raise UsageError(
             f"{corpus.name} was extracted with {corpus.model.name}, not with {model.name}. Leave out {flag('model')}."
         )

@@ -1,5 +1,6 @@
 """`pca`: a map of rows on their top two principal components."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from actstore.stats import MANY_PRODUCTS, Floats, Moments
 from actstore.store import Selection, Selections
 
 _CACHED_VALUES = 1 << 16
+_MOMENTS = dataclasses.replace(MOMENTS, alone=False)  # of the same rows at every hook, as the points are
 _ROUGH_MOMENTS = Measure(
     Moments, lambda block: Moments.of(block.rows), ("rough moments",), merges=True, dtype=np.float32
 )
@@ -80,7 +82,7 @@ def _projected(rows: NDArray[np.float32], plane: _Plane) -> Floats:
 
 def _scanned(selections: Sequence[Selection], executor: Executor) -> dict[str, _Plane]:
     products = sum(map(len, selections)) * selections[0].width(selections[0].hooks[0]) ** 2
-    scanned = scan(selections, [_ROUGH_MOMENTS if products > MANY_PRODUCTS else MOMENTS], executor)
+    scanned = scan(selections, [_ROUGH_MOMENTS if products > MANY_PRODUCTS else _MOMENTS], executor)
     return {
         hook: _of_moments(functools.reduce(Moments.merge, [by_hook[hook][0] for by_hook in scanned]))
         for hook in selections[0].hooks

@@ -51,12 +51,8 @@ def heads(
 
     checkpoint, random = find_model(str(model)), np.random.default_rng(seed)
     length = min(length, (checkpoint.context - 1) // 2)
-    known = (
-        min(checkpoint.tokenizer.get_vocab_size(), checkpoint.vocabulary_size)
-        if checkpoint.tokenizer
-        else checkpoint.vocabulary_size
-    )
-    ordinary, total = np.setdiff1d(np.arange(known), checkpoint.bos), np.zeros(())
+    ordinary = np.setdiff1d(np.arange(checkpoint.known_tokens), checkpoint.bos)
+    total = np.zeros(())
     with progress("Running", samples, "samples") as advance:
         for _ in range(samples):
             run = random.choice(ordinary, length, replace=length > len(ordinary)).tolist()

@@ -14,7 +14,6 @@ from actstore.models import Model, exact_vocabulary
 from actstore.options import Count, Layers, Location, Names, checked
 from actstore.printing import shown_token
 from actstore.readouts import Readout, readout_of
-from actstore.records import ModelRecord
 from actstore.results import Result
 from actstore.vectors import Vector
 
@@ -87,7 +86,7 @@ def nearest_tokens(
 def _lens(through: str | Path, checkpoint: Model) -> Readout:
     from actstore.readouts import Lens
 
-    lens = readout_of(through, ModelRecord(**checkpoint.identity), checkpoint.name)
+    lens = readout_of(through, checkpoint.record, checkpoint.name)
     if not isinstance(lens, Lens):
         raise UsageError(f"{through} is not a lens, so it gives no tokens. Use {flag('through', 'logits')}.")
     return lens
@@ -96,7 +95,7 @@ def _lens(through: str | Path, checkpoint: Model) -> Readout:
 def _by_lens(directions: Mapping[str, _Values], lens: Readout, checkpoint: Model) -> _Values:
     """The logits of a row of zeros are the biases, which favour common tokens whatever the direction."""
     logits = np.stack([lens(hook, np.stack([direction, 0 * direction])) for hook, direction in directions.items()])
-    known = checkpoint.tokenizer.get_vocab_size() if checkpoint.tokenizer else None
+    known = checkpoint.known_tokens
     return np.asarray(logits[:, 0, :known] - logits[:, 1, :known])
 
 

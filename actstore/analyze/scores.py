@@ -112,11 +112,9 @@ def dot_products(directions: Directions, cosine: bool = False) -> Score:
     return lambda hook, rows: scores_of(rows, directions[hook], cosine)
 
 
-def score_rows(
-    selections: Sequence[Selection], directions: Directions, executor: Executor, cosine: bool = False
-) -> list[dict[str, Floats]]:
+def score_rows(selections: Sequence[Selection], directions: Directions, executor: Executor) -> list[dict[str, Floats]]:
     """For each selection and hook, every row's score. Memory holds a number for each row."""
-    return all_scores([selection.scored(dot_products(directions, cosine)) for selection in selections], executor)
+    return all_scores([selection.scored(dot_products(directions)) for selection in selections], executor)
 
 
 def all_scores(scored: Sequence[Selection], executor: Executor) -> list[dict[str, Floats]]:

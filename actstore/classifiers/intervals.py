@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from actstore.stats import Flags, Floats, Integers, distinct
-
-_Z = 1.959964
+from actstore.stats import Z_95, Flags, Floats, Integers, distinct, wilson
 
 
 def accuracy_interval(is_right: Flags, groups: Integers) -> tuple[float, float]:
@@ -48,7 +46,7 @@ def r2_with_interval(targets: Floats, predicted: Floats, groups: Integers) -> tu
     squares = np.square(targets - targets.mean())
     left = float(errors.sum() / squares.sum())
     influence = errors / max(errors.sum(), 1e-300) - squares / squares.sum()
-    factor = float(np.exp(_Z * np.sqrt(_variance(influence, groups))))
+    factor = float(np.exp(Z_95 * np.sqrt(_variance(influence, groups))))
     return 1 - left, 1 - left * factor, 1 - left / factor
 
 
@@ -70,7 +68,4 @@ def _wilson(share: float, influence: Floats, groups: Integers) -> tuple[float, f
     """
     variance = _variance(influence, groups)
     count = min(share * (1 - share) / variance, len(groups)) if variance > 1e-20 else len(distinct(groups))
-    centre = share + _Z**2 / (2 * count)
-    margin = _Z * np.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
-    low, high = (np.array([centre - margin, centre + margin]) / (1 + _Z**2 / count)).tolist()
-    return min(max(low, 0.0), share), max(min(high, 1.0), share)
+    return wilson(share, count)

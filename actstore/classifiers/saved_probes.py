@@ -48,6 +48,8 @@ class ProbeVector:
         terms.sort(key=lambda term: -term["weight"])
         directions = {hook: direction for hook, (direction, _) in raw.items()}
         means = {hook: model.mean for hook, model in self.models.items()}
+        if training[0].view.minus:  # steering needs the mean of the model's own rows, and not of differences
+            means = {}
         return Vector(directions, training[0].model, tuple(terms), "probe", decision, means)
 
     def _sums(self, values: Floats | None) -> Floats:

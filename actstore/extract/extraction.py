@@ -215,19 +215,27 @@ def extract_activations(
         steering = Steering(steer, steer_hooks, steer_layers, coefficient, mode)
         sampling = {"generate": generate, "samples": samples, "temperature": temperature, "top_p": top_p, "seed": seed}
         given = {option: value for option, value in sampling.items() if value is not None}
-        how = (
-            steering,
-            Generating(given, device, executor, dry_run),
-            keep,
-            keep_first,
-            keep_massive,
-            where,
-            dtype,
-            precision,
-            shard_rows,
+        request = ExtractionRequest(
+            storage=storage,
+            name=name,
+            model=model,
+            hooks=hooks,
+            layers=layers,
+            loss=loss,
+            form=form,
+            cutting=cutting,
+            steering=steering,
+            generating=Generating(given, device, executor, dry_run),
+            keep=keep,
+            keep_first=keep_first,
+            keep_massive=keep_massive,
+            where=where,
+            dtype=dtype,
+            precision=precision,
+            shard_rows=shard_rows,
+            arithmetic=arithmetic,
+            cluster=None if address is None or dry_run else Cluster(executor, device, connect),
         )
-        cluster = None if address is None or dry_run else Cluster(executor, device, connect)
-        request = ExtractionRequest(storage, name, model, hooks, layers, loss, form, cutting, *how, arithmetic, cluster)
         task = stack.enter_context(
             request.from_store(reading) if inputs is None else request.from_inputs(inputs, reading)
         )

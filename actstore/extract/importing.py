@@ -168,7 +168,7 @@ def _identify(name: str, hook: str) -> ModelRecord:
         raise UsageError(
             f"{name} has layers 0-{model.layers - 1}, so it has no {hook}. Check {flag('hook')} and {flag('model')}."
         )
-    return ModelRecord(**model.identity)
+    return model.record
 
 
 def _open(source: Any) -> Any:

@@ -7,6 +7,6 @@ from actstore.records import ModelRecord
 
 def stores_model_here(name: str, identity: ModelRecord) -> Model:
     model = find_model(name, commit=identity.commit)
-    if difference := identity.difference(ModelRecord(**model.identity)):
+    if difference := identity.difference(model.record):
         raise UsageError(f"{name} here is not the store's model: {difference}. Put the same files on every node.")
     return model

@@ -206,7 +206,7 @@ class ExtractionRequest:
         model = (
             recorded_model(stores_model, self.model) if stores_model else find_model(str(self.model or DEFAULT_MODEL))
         )
-        identity = ModelRecord(**model.identity)
+        identity = model.record
         if stores_model:
             check_model(self.storage, stores_model, identity)
         return model, identity

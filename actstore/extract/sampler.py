@@ -74,7 +74,7 @@ class Sampler:
         precision = self.precision()
         with self.executor.session():
             self._sample(asked, total, precision)
-        for key, some in self._files(asked()):
+        for key, some in self._files(asked(), precision):
             if (replies := self._saved(key, some)) is None:
                 raise StorageError(f"{self.storage.url(key)} has been lost since it was written. Run extract again.")
             yield from replies
@@ -82,12 +82,12 @@ class Sampler:
     def _sample(self, asked: Callable[[], Iterator[Asked]], total: int, precision: str) -> None:
         from actstore.models import forget_generator
 
-        identity = ModelRecord(**self.model.identity)
+        identity = self.model.record
         task = _Task(identity, self.generation, self.intervention, precision, self.device)
         with progress("Sampling", total, "replies") as advance:
 
             def missing() -> Iterator[_File]:
-                for key, some in self._files(asked()):
+                for key, some in self._files(asked(), precision):
                     if self._saved(key, some) is None:
                         yield key, some
                     else:
@@ -102,9 +102,12 @@ class Sampler:
                 advance(len(replies))
         forget_generator()  # or a GPU would have to hold it beside the engine that extracts
 
-    def _files(self, asked: Iterator[Asked]) -> Iterator[_File]:
+    def _files(self, asked: Iterator[Asked], precision: str) -> Iterator[_File]:
         how = fingerprint(
-            self.model.identity["weights"], dataclasses.asdict(self.generation), self.intervention.fingerprint
+            self.model.identity["weights"],
+            dataclasses.asdict(self.generation),
+            self.intervention.fingerprint,
+            precision,
         )
         for some in _in_lists(asked, FILE_REPLIES):
             digest = fingerprint(how, [(one.sample, one.prompt) for one in some])

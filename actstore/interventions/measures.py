@@ -12,14 +12,13 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from actstore.interventions.trials import Outcome, units_of
-from actstore.stats import Floats
+from actstore.stats import Z_95, Floats, wilson
 
 Figures = dict[str, float]
 Mask = NDArray[np.bool_]
 Effect = Literal["feature_rate", "preference"]
 
 CHANGES = {"feature_rate": "rate_change", "preference": "preference_change"}
-_Z = 1.959963984540054  # the normal distribution's 97.5% point
 
 
 @dataclass(frozen=True)
@@ -95,16 +94,10 @@ def rate(texts: pd.DataFrame) -> Figures:
     share, margin = _mean_and_margin(texts["feature"], texts["unit"], 1)
     count: float = texts["unit"].nunique()
     if 0 < share < 1 and count > 1:
-        equivalent = _Z**2 * share * (1 - share) / margin**2 if margin else np.inf
+        equivalent = Z_95**2 * share * (1 - share) / margin**2 if margin else np.inf
         count = np.clip(equivalent, count, _distinct_texts(texts))
-    pull = _Z**2 / count
-    middle = (share + pull / 2) / (1 + pull)
-    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return {
-        "feature_rate": share,
-        "rate_low": float(np.clip(middle - half, 0, share)),
-        "rate_high": float(np.clip(middle + half, share, 1)),
-    }
+    low, high = wilson(share, count)
+    return {"feature_rate": share, "rate_low": low, "rate_high": high}
 
 
 def perplexity(name: str, losses: ArrayLike, tokens: ArrayLike, units: ArrayLike) -> Figures:

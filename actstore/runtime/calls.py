@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import ray
 
-from actstore.errors import ActstoreError, ClusterError, StorageError
+from actstore.errors import ActstoreError, ClusterError, StorageError, first_line
 from actstore.notes import collected_notes
 from actstore.runtime.placement import Placement, require_same_actstore
 from actstore.runtime.ray_internals import thread_limit_of_node
@@ -59,7 +59,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def _given_up(error: Exception) -> ClusterError:
-    reason = str(error).partition("\n")[0].rstrip(".")
+    reason = first_line(error)
     return ClusterError(
         f"Ray gave up on a task: {reason:.300}. If memory ran out, use fewer workers or hooks. "
         "Run the command again to resume."

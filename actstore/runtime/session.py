@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from actstore.errors import ClusterError, flag
+from actstore.errors import ClusterError, first_line, flag
 from actstore.runtime import ray_internals
 from actstore.runtime.addresses import is_same_head, knock
 from actstore.runtime.environment import environment
@@ -102,7 +102,7 @@ def _join(stack: ExitStack, address: str, credentials: Mapping[str, str] | None 
                 f"Cannot join the Ray at {address}. {' '.join(str(error).split()):.400}. Install the cluster's "
                 "versions of Ray and Python here, or use `actstore job submit`."
             ) from None
-        reason = str(error).partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         raise ClusterError(
             f"Cannot join the Ray at {address}: {reason:.300}. Run this on one of its nodes, or use `job submit`."
         ) from None

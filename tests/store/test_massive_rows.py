@@ -38,6 +38,12 @@ def dataset(request, tmp_path):
     return dataset
 
 
+def test_a_maps_axes_come_from_the_rows_that_its_points_are_drawn_from(dataset):
+    means = analyze.pca(dataset, tokens=True, max_points=50).details["mean"]
+    for hook, mean in means.items():
+        np.testing.assert_allclose(mean, values_at(hook)[is_ordinary(HOOK) & is_ordinary(LATER)].mean(axis=0), 1e-5)
+
+
 def test_each_hook_loses_its_own_massive_rows_whatever_else_is_selected(dataset):
     for _ in ("scanned", "cached"):
         result = analyze.spectrum(dataset)

@@ -316,6 +316,16 @@ def test_a_vector_of_differences_levels_to_the_models_own_mean(with_heads):
     np.testing.assert_allclose(vector.means[LAST], tokens(ours, LAST).double().mean(dim=0))
 
 
+def test_a_probe_of_differences_levels_to_the_models_own_mean(acts):
+    store = ax.open_store(acts / "acts")
+    ours, theirs = (ax.open_store(acts / name)["stories"].select(hooks=LAST) for name in ("acts", "other"))
+    ax.probe(ours.select(minus=theirs), label="genre", save="of-differences")
+    vector = store.vectors["of-differences"]
+    own = ours.select(pool="mean").to_numpy().mean(axis=0)
+    np.testing.assert_allclose(with_means(vector, [LAST]).means[LAST], own, atol=1e-5)
+    assert not any(term["lengths"] for term in vector.terms)
+
+
 def test_another_dataset_is_read_like_the_first_or_refused(dataset):
     rows = dataset.select(hooks=LAST)
     changed = rows.select(through=lambda x: 10 * x + 3, pool="max")

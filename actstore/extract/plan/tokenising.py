@@ -82,7 +82,7 @@ def _on_workers(
     corpus: Corpus, batches: range, sequencer: Sequencer, spool: Spool, cluster: Cluster
 ) -> Iterator[_Spooled]:
     cluster.connect()
-    task = _Task(sequencer.model.name, ModelRecord(**sequencer.model.identity), sequencer.for_model)
+    task = _Task(sequencer.model.name, sequencer.model.record, sequencer.for_model)
     items = ((batch, corpus.documents(batch, with_columns=False)) for batch in batches)
     early: dict[int, _Spooled] = {}
     due = batches.start

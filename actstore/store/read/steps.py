@@ -62,7 +62,8 @@ def select(
             hook for one head, or :* for each head, as in "blocks.*.attn.hook_z:*". Default: all that are stored.
         layers: Use only these layers, as in 0-3,7.
         where: Use only the rows that pass this DuckDB condition. It can name your own columns, and position,
-            from_end, token, token_id, char_start, char_end, role, turn, loss, sequence, document, text and dataset.
+            from_end, token, token_id, char_start, char_end, role, turn, message_part, generated, loss, sequence,
+            document, text and dataset.
         pool: Reduce each sequence to one vector: its last token, the mean over its tokens, or the largest value of
             each coordinate. Where rows are scored, max takes the largest of the tokens' scores.
         per: Pool into a row for each sequence and each value of this column of tokens, such as turn. Tokens that have

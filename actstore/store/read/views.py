@@ -22,8 +22,7 @@ def view_of(steps: Sequence[Step]) -> View:
     return View(**fields)
 
 
-def steps_of(view: View, hooks: Sequence[str] = ()) -> list[Step]:
-    """`hooks` are those at which massive rows are left out."""
+def steps_of(view: View) -> list[Step]:
     steps: list[Step] = [Filter(where) for where in view.filters]
     if view.keep_first:
         steps.append(KeepFirst())
@@ -32,7 +31,7 @@ def steps_of(view: View, hooks: Sequence[str] = ()) -> list[Step]:
     if view.keep_massive:
         steps.append(KeepMassive())
     if view.drop_massive:
-        steps.append(DropMassive(tuple(hooks)))
+        steps.append(DropMassive(()))  # `Selection.alone` gives it its hooks
     if view.center_rows:
         steps.append(CenterRows())
     if view.pool:
