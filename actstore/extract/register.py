@@ -129,7 +129,7 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
             differences.append(f"the texts are the same, but the columns differ: {listing(own)}")
             annotating = (
                 f" To change columns without running the model, use `actstore annotate STORE {stored.name} TABLE --on "
-                "KEY --overwrite`, and leave the input as it was."
+                "KEY --overwrite`, and leave the input as it was. To finish it or to add hooks, give no inputs."
             )
     if not differences and stored.shard_rows != asked.shard_rows:
         differences.append(f"{flag('shard_rows')} was {stored.shard_rows} and is now {asked.shard_rows}")
