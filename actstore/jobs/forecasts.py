@@ -130,7 +130,7 @@ class Forecaster:
         storage = open_storage(name.store)
         known = stored_model(storage) or self._models.get(name.store)
         model = find_model(values.setdefault("model", known.name if known else DEFAULT_MODEL))
-        identity = ModelRecord(**model.identity)
+        identity = model.record
         check_model(storage, self._models.setdefault(name.store, known or identity), identity)
         if name in self._removed:
             values["name"] = f"unused-{secrets.token_hex(8)}"

@@ -130,6 +130,6 @@ def names_used(step: JobStep) -> Iterator[tuple[str, Name]]:
         if Vector in parameter.types and not parameter.is_path:
             yield from ((key, Name(store, "vector", name)) for name in split_names(value))
         elif Selection in parameter.types or parameter.is_of_any_store:
-            is_pair = tuple in step.command.options[key].origins
+            is_pair = step.command.options[key].is_pair
             its_store, *named = value if is_pair else [store, value] if isinstance(value, str) else [store, *value]
             yield from ((key, Name(its_store, "dataset", name)) for dataset in named for name in members(dataset))

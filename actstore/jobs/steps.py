@@ -174,9 +174,7 @@ def _check(text: JobText, entry: Entry, command: Command, key: str, value: Value
         text.count_ranges(entry, value, within)
     try:
         command.check_value(key, value)
-        if tuple in command.options[key].origins and "\0" in "".join(
-            value
-        ):  # it may name a file, and is not checked as a path
+        if option.is_pair and "\0" in "".join(value):  # it may name a file, and is not checked as a path
             raise UsageError("it has a character that a path cannot hold. Put single quotes around a backslash.")
         if option.name == "name":
             takes_union = command.name in ("annotate", "info")
@@ -197,7 +195,8 @@ class _Paths:
             return written
         expanded = os.path.expanduser(written)  # noqa: PTH111
         path = os.path.normpath(self.folder / expanded)
-        if role == "model" and not os.path.isdir(path) and not written.startswith((".", "/", "~")):  # noqa: PTH112
+        is_there = os.path.exists if key == "through" and written != "logits" else os.path.isdir  # a lens is a file
+        if role == "model" and not is_there(path) and not written.startswith((".", "/", "~")):
             return written
         if Path(expanded).is_absolute():
             return path

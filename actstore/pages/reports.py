@@ -256,7 +256,7 @@ class _Sections:
         for name, vector in self.store.vectors.items():
             block = _Panel(f"{name} = {vector.origin}")
             try:
-                find_model(vector.model.name, download=False)
+                find_model(vector.model.name, commit=vector.model.commit, download=False)
                 tokens = analyze.nearest_tokens(vector).details["tokens"]
                 block.tokens = {short(hook): list(map(visible_token, some)) for hook, some in tokens.items()}
                 asked = () if self.layers is None else parse_layers(self.layers)

@@ -260,3 +260,10 @@ def test_a_mistake_with_variables_is_refused(top, settings, message):
 def test_set_works_on_the_command_line():
     rows = run("job run job.yaml --set layers=1 --set store=other --dry-run")
     assert json.dumps(rows[1]["outputs"]).endswith('results/other-1.csv"')
+
+
+def test_a_lens_file_lies_beside_the_job_file(tmp_path):
+    Path("sub").mkdir()
+    Path("sub/lens.pt").touch()
+    Path("sub/job.yaml").write_text("store: s\nsteps: [query: {dataset: a, through: lens.pt, strongest: 1}]")
+    assert read_job("sub/job.yaml", {}).steps[0].values["through"] == str(tmp_path / "sub/lens.pt")

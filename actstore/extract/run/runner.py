@@ -16,7 +16,6 @@ from actstore.hooks import LOSS, describe_hooks, is_residual
 from actstore.models import Engine, Model, make_engine, products_for
 from actstore.notes import note
 from actstore.options import Device
-from actstore.records import ModelRecord
 from actstore.runtime import Executor, progress
 from actstore.stats import MASSIVE_RATIO, Integers
 from actstore.store import Dataset, DatasetRecord, ExtractionRecord, Standard, widen, write_mark
@@ -48,8 +47,8 @@ class Runner:
 
     def _setup(self, record: DatasetRecord, extraction: ExtractionRecord) -> Setup:
         products = record.products or products_for(record.precision, self._on_gpu)
-        identity = ModelRecord(**self.model.identity)
-        return Setup(self.model.name, identity, tuple(extraction.hooks), products, self._device, record.intervention)
+        hooks = tuple(extraction.hooks)
+        return Setup(self.model.name, self.model.record, hooks, products, self._device, record.intervention)
 
     def _engine(self, setup: Setup) -> Engine:
         if setup not in self._loaded:
