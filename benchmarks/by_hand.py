@@ -39,7 +39,9 @@ def distances(folder: Path) -> object:
 
     values = rows(folder)
     is_reference = labels(folder)["label"].to_numpy() == 0
-    return np.argsort(-OAS().fit(values[is_reference]).mahalanobis(values))[:20]
+    fitted = OAS().fit(values[is_reference])
+    values -= fitted.location_  # its own `mahalanobis` is many times slower than a matrix product
+    return np.argsort(-np.vecdot(values @ fitted.precision_, values))[:20]
 
 
 @peer("analyze cosine")

@@ -25,7 +25,7 @@ from actstore.cli.parsing import program
 from benchmarks import measuring
 from benchmarks.by_hand import PEERS
 
-SHAPES = {"small": (3000, 320), "wide": (4500, 2304), "tall": (300_000, 192)}
+SHAPES = {"small": (2000, 384), "wide": (12_000, 2048), "tall": (400_000, 160)}
 HOOKS = {"rows": "blocks.0.hook_resid_post", "other": "blocks.1.hook_resid_post"}
 COMMANDS = {
     "query --top": "query acts made --layers 0 --along v --top 20",

@@ -9,7 +9,7 @@ from typing import Any, cast, get_args
 import pandas as pd
 
 from actstore.errors import UsageError, flag
-from actstore.hooks import canonical, describe_hooks
+from actstore.hooks import canonical, describe_hooks, stored_hook
 from actstore.store import Selection, Selections, as_list
 from actstore.vectors import Pool
 
@@ -139,7 +139,9 @@ def at_hooks_of(leader: Selection, others: Iterable[Selection]) -> list[Selectio
                 "one model."
             )
         offered = set(map(canonical, other.hooks))
-        if lacking := [hook for hook in leader.hooks if canonical(hook) not in offered]:
+        wholes = set() if other.readout else offered  # a layer offers each of its heads
+        lacking = [h for h in leader.hooks if canonical(h) not in offered and canonical(stored_hook(h)) not in wholes]
+        if lacking:
             raise UsageError(
                 f"{other.name} lacks {describe_hooks(lacking)}, which {leader.name} has. Pick hooks that both have "
                 f"with {flag('hooks')} and {flag('layers')}, or add the missing ones with `actstore extract`."

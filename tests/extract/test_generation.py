@@ -195,6 +195,16 @@ def test_finished_replies_survive_a_kill(extract, asked, monkeypatch, tmp_path):
     assert not any(path.exists() for path in saved)
 
 
+def test_replies_that_were_sampled_at_another_precision_are_not_reused(extract, asked, monkeypatch):
+    with monkeypatch.context() as dying:
+        dying.setattr("actstore.extract.extraction._run", lambda *_, **__: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            extract(TEXTS, generate=5, precision="fast")
+    asked.clear()
+    extract(TEXTS, generate=5, precision="exact")
+    assert sum(asked) == len(TEXTS)
+
+
 def test_the_model_writes_under_the_intervention(extract, talker, tmp_path):
     plain = extract(TEXTS, "plain")
     vector = ax.analyze.feature_vector(plain.select(where="document = 0"), baseline=plain.select(where="document = 1"))

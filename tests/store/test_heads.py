@@ -60,6 +60,13 @@ def test_a_vector_of_heads_scores_each_head(dataset):
         np.testing.assert_allclose(table.query("hook == @hook and head == 2")["score"], expected, rtol=1e-4, atol=1e-9)
 
 
+def test_a_baseline_of_whole_layers_serves_a_vector_of_heads(dataset):
+    head = f"{LAYERS[1]}:2"
+    vector = analyze.feature_vector(dataset.select(hooks=head, where="sequence < 5"), baseline=dataset)
+    some, every = (by_hand(dataset, head, where=f"position > 0 AND sequence < {n}").mean(axis=0) for n in (5, 99))
+    np.testing.assert_allclose(vector[head], some - every, atol=1e-6)
+
+
 def test_the_figure_is_a_map_of_layers_by_heads(dataset):
     table = analyze.cosine(dataset.select(hooks=EACH)).table
     drawn = heatmap("cosine", table).axes[0].images[0].get_array()
