@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from actstore.inputs.records import BATCH_CHARACTERS, BATCH_ROWS, Batch, Column, Fields, Records
-from actstore.inputs.values import Cell, WrittenFloat
+from actstore.inputs.values import Cell, CommaCell, SemicolonCell, WrittenFloat
 
 Run = list[tuple[str, Fields]]
 
@@ -22,7 +22,7 @@ _ARROW_TYPES = {
     float: pa.float64(),
     WrittenFloat: pa.float64(),
 }
-_FLAT = {*_ARROW_TYPES, NoneType, Cell, *Cell.__subclasses__()}
+_FLAT = {*_ARROW_TYPES, NoneType, Cell, CommaCell, SemicolonCell}
 
 
 def runs_of(records: Records, most: Callable[[], int | None]) -> Iterator[Run]:

@@ -73,7 +73,16 @@ def copied(rows, is_whole, is_union):
 
 
 def selected(
-    rows, hook, *, pool=None, per=None, keep_first=False, keep_massive=False, center_rows=False, analysed=False
+    rows,
+    hook,
+    *,
+    pool=None,
+    per=None,
+    keep_first=False,
+    keep_massive=False,
+    center_rows=False,
+    through=None,
+    analysed=False,
 ):
     """The key and the values of each row that a selection gives, from the stored rows that pass its filters."""
     if (pool or analysed) and not keep_first:
@@ -83,6 +92,8 @@ def selected(
     ordinary = (lengths <= 5 * lengths.groupby(rows.dataset).transform("median")).to_numpy() | keep_first | keep_massive
     if center_rows:
         values -= values.mean(axis=1, keepdims=True)
+    if through:
+        values = through(values)
     if not pool:
         keys = zip(rows.dataset, rows.sequence, rows.position, strict=True)
         return {key: row for key, row, kept in zip(keys, values, ordinary | (not analysed), strict=True) if kept}

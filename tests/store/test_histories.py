@@ -426,7 +426,15 @@ class Histories(RuleBasedStateMachine):
         per = random.choice([None, None, "document", *(name for name in ("tag", "pooled") if name in whole)])
         per = per if len(plain.kinds(whole.get(per, []))) < 2 else None
         steps = [{"pool": random.choice(["last", "mean", "max"]), "per": per}] * 3
-        steps += [{"keep_first": True}, {"keep_massive": True}, {"center_rows": True}, None, None, None]
+        steps += [
+            {"keep_first": True},
+            {"keep_massive": True},
+            {"center_rows": True},
+            {"through": abs},
+            None,
+            None,
+            None,
+        ]
         for step in random.sample(steps, random.randint(0, 4)):
             if step is None:
                 selection, rows = self.filtered(random, selection, rows, whole)
