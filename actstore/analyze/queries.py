@@ -55,7 +55,7 @@ def query(
         like: Score each row by its dot product with this row. Rows count from 0 over the whole dataset, without any
             filter and with position 0. With pooled rows, give the number of a sequence.
         unlike: Score each row by its Mahalanobis distance from this dataset's rows, which are pooled in the same way.
-        strongest: List the K largest coordinates of each row, a line for each. With --through logits, `label` is the
+        strongest: List the N largest coordinates of each row, a line for each. With --through logits, `label` is the
             token.
         cosine: Score by cosine similarity instead of the dot product.
         top: Return only the N rows with the highest scores at each hook, each token with its context. Without a
@@ -77,7 +77,7 @@ def query(
         raise UsageError(f"Rows can be scored in only one way at a time. Give one of {each_way}.")
     if lowest and (not ways or top is None):
         raise UsageError(
-            f"{flag('lowest', True)} ranks rows by a score. Add {flag('top', 'K')}, and one of {each_way}."
+            f"{flag('lowest', True)} ranks rows by a score. Add {flag('top', 'N')}, and one of {each_way}."
         )
     if cosine and (not ways or unlike is not None):
         raise UsageError(
@@ -105,7 +105,7 @@ def query(
     tables = []
     for hook, highest in best.items():
         rows = selection.alone(hook)
-        table = _table_at(rows, highest.rows, numbered=along is None or cosine)
+        table = _table_at(rows, highest.rows, numbered=True)
         table = with_columns(table, **_named(hook), score=sign * highest.scores)
         if strongest:
             lines = pd.concat(strongest_of(rows, hook, rows.only(highest.rows).pieces(), strongest))
