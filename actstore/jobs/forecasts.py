@@ -22,6 +22,7 @@ from actstore.storage import open_storage
 from actstore.store import check_model, open_store, stored_model
 
 _NOT_REHEARSED = ("demo", "verify", "remove", "vector remove")
+_READ_THE_STORE = ("info", "report", "vector list")
 _CAN_BE_DONE = ("extract", "import", "annotate", "copy", "vector make", "vector import")
 _LEFT_OUT = ("workers", "address", "device")  # the machine that will run the job may not be this one
 
@@ -67,8 +68,7 @@ class Forecaster:
             return Forecast("run")
         if any(self._written.is_named_by(path) for _, path in step.paths("input")):
             return Forecast("run", "It reads a file that an earlier step writes, so it is checked when it runs.")
-        awaited = max([self._demo, *(self._changers.get(name, 0) for _, name in names_used(step))])
-        if awaited:
+        if awaited := max([self._demo, *(self._changers.get(name, 0) for name in self._needed_by(step))]):
             return self._after(step, awaited)
         if step.name == "extract":
             return self._extraction(step)
@@ -93,6 +93,13 @@ class Forecaster:
         except WorkBegins:
             is_done = step.name == "copy" and self._is_copied(step)  # it would go on only to look for damage
         return Forecast("done", "The store has what it makes.") if is_done else Forecast("run")
+
+    def _needed_by(self, step: JobStep) -> list[Name]:
+        """What it names or, if it reads the store as a whole, all that earlier steps change there."""
+        store = step.values.get("store", "")
+        if step.name in _READ_THE_STORE or (step.name == "vector import" and not stored_model(open_storage(store))):
+            return [name for name in self._changers if name.store == store]
+        return [name for _, name in names_used(step)]
 
     def _is_copied(self, step: JobStep) -> bool:
         destination = step.values["destination"]

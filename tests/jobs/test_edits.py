@@ -10,6 +10,7 @@ import pytest
 import actstore as ax
 from actstore.errors import UsageError
 from actstore.jobs.steps import read_job
+from actstore.models import find_model
 from tests.typed import run
 
 STUDY = """
@@ -200,6 +201,21 @@ steps:
     statuses, reasons = forecast()
     assert statuses == ["run", "run", "refused", "refused", "run"]
     assert "no layer 1" in reasons[3]
+
+
+def test_a_dry_run_waits_for_a_new_store_before_a_step_that_reads_all_of_it(tiny):
+    ax.Vector({"blocks.0.hook_resid_post": [1.0] * 32}, find_model(tiny).record).save("v.safetensors")
+    Path("job.yaml").write_text(f"""
+store: acts
+steps:
+  - extract: {{inputs: stories.csv, name: a, model: {tiny}, layers: 0}}
+  - vector import: {{name: v, file: v.safetensors}}
+  - vector list: {{}}
+  - info: {{name: a}}
+  - report: {{output: report.html}}
+  - report: {{store: elsewhere, output: other.html}}
+""")
+    assert forecast()[0] == ["run"] * 5 + ["refused"]
 
 
 def test_a_dry_run_knows_that_a_removed_name_is_free():
