@@ -14,7 +14,13 @@ from actstore.classifiers import measures
 from actstore.classifiers.leakage import Seen
 from actstore.classifiers.new_texts import temporary_dataset
 from actstore.classifiers.scored_texts import ScoredTexts, score_table
-from actstore.classifiers.separation import LabelledTexts, labels_of, measured_together, require_negatives
+from actstore.classifiers.separation import (
+    LabelledTexts,
+    labelled_only,
+    labels_of,
+    measured_together,
+    require_negatives,
+)
 from actstore.classifiers.texts import by_text, identified
 from actstore.classifiers.thresholds import (
     RECORDED,
@@ -174,6 +180,8 @@ def _classify(
     executor: Executor,
 ) -> Result:
     selections = by_text(analysed(selections), _pool(vector))
+    if positive is not None:
+        selections = [labelled_only(selection, positive) for selection in selections]
     leader, notes = along(selections[0], vector)
     selections = at_hooks_of(leader, selections)
     require_alike(selections)

@@ -17,6 +17,7 @@ from actstore.stats import Flags, Floats, Integers
 from actstore.store import Selection, for_grouping
 
 _MOST_CLASSES = 1000
+_FEW_LEVELS = 11  # as of a rating from 0 to 5 in halves
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,11 @@ def _classes(labels: NDArray[Any], label: str) -> list[Any]:
                 if is_number
                 else "Choose another column, or other rows."
             )
+        )
+    if len(classes) > _FEW_LEVELS and any(isinstance(value, float) and not value.is_integer() for value in classes):
+        raise UsageError(
+            f"{label!r} holds {len(classes):,} different fractions, and each would be a class of its own. To predict "
+            f"the number, add {flag('regress', True)}."
         )
     return classes
 

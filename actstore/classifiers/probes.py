@@ -54,7 +54,7 @@ def probe(
     of `datasets`.
 
     Args:
-        datasets: One or more datasets to train on.
+        datasets: One or more datasets, on which one probe is trained together.
         label: The column to predict. Use `dataset` to tell the datasets apart.
         group: Keep rows that have the same value in this column in the same fold. Default: the rows of one document
             and of its copies.
@@ -94,6 +94,8 @@ def probe(
     held_out = HeldOut(examples, groups, None if tests else examples.folds(groups, folds or _FOLDS, seed))
     _note_scored_rows(held_out, group)
     _note_rows(examples.selections)
+    if len(training) > 1 and label != "dataset":
+        note(f"One probe was trained on {listing(one.name for one in training)} together. To compare them, probe each.")
 
     lines: list[dict[str, Any]] = []
     predicted = []
@@ -181,11 +183,11 @@ def _explained_below_chance(table: pd.DataFrame, held_out: HeldOut) -> pd.DataFr
     if not names:
         note(
             f"{finding}. That happens by chance, or when texts that are alike but differently labelled are in "
-            f"different folds. No column ties such texts. If there are any, annotate one, and add {flag('group')}."
+            f"different folds. No column ties such texts. If there are any, annotate one, and group by it."
         )
         return table
     note(
         f"{finding}, since rows that share a value of {listing(map(repr, names))} have different labels and are in "
-        f"different folds. The probe learns the value and predicts the other label. Add {flag('group', names[0])}."
+        f"different folds. The probe learns the value and predicts the other label. Use {flag('group', names[0])}."
     )
     return table.assign(tied_by=pd.Series(", ".join(names), table.index).where(is_below))

@@ -13,9 +13,36 @@ from actstore.classifiers import measures
 from actstore.classifiers.cuts import chosen_threshold, held_out_decisions, roc_curve, threshold_folds
 from actstore.classifiers.scored_texts import ScoredTexts
 from actstore.classifiers.texts import numbers_of_texts, unit_key
+from actstore.classifiers.token_filters import picks_texts
 from actstore.errors import UsageError, flag
+from actstore.notes import note
 from actstore.stats import Flags, Floats, Integers
 from actstore.store import SEQUENCE_KEY, Selection
+
+
+def labelled_only(selection: Selection, positive: str) -> Selection:
+    """Without the texts for which a filter of whole texts is NULL, in each dataset where others plainly fail it.
+
+    A dataset that marks only its positives, or lacks the column, has no other way to say that a text is negative.
+    """
+    selection.whole(positive)  # so that a mistake in it is reported in the user's own words
+    if not picks_texts(selection, positive):
+        return selection
+    is_null = f"({positive}\n) IS NULL"
+    unsure = [one for one in selection.whole().apart() if len(one.whole(is_null))]
+    names = [one.record.name for one in unsure if len(one.whole(f"NOT ({positive}\n)"))]
+    if not names:
+        return selection
+    if len(names) < len(selection.union.members):
+        is_null += f" AND dataset IN ({', '.join(map(repr, names))})"
+    labelled = selection.select(where=f"NOT ({is_null})", name=selection.name)
+    if len(labelled) == len(selection):
+        return selection
+    note(
+        f"Left out {len(selection) - len(labelled):,} of the {len(selection):,} texts of {selection.name}, which have "
+        f"no label. To count them as negative, use {flag('positive', f'({positive}) IS TRUE')}."
+    )
+    return labelled
 
 
 def labels_of(selection: Selection, positive: str) -> Flags:

@@ -13,7 +13,7 @@ _MOST_NAMED = 3
 def tying_columns(examples: Examples, folds: Integers) -> list[str]:
     """Those in which rows of one value and different folds have different labels more often than any two rows do."""
     columns = (selection.union.own_columns for selection in examples.selections)
-    names = sorted(set.intersection(*map(set, columns)) - {examples.label})
+    names = sorted(name for name in set.intersection(*map(set, columns)) if name.lower() != examples.label.lower())
     expected = _pairs(examples.codes) / _pairs(np.zeros(len(folds), np.int64))
     evidence = {}
     for name in names:

@@ -51,6 +51,11 @@ def text_filters(selection: Selection) -> list[str]:
     return _conditions(_filters(selection), _of_sequences(selection).issuperset)
 
 
+def picks_texts(selection: Selection, predicate: str) -> bool:
+    """Whether a filter reads no column of tokens."""
+    return columns_in(predicate) <= _of_sequences(selection)
+
+
 def has_tokens_of(selection: Selection, wanted: str) -> bool:
     """Whether each of its texts has just the tokens that a token filter picks, however its own filter is worded."""
     own = token_filter([selection])

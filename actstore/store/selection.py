@@ -243,9 +243,12 @@ class Selection(Stream):
         ways = []
         if any(isinstance(step, steps.Filter) for step in self.steps):
             ways.append("loosen the filter")
-        if self.view.drop_first:
+        if self.view.drop_first and not (ways and self._filters_leave_nothing()):
             ways.append(f"keep position 0 with {flag('keep_first', True)}")
         return UsageError(f"No row of {self.name} is selected. To get some, {' or '.join(ways)}.")
+
+    def _filters_leave_nothing(self) -> bool:
+        return self.record.has_rows and not len(self.whole(*self.view.filters))
 
     def only_hook(self) -> str:
         self.union.require_rows()
@@ -258,8 +261,12 @@ class Selection(Stream):
         return self.hooks[0]
 
     def frame(self, columns: Sequence[str], pieces: Iterable[Piece] | None = None) -> pd.DataFrame:
-        """The named columns of every row, or of the rows of some pieces."""
+        """The named columns of every row, or of the rows of some pieces. The user's own may be named in any case."""
         self.require_complete()
+        spellings = {name.lower(): name for name in self.union.own_columns}
+        spelled = [spellings.get(name.lower(), name) for name in columns]
+        if spelled != list(columns):
+            return self.frame(list(dict.fromkeys(spelled)), pieces)[spelled].set_axis(list(columns), axis=1)
         for name in columns:
             if name not in (*self.columns, "dataset", SEQUENCE_KEY, DOCUMENT_KEY):
                 step = how_to_get(name) or suggestion(name, self.columns) or " Choose one of those."

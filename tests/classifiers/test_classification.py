@@ -224,3 +224,34 @@ def test_a_saved_probe_names_its_classes_and_needs_two(store):
     )
     with pytest.raises(ax.ActstoreError, match="needs two classes"):
         ax.probe(store["stories"], label="token", tokens=True, save="q")
+
+
+@pytest.fixture
+def partly_labelled(tmp_path):
+    """Each text's one value is its score. The unlabelled ones score highest."""
+    tables = {
+        "news": {"Tense": ["past", "now", "past", "now", None, None], "flagged": [True, None, True, None, None, None]},
+        "web": {"other": range(6)},
+    }
+    for number, (name, table) in enumerate(tables.items()):
+        rows = np.array([[3], [1], [4], [2], [5], [6]], np.float32) - 10 * number
+        ax.import_activations(tmp_path, rows, name=name, hook=HOOK, model="made-up", metadata=table)
+    store = ax.open_store(tmp_path)
+    return store, ax.Vector({HOOK: np.ones(1)}, store.model)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "positive", "rows", "auc"),
+    [
+        ("news", "tense = 'past'", 4, 1),
+        ("news", "(tense = 'past') IS TRUE", 6, 0.5),
+        ("news", "flagged", 6, 0.5),
+        ("news+web", "tense = 'past' -- a comment", 10, 1),
+        ("news[tense IS NOT NULL]", "tense = 'past'", 4, 1),
+    ],
+)
+def test_texts_without_a_label_are_left_out_where_others_are_negative(partly_labelled, dataset, positive, rows, auc):
+    store, vector = partly_labelled
+    result = ax.classify(vector, store[dataset], positive=positive)
+    assert result.table[["dataset", "rows", "auc"]].to_numpy().tolist() == [[dataset, rows, auc]]
+    assert any(note.startswith("Left out 2 of the") for note in result.notes) == (rows < len(store[dataset]))

@@ -123,7 +123,7 @@ def test_an_interval_below_chance_names_the_column_that_ties_the_folds(tmp_path)
     result = ax.probe(dataset, label="label")
     assert result.table["accuracy_high"][0] < 0.5
     assert result.table["tied_by"][0] == "city"
-    assert "Add `group='city'`" in result.notes[-1]
+    assert "Use `group='city'`" in result.notes[-1]
     assert "tied_by" not in ax.probe(dataset, label="label", group="city").table
 
 
@@ -154,3 +154,25 @@ def test_results_of_several_probes_are_drawn_as_a_transfer_matrix(tmp_path):
     np.testing.assert_allclose(axes.images[0].get_array(), expected)
     assert [label.get_text() for label in (*axes.get_yticklabels(), *axes.get_xticklabels())] == [*"abcabc"]
     assert (axes.get_ylabel(), axes.get_xlabel()) == ("Trained on", "Tested on")
+
+
+def spelled_apart(folder):
+    rows = np.random.default_rng(0).standard_normal((2, 40, 4), np.float32)
+    rows[:, ::2] += 9
+    for some, name, column in zip(rows, "ab", ("Tense", "tense"), strict=True):
+        metadata = {column: ["past", "now"] * 20, "rating": np.arange(40) / 7}
+        ax.import_activations(folder, some, name=name, hook="blocks.0.hook_resid_post", model="x", metadata=metadata)
+    return ax.open_store(folder)
+
+
+def test_a_label_is_found_in_any_case_as_it_is_in_a_filter(tmp_path):
+    store = spelled_apart(tmp_path)
+    assert ax.probe(store["a"], label="tense", test=store["b"]).table["accuracy"].tolist() == [1]
+    result = ax.probe([store["a"], store["b"]], label="TENSE")
+    assert result.table[["rows", "accuracy"]].to_numpy().tolist() == [[80, 1]]
+    assert "One probe was trained on a, b together. To compare them, probe each." in result.notes
+
+
+def test_a_label_of_many_fractions_asks_for_a_regression(tmp_path):
+    with pytest.raises(ax.ActstoreError, match=r"40 different fractions.* add `regress=True`"):
+        ax.probe(spelled_apart(tmp_path)["a"], label="rating")
