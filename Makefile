@@ -29,7 +29,7 @@ wheel: .venv/installed
 reference: .venv/installed
 	$(BIN)/python -m docs.make_reference
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt actstore/version.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@

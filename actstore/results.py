@@ -29,6 +29,7 @@ FORMULA = r"'*(?:[ \t\r\n\f\v]*[=+\-@]|[\t\r])"
 _GUARDED = f"^'({FORMULA})"
 
 _KIND, _ABOUT = b"actstore.kind", b"actstore.about"  # in a Parquet file's metadata
+_PRINTED_CHARACTERS = 200  # of a cell
 _SLICE_CHARACTERS = 1 << 24
 
 
@@ -165,7 +166,10 @@ class Result:
         return result
 
     def __repr__(self) -> str:
-        return "\n".join([repr(self._for_people()), *self.notes])
+        import pandas as pd
+
+        with pd.option_context("display.max_columns", None, "display.max_colwidth", _PRINTED_CHARACTERS):
+            return "\n".join([repr(self._for_people()), *self.notes])
 
     def _for_people(self) -> pd.DataFrame:
         return self.table.drop(columns=list(self.hidden), errors="ignore") if self.digest is None else self.digest

@@ -121,3 +121,9 @@ def test_piped_prose_is_wrapped_and_other_rows_keep_their_line(capsys):
     assert printed.count("elf") == 20
     show(Result([{"context": "word " * 40 + "end", "score": 1.0}]))
     assert "word " * 40 + "end" in capsys.readouterr().out
+
+
+def test_printing_a_result_hides_no_column():
+    texts = {name: [f"The {name} text. " * 8] for name in ("prompt", "unsteered", "steered")}
+    printed = str(Result(pd.DataFrame(texts)))
+    assert all(text.strip() in printed for (text,) in texts.values())

@@ -60,7 +60,7 @@ def annotate(
             input_row (the text's row in its input, from 0), document or sequence. To label tokens, use
             sequence,position.
         columns: Take only these columns of the table. Default: all but the keys.
-        overwrite: Replace the values of columns that the dataset already has.
+        overwrite: Replace the values of columns that the dataset already has. An empty cell then erases a value.
         encoding: The encoding of the table.
         drop: Instead of reading a table, remove these columns that annotate added. A column that came with the texts
             gets its first values back.

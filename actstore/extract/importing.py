@@ -39,7 +39,7 @@ from actstore.store import (
 )
 
 _BATCH = 16_384
-_CHECKED_VALUES = 1 << 19
+_CHECKED_VALUES = 1 << 18
 _PARTS_AT_ONCE = 2
 _SAMPLE_ROWS = 1024
 _FIRST_ROWS = (

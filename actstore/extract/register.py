@@ -110,6 +110,9 @@ def require_same(stored: DatasetRecord, asked: DatasetRecord) -> None:
     differences = changed_options(options_of_record(stored), options_of_record(asked))
     if asked.is_imported and stored.keep != asked.keep:  # import has no --keep
         differences[0] = f"it has one row per {'token' if stored.per_token else 'sequence'} (see {flag('lengths')})"
+    old, new = stored.intervention, asked.intervention
+    if old and new and old.describe() == new.describe() and old.fingerprint != new.fingerprint:
+        differences[-1] = f"the vector of {flag('steer')} has other values now"
     annotating = ""
     if stored.digests != asked.digests:
         columns = [n for n in {**stored.digests, **asked.digests} if stored.digests.get(n) != asked.digests.get(n)]

@@ -168,6 +168,9 @@ def test_a_dataset_keeps_to_its_intervention(store, erase, stories, tmp_path):
         erase(steer=None, steer_layers=None, mode=None)
     with pytest.raises(UsageError, match=r"different settings \(steer\)"):
         ax.copy(store["stories+erased"], tmp_path / "other")
+    store.vectors.save("genre", analyze.feature_vector(store["stories[sequence < 3]"]), overwrite=True)
+    with pytest.raises(UsageError, match="the vector of `steer` has other values now"):
+        erase()
 
 
 def test_the_record_cannot_be_read_without_its_intervention(store, erase, tmp_path):

@@ -119,6 +119,8 @@ class HookArray:
 
     def lengths(self, stored: Stored) -> NDArray[np.float32]:
         """The length of each of these rows, which are as they are stored."""
+        if stored.dtype == np.float32:
+            return np.asarray(np.sqrt(np.vecdot(stored, stored)))
         lengths = np.empty(len(stored), np.float32)
         values = np.empty((max(_CACHED_VALUES // self.width, 1), self.width), np.float32)
         for start in range(0, len(stored), len(values)):
