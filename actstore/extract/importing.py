@@ -40,7 +40,6 @@ from actstore.store import (
 
 _BATCH = 16_384
 _CHECKED_VALUES = 1 << 18
-_PARTS_AT_ONCE = 2
 _SAMPLE_ROWS = 1024
 _FIRST_ROWS = (
     "Each sequence's first row counts as position 0, which analyses leave out because it usually is the BOS token. "
@@ -139,13 +138,10 @@ def import_activations(
 
 def _write(dataset: Dataset, extraction: ExtractionRecord, rows: "_Arrays", parts: list[int]) -> None:
     (hook,) = extraction.hooks
-
-    def write(part: int) -> None:
-        values = rows.stored(dataset.record.rows_of(part), extraction.standards.get(hook))
-        write_part(dataset, extraction, part, {hook: values})
-
     with progress(f"Importing {dataset.name}", len(parts), "parts") as advance:
-        for _ in map_ahead(write, parts, _PARTS_AT_ONCE):
+        for part in parts:
+            values = rows.stored(dataset.record.rows_of(part), extraction.standards.get(hook))
+            write_part(dataset, extraction, part, {hook: values})
             advance(1)
 
 
