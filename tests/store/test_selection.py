@@ -1,4 +1,5 @@
 import pickle
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -189,3 +190,11 @@ def test_a_selection_after_a_sample_only_narrows_and_its_origin_gives_it_again(s
     assert len(fewer) == 2 < expected.sum()
     assert (fewer.to_numpy()[:, None] == filtered.to_numpy()).all(axis=2).any(axis=1).all()
     np.testing.assert_array_equal(store.rows_of(fewer.origin).select(layers=1).to_numpy(), fewer.to_numpy())
+
+
+def test_a_piece_is_freed_without_the_garbage_collector(store):
+    piece = next(store["stories"].pieces(["token"]))
+    piece.columns.table(["token"])
+    watched = weakref.ref(piece)
+    del piece
+    assert watched() is None

@@ -187,7 +187,7 @@ class Piece:
 
     # Its columns
 
-    @functools.cached_property
+    @property  # if the piece kept them, the two would refer to each other, and outlast their use
     def columns(self) -> RowColumns:
         """The columns that the piece was asked to have."""
         dataset = self.dataset
