@@ -79,7 +79,8 @@ def annotate(store: Path) -> str:
 
 
 def explore(store: Path) -> str:
-    """From starting the command to the overview on the screen, and then from a click to a map of 2,000 texts."""
+    """From starting the command to the overview on the screen, and then to the default map."""
+    from benchmarks.explorer import OPEN_VIEW
     from tests.browsers import chromium
     from tests.typed import interruptible
 
@@ -88,11 +89,9 @@ def explore(store: Path) -> str:
         with subprocess.Popen([*interruptible(), "explore", store, "--no-browser"], stdout=subprocess.PIPE) as server:
             try:
                 page.goto(server.stdout.readline().decode())
-                page.locator("td").first.wait_for()
-                first = time.perf_counter()
-                page.get_by_label(f"Map {NAME}").click()
-                page.locator(".point").first.wait_for(timeout=600_000)
-                return f"{first - start:.1f} s; {time.perf_counter() - first:.1f} s"
+                page.get_by_label(f"Map: {NAME}").wait_for()
+                first = time.perf_counter() - start
+                return f"{first:.1f} s; {page.evaluate(OPEN_VIEW, f'map?dataset={NAME}'):.1f} s"
             finally:
                 server.send_signal(signal.SIGINT)
 

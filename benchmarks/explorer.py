@@ -24,7 +24,7 @@ VIEWS = {
     "A vector's tokens": "vectors",
 }
 
-_OPEN = """async (place) => {
+OPEN_VIEW = """async (place) => {
     const start = performance.now();
     history.pushState(null, "", `#/${place}`);
     await render();
@@ -65,7 +65,7 @@ def seconds_to_open(page: Page, url: str, place: str, rounds: int) -> str:
         page.goto("about:blank")
         page.goto(f"{url}#/steer")
         page.locator("main[aria-busy=false]").wait_for(timeout=0)
-        seconds.append(page.evaluate(_OPEN, place))
+        seconds.append(page.evaluate(OPEN_VIEW, place))
     return measuring.spread(seconds[1:], ".2f")
 
 

@@ -75,10 +75,13 @@ def memory(text: str, scratch: Path) -> None:
 
 
 def resuming(scratch: Path, parts: int) -> None:
-    """The parts are small, and all but the last have only an empty receipt, which is all that resuming looks at."""
+    """The parts are small, and all but the last have only an empty receipt, which is all that resuming looks at.
+
+    The hook lies outside the residual stream, where the end of a run would also index the lengths of all the rows.
+    """
     ids = np.random.default_rng(0).integers(50_000, size=(parts, 31))
     with mock.patch.object(Runner, "finish", lambda runner, dataset, extraction, **_: extraction):
-        ax.extract_activations(scratch / "big", iter(ids), name="a", layers=0, shard_rows=32)
+        ax.extract_activations(scratch / "big", iter(ids), name="a", hooks="mlp_out", layers=0, shard_rows=32)
     storage = open_storage(scratch / "big")
     (extraction,) = Dataset.load(storage, stored_model(storage), "a").extractions
     (scratch / "big" / extraction.receipts_prefix).mkdir(parents=True)

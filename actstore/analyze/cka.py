@@ -21,6 +21,7 @@ from actstore.stats import MANY_PRODUCTS, Floats, Sum
 from actstore.store import Pairing, Piece, Selection, note_left_out
 
 _TASK_BYTES, _ALL_TASKS_BYTES = 1 << 29, 1 << 30  # of cross products; Dask-on-Ray holds every task's result at once
+_MOST_CHUNK_ROWS = 4096
 _MEDIAN_ROWS = 1 << 15
 _CHUNK_ROWS, _FEWEST_CHUNKS, _MOST_TASKS = 1024, 4, 64
 
@@ -200,7 +201,8 @@ def _products(pairing: Pairing, pairs: list[_Pair], rows: range) -> _Products:
     dots: dict[_Pair, Floats] = {}
     count = 0
     dtype = np.float32 if pairing.count * max(map(np.size, products.values())) > MANY_PRODUCTS else np.float64
-    for chunk in pairing.chunks(rows, _CHUNK_ROWS):
+    # Adding to a large product costs as much as taking it of some hundred rows.
+    for chunk in pairing.chunks(rows, max(_CHUNK_ROWS, min(2 * min(map(len, sums.values())), _MOST_CHUNK_ROWS))):
         count += sum(map(len, chunk[0]))
         values = _values(pairing, keys, chunk, dtype)
         dots = _joined(dots, _dots(values, pairs, -(-pairing.count // _MEDIAN_ROWS)))

@@ -10,18 +10,26 @@ from numpy.typing import NDArray
 
 from actstore.analyze.eigen import is_worth_iterating, leading, leading_of_rows
 from actstore.analyze.points import Color, MaxPoints, Points, Tokens
-from actstore.analyze.scan import MOMENTS, Measure, scan
+from actstore.analyze.scan import MOMENTS, ROWS, Block, Measure, scan
 from actstore.options import Address, Seed, Workers, checked
 from actstore.results import Result
 from actstore.runtime import Executor
-from actstore.stats import MANY_PRODUCTS, Floats, Moments
+from actstore.stats import MANY_PRODUCTS, Floats, Moments, Sum
 from actstore.store import Selection, Selections
 
 _CACHED_VALUES = 1 << 16
+_HELD_VALUES = 1 << 25  # of one hook. For so few wide rows, iterating in memory is quicker than a Gram matrix
+
+
+def _rough_moments(block: Block) -> Moments:
+    """With the product taken at once, in float32, even of fewer rows than columns."""
+    mean = Sum.of(block.rows).mean
+    centred = block.rows - mean.astype(np.float32)
+    return Moments(len(centred), mean, (centred.T @ centred).astype(np.float64))
+
+
 _MOMENTS = dataclasses.replace(MOMENTS, alone=False)  # of the same rows at every hook, as the points are
-_ROUGH_MOMENTS = Measure(
-    Moments, lambda block: Moments.of(block.rows), ("rough moments",), merges=True, dtype=np.float32
-)
+_ROUGH_MOMENTS = Measure(Moments, _rough_moments, ("rough moments",), merges=True, dtype=np.float32)
 
 
 class _Plane(NamedTuple):
@@ -48,7 +56,7 @@ def pca(
     `explained_x` and `explained_y` are the fractions of the variance that lie along the two axes.
 
     It reads the mapped rows and, if they are a sample, all the rows once. Memory then holds a Gram matrix for each
-    hook too. In Python, `details["components"][hook]` is the (2, width) array of components, and
+    hook too, or up to 128 MB of rows. In Python, `details["components"][hook]` is the (2, width) array of components, and
     `details["mean"][hook]` is the row that was subtracted.
 
     Args:
@@ -81,12 +89,22 @@ def _projected(rows: NDArray[np.float32], plane: _Plane) -> Floats:
 
 
 def _scanned(selections: Sequence[Selection], executor: Executor) -> dict[str, _Plane]:
-    products = sum(map(len, selections)) * selections[0].width(selections[0].hooks[0]) ** 2
-    scanned = scan(selections, [_ROUGH_MOMENTS if products > MANY_PRODUCTS else _MOMENTS], executor)
-    return {
-        hook: _of_moments(functools.reduce(Moments.merge, [by_hook[hook][0] for by_hook in scanned]))
-        for hook in selections[0].hooks
-    }
+    hooks = selections[0].hooks
+    count = sum(map(len, selections))
+    width = max(map(selections[0].width, hooks))
+    if count * width**2 <= MANY_PRODUCTS or count < width:
+        measure = _MOMENTS
+    elif count * width <= _HELD_VALUES and is_worth_iterating(width, 2):
+        return {hook: _of_rows(_rows_at(hook, selections, executor)) for hook in hooks}
+    else:
+        measure = _ROUGH_MOMENTS
+    scanned = scan(selections, [measure], executor)
+    return {hook: _of_moments(functools.reduce(Moments.merge, [some[hook][0] for some in scanned])) for hook in hooks}
+
+
+def _rows_at(hook: str, selections: Sequence[Selection], executor: Executor) -> NDArray[np.float32]:
+    scanned = scan([selection.at([hook]) for selection in selections], [ROWS], executor)
+    return np.concatenate([by_hook.pop(hook)[0].values for by_hook in scanned])
 
 
 def _of_rows(rows: NDArray[np.float32]) -> _Plane:

@@ -54,7 +54,9 @@ def test_norms_of_a_union_name_the_dataset(holding):
 @pytest.mark.parametrize(
     ("count", "width", "most"), [(40, 900, 5000), (600, 500, 5000), (600, 500, 9), (5000, 500, 9), (450, 700, 9)]
 )
-def test_pca_of_wide_rows_is_the_exact_one(holding, count, width, most):
+@pytest.mark.parametrize("held", [0, 1 << 25], ids=["by a Gram matrix", "in memory"])
+def test_pca_of_wide_rows_is_the_exact_one(holding, monkeypatch, count, width, most, held):
+    monkeypatch.setattr("actstore.analyze.components._HELD_VALUES", held)
     random = np.random.default_rng(0)
     rows = (random.normal(size=(count, width)) / np.arange(1, width + 1) + 3).astype("float32")
     result = analyze.pca(holding(rows, shard_rows=128), max_points=most)
