@@ -56,8 +56,8 @@ def pca(
     `explained_x` and `explained_y` are the fractions of the variance that lie along the two axes.
 
     It reads the mapped rows and, if they are a sample, all the rows once. Memory then holds a Gram matrix for each
-    hook too, or up to 128 MB of rows. In Python, `details["components"][hook]` is the (2, width) array of components, and
-    `details["mean"][hook]` is the row that was subtracted.
+    hook too, or up to 128 MB of rows. In Python, `details["components"][hook]` is the (2, width) array of components,
+    and `details["mean"][hook]` is the row that was subtracted.
 
     Args:
         datasets: One or more datasets, which are mapped together.

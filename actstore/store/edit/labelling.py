@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,12 @@ from actstore.store.read.row_columns import numbers
 
 _COPIED_BYTES = 4 << 20  # in a part, long strings that would fill more than this are shared and not copied
 _LONG_STRING = 256
+
+
+class _Survey(NamedTuple):
+    reached: int
+    used: Flags
+    digests: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -41,45 +47,63 @@ class Labelling:
 
     @property
     def reached(self) -> int:
-        return self._matches[0]
+        return self._matches.reached
 
     @property
     def used_rows(self) -> Flags:
         """Which rows of the table are about this dataset."""
-        return self._matches[1]
+        return self._matches.used
 
-    @functools.cached_property
+    @property
     def digests(self) -> dict[str, str]:
         """Of each field's type and values. Working them out meets every fault that writing would meet."""
-        hashes = {field: _ValuesHash() for field in self.fields}
-        for table in self.tables():
-            for field, digest in hashes.items():
-                digest.add(pc.list_flatten(table[field]) if self.matcher.of_tokens else table[field])
-        return {field: digest.value() for field, digest in hashes.items()}
+        return self._with_digests.digests
 
     def tables(self) -> Iterator[pa.Table]:
         """The annotation's table for each part."""
-        for part in self.matcher.parts(self.dataset, list(map(self._field, self._kept))):
-            columns = {self._field(name): self._column(name, part) for name in self.names}
-            yield pa.table({"sequence": part.sequences["sequence"], **columns})
+        return map(self._table, self._parts())
+
+    def _parts(self) -> Iterator[MatchedPart]:
+        return self.matcher.parts(self.dataset, list(map(self._field, self._kept)))
+
+    def _table(self, part: MatchedPart) -> pa.Table:
+        columns = {self._field(name): self._column(name, part) for name in self.names}
+        return pa.table({"sequence": part.sequences["sequence"], **columns})
 
     def _field(self, name: str) -> str:
         return token_field(name) if self.matcher.of_tokens else name
 
     @functools.cached_property
-    def _matches(self) -> tuple[int, Flags]:
-        count = 0
+    def _matches(self) -> _Survey:
+        """The values of a correction depend on what is matched. Otherwise one pass finds both."""
+        return self._survey(self.matcher.parts(self.dataset), []) if self._existing else self._with_digests
+
+    @functools.cached_property
+    def _with_digests(self) -> _Survey:
+        return self._survey(self._parts(), self.fields)
+
+    def _survey(self, parts: Iterator[MatchedPart], digested: Sequence[str]) -> _Survey:
+        reached = 0
         used = np.zeros(len(self.matcher.table), bool)
-        for part in self.matcher.parts(self.dataset):
-            count += len(part.rows)
+        hashes = {field: _ValuesHash() for field in digested}
+        for part in parts:
+            reached += len(part.rows)
             used[part.rows] = True
-        return count, used
+            if hashes:
+                table = self._table(part)
+                for field, digest in hashes.items():
+                    digest.add(pc.list_flatten(table[field]) if self.matcher.of_tokens else table[field])
+        return _Survey(reached, used, {field: digest.value() for field, digest in hashes.items()})
+
+    @property
+    def _existing(self) -> list[str]:
+        columns = self.dataset.columns
+        return [name for name in self.names if name in (*columns.of_tokens, *columns.of_sequences)]
 
     @functools.cached_property
     def _kept(self) -> list[str]:
         """The columns that keep some of their values. Of the others nothing is read, so they may be damaged."""
-        existing = (*self.dataset.columns.of_tokens, *self.dataset.columns.of_sequences)
-        return [name for name in self.names if name in existing and self.reached < self.total]
+        return [name for name in self._existing if self.reached < self.total]
 
     @functools.cached_property
     def _types(self) -> dict[str, pa.DataType]:
